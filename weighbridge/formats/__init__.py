@@ -1,0 +1,1 @@
+"""One adapter for each checkpoint format, what the adapters share, and their registry."""

@@ -1,0 +1,149 @@
+"""The interface between a format and everything else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from weighbridge.ir.checkpoint import Checkpoint, Json, KVCache
+from weighbridge.ir.findings import Finding, UnsupportedError
+from weighbridge.ir.scheme import Activations, Scheme
+from weighbridge.ir.tensor import Tensor
+from weighbridge.ir.weight import Weight
+from weighbridge.storage.source import Source
+
+
+@dataclass(frozen=True, slots=True)
+class ReadOptions:
+    # Opens the base model, given the name that the file itself suggests. None: no base can be had.
+    open_base: Callable[[str | None], Checkpoint | None] = lambda suggested: None
+    # Whether a format that stores no biases gets those of its base.
+    base_biases: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What is being written."""
+
+    dtype: str
+    single_file: bool = False
+    model_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where a scheme would be used: all that an objection may depend on, besides the scheme."""
+
+    rows: int
+    columns: int
+    target: Target
+    fused: bool = False
+    expert: bool = False
+
+
+@dataclass(slots=True)
+class Output:
+    """A checkpoint laid out for writing: a folder of shards, or one `.pt` file that holds `package`."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    config: Json = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+    package: dict[str, Any] | None = None
+    # Where a known loader would misread the result.
+    notes: list[Finding] = field(default_factory=list)
+
+
+class Adapter(ABC):
+    name: ClassVar[str]
+    summary: ClassVar[str]
+    # The values of `quant_method` that mean this format.
+    methods: ClassVar[tuple[str, ...]] = ()
+    # Files that describe this format's quantization, and so are never copied to another.
+    own_files: ClassVar[tuple[str, ...]] = ()
+    writable: ClassVar[bool] = True
+    stores_dense_only: ClassVar[bool] = False
+    destinations: ClassVar[tuple[Literal["folder", "file"], ...]] = ("folder",)
+    model_dtypes: ClassVar[tuple[str, ...]] = ("BF16", "F16", "F32")
+
+    # Which modules should have one scheme, and whether the format is unusable if they do not.
+    sharing: ClassVar[Literal["module", "fused", "model"]] = "module"
+    sharing_required: ClassVar[bool] = False
+    # Whether fused siblings are run under one global scale.
+    shares_global_scale: ClassVar[bool] = False
+    # Whether the format's kernels gain from the fewest bits that hold the codes.
+    narrows: ClassVar[bool] = False
+    holds_embeddings: ClassVar[bool] = False
+    holds_head: ClassVar[bool] = False
+    # Whether global scales are stored as divisors.
+    global_divides: ClassVar[bool] = False
+    # The scheme that a bare --allow-lossy gives a dense model.
+    default_scheme: ClassVar[str] = "w4a16-g128"
+
+    def detect(self, source: Source, method: str | None) -> bool:
+        return method in self.methods
+
+    @abstractmethod
+    def read(self, source: Source, options: ReadOptions) -> Checkpoint: ...
+
+    def write(self, checkpoint: Checkpoint, target: Target) -> Output:
+        """Lay out a checkpoint to which this adapter has no objection."""
+        raise UnsupportedError(f"{self.name} can be read but not written")
+
+    def objection(self, scheme: Scheme, site: Site) -> str | None:
+        """Why the format cannot hold a weight of this scheme here, leaving its activations aside."""
+        return f"{self.name} holds no quantized weights"
+
+    def activation_objection(self, scheme: Scheme) -> str | None:
+        """Why the format cannot hold this scheme's activation quantization. Only asked if it has some."""
+        return f"{self.name} holds no activation quantization"
+
+    def implied_activations(self, scheme: Scheme) -> Activations | None:
+        """The activation quantization that the format applies to such weights in any case."""
+        return None
+
+    def kv_objection(self, cache: KVCache) -> str | None:
+        return f"{self.name} holds no KV-cache quantization"
+
+    def bias_objection(self) -> str | None:
+        """Why a quantized module cannot have a bias."""
+        return None
+
+    def hadamard_gain(self, size: int, target: Target) -> float:
+        """The magnitude of the entries of a Hadamard matrix, as this format applies it."""
+        return float(size**-0.5)
+
+    def global_scale_divides(self, activations: Activations) -> bool:
+        """Whether the static scale of these activations is stored as a divisor."""
+        return self.global_divides and activations.granularity == "group"
+
+    def fixed_global_scale(self, scheme: Scheme, target: Target) -> float | None:
+        """The global scale that new codes must use, where it cannot be fitted to the weights."""
+        return None
+
+    def settle(self, weight: Weight, target: Target) -> tuple[Weight, str | None]:
+        """The weight as it will read back, and what that loses. For limits that depend on values."""
+        return weight, None
+
+
+def extras_objection(
+    format_name: str,
+    scheme: Scheme,
+    *,
+    input_transforms: tuple[str, ...] = (),
+    output_transforms: tuple[str, ...] = (),
+    reordering: bool = False,
+) -> str | None:
+    """The objection to those parts of a scheme that few formats hold."""
+    for side, kind, held in (
+        ("input", scheme.input_transform, input_transforms),
+        ("output", scheme.output_transform, output_transforms),
+    ):
+        if kind and kind.name not in held:
+            return f"{format_name} cannot hold a {kind.name} {side} transform"
+    if scheme.element.kind == "codebook" or scheme.centered:
+        return f"{format_name} has no codebooks"
+    if scheme.residual_rank:
+        return f"{format_name} has no low-rank residual"
+    if scheme.reordered and not reordering:
+        return f"{format_name} has no g_idx, and these columns are really reordered"
+    return None

@@ -1,0 +1,1 @@
+"""The compressed-tensors format of llm-compressor, transformers and vLLM."""

@@ -1,0 +1,1 @@
+"""The checkpoint format of the Humming kernels, for vLLM and SGLang."""

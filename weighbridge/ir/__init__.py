@@ -1,0 +1,1 @@
+"""The representation that every format is read into and written from."""

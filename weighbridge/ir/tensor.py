@@ -1,0 +1,176 @@
+"""Tensors that are described now and read later, a range of rows at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from weighbridge.ir.dtypes import ITEM_BYTES, NUMPY, Array, as_bytes, ceil_div, round_to, to_float
+
+# Small enough to stay in cache between a read, a kernel and a write.
+TILE_BYTES = 1 << 20
+
+RangeReader = Callable[[int, int], Array]
+
+
+def spans(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    step = max(step, 1)
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+class Tensor(ABC):
+    """A row is an index along the first axis; a scalar counts as one row."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, dtype: str, shape: tuple[int, ...]) -> None:
+        self.dtype = dtype
+        self.shape = shape
+
+    @abstractmethod
+    def read_rows(self, start: int, stop: int) -> Array:
+        """Rows `start` to `stop`. Callers must not change the result in place."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEM_BYTES[self.dtype]
+
+    @property
+    def row_count(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * ITEM_BYTES[self.dtype]
+
+    @property
+    def file(self) -> str | None:
+        """The file that holds the tensor, for messages."""
+        return None
+
+    def describe(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+    def read(self) -> Array:
+        return self.read_rows(0, self.row_count).reshape(self.shape)
+
+    def read_floats(self, precision: type = np.float32) -> Array:
+        return to_float(self.read(), self.dtype, precision)
+
+    def read_columns(self, start: int, stop: int) -> Array:
+        """Columns `start` to `stop` of a matrix."""
+        return np.ascontiguousarray(self.read()[:, start:stop])
+
+    def tiles(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
+        """The rows from `start` to `stop`, in cache-sized runs."""
+        stop = self.row_count if stop is None else stop
+        for first, last in spans(start, stop, TILE_BYTES // max(self.row_bytes, 1)):
+            yield self.read_rows(first, last)
+
+    def view(self, dtype: str, shape: tuple[int, ...] | None = None) -> "Tensor":
+        """The same bytes under another type or shape."""
+        shape = self.shape if shape is None else shape
+        if (dtype, shape) == (self.dtype, self.shape):
+            return self
+        if math.prod(shape) * ITEM_BYTES[dtype] != self.nbytes:
+            raise ValueError(f"cannot view {self.describe()} as {dtype} {list(shape)}")
+        return self._window(dtype, shape, 0)
+
+    def reshape(self, *shape: int) -> "Tensor":
+        return self.view(self.dtype, shape)
+
+    def slice_rows(self, start: int, stop: int) -> "Tensor":
+        if not 0 <= start <= stop <= self.row_count:
+            raise ValueError(f"rows {start}:{stop} are outside {self.describe()}")
+        return self._window(self.dtype, (stop - start, *self.shape[1:]), start * self.row_bytes)
+
+    def _window(self, dtype: str, shape: tuple[int, ...], offset: int) -> "Tensor":
+        return Computed(dtype, shape, partial(_read_window, self, dtype, shape, offset))
+
+
+class InMemory(Tensor):
+    __slots__ = ("values",)
+
+    def __init__(self, dtype: str, values: object) -> None:
+        self.values = round_to(np.asarray(values), dtype)
+        super().__init__(dtype, self.values.shape)
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return np.ascontiguousarray(np.atleast_1d(self.values)[start:stop])
+
+
+class Computed(Tensor):
+    """A tensor whose rows a function produces on demand."""
+
+    __slots__ = ("_produce",)
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], produce: RangeReader) -> None:
+        super().__init__(dtype, shape)
+        self._produce = produce
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return self._produce(start, stop)
+
+
+class ComputedByColumns(Tensor):
+    """A matrix that is cheap to produce a range of columns at a time, as a transposed one is."""
+
+    __slots__ = ("_produce", "column_multiple")
+
+    def __init__(
+        self, dtype: str, shape: tuple[int, int], produce: RangeReader, column_multiple: int = 1
+    ) -> None:
+        super().__init__(dtype, shape)
+        self._produce = produce
+        self.column_multiple = column_multiple
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return self._produce(0, self.shape[1])[start:stop]
+
+    def read_columns(self, start: int, stop: int) -> Array:
+        return self._produce(start, stop)
+
+
+def constant(dtype: str, shape: tuple[int, ...], value: float) -> Tensor:
+    return Computed(dtype, shape, partial(_fill, dtype, shape[1:], value))
+
+
+def mapped(source: Tensor, dtype: str, function: Callable[[Array], Array]) -> Tensor:
+    """`function` applied to each element, and the result rounded to `dtype`."""
+    return Computed(dtype, source.shape, partial(_map_rows, source, dtype, function))
+
+
+def cast(source: Tensor, dtype: str) -> Tensor:
+    if source.dtype == dtype:
+        return source
+    if len(source.shape) > 2:
+        # One row of a stack of experts can be larger than a tile should be.
+        return cast(source.reshape(source.size), dtype).reshape(*source.shape)
+    precision = np.float64 if "F64" in (dtype, source.dtype) else np.float32
+    return mapped(source, dtype, partial(to_float, dtype=source.dtype, precision=precision))
+
+
+def _fill(dtype: str, row_shape: tuple[int, ...], value: float, start: int, stop: int) -> Array:
+    return np.full((stop - start, *row_shape), value, NUMPY[dtype])
+
+
+def _map_rows(source: Tensor, dtype: str, function: Callable[[Array], Array], start: int, stop: int) -> Array:
+    return round_to(function(source.read_rows(start, stop)), dtype)
+
+
+def _read_window(
+    source: Tensor, dtype: str, shape: tuple[int, ...], offset: int, start: int, stop: int
+) -> Array:
+    row_bytes = math.prod(shape[1:]) * ITEM_BYTES[dtype]
+    begin, end = offset + start * row_bytes, offset + stop * row_bytes
+    source_row = max(source.row_bytes, 1)
+    first = begin // source_row
+    data = as_bytes(source.read_rows(first, ceil_div(end, source_row)))
+    data = data[begin - first * source_row : end - first * source_row]
+    return data.view(NUMPY[dtype]).reshape(stop - start, *shape[1:])

@@ -1,0 +1,1 @@
+"""Native CPU kernels, compiled by Numba on first use and cached."""

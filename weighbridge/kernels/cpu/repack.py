@@ -1,0 +1,142 @@
+"""Kernels that move packed codes between layouts and widths."""
+
+from functools import cache
+
+import numpy as np
+
+from weighbridge.ir.dtypes import Array
+from weighbridge.kernels.cpu.jit import Kernel, helper, kernel
+from weighbridge.kernels.cpu.lanes import lane_max, larger
+from weighbridge.kernels.cpu.simd import (
+    LANES,
+    address_of,
+    load_codes,
+    load_unsigned,
+    store_unsigned,
+    transpose_block,
+    words,
+)
+
+
+def _repeated(value: int, spacing: int, count: int) -> int:
+    """`value` in `count` fields, as a signed 64-bit number."""
+    total = sum(value << (index * spacing) for index in range(count))
+    return total - (1 << 64) if total >= 1 << 63 else total
+
+
+@cache
+def recode_kernel(source_bits: int, target_bits: int) -> Kernel:
+    """Adds an offset to each code and changes its width, eight codes to a machine word.
+
+    Three steps close or open the gaps: between single codes, between pairs, and between fours.
+    """
+    wide, slim = max(source_bits, target_bits), min(source_bits, target_bits)
+    gap = wide - slim
+    ones = _repeated(1, wide, 8)
+    singles, pairs, fours = (_repeated((1 << run * slim) - 1, 2 * run * wide, 4 // run) for run in (1, 2, 4))
+
+    @kernel(source_bits, target_bits)
+    def recode(source: Array, target: Array, groups: int, offset: int) -> None:
+        for row in range(source.shape[0]):
+            reading = address_of(source) + row * source.strides[0]
+            writing = address_of(target) + row * target.strides[0]
+            for group in range(groups):
+                codes = load_unsigned(reading + group * source_bits, source_bits)
+                if source_bits < target_bits:
+                    codes = (codes & fours) | ((codes & (fours << 4 * slim)) << 4 * gap)
+                    codes = (codes & pairs) | ((codes & (pairs << 2 * slim)) << 2 * gap)
+                    codes = (codes & singles) | ((codes & (singles << slim)) << gap)
+                codes += offset * ones
+                if source_bits > target_bits:
+                    codes = (codes & singles) | ((codes >> gap) & (singles << slim))
+                    codes = (codes & pairs) | ((codes >> 2 * gap) & (pairs << 2 * slim))
+                    codes = (codes & fours) | ((codes >> 4 * gap) & (fours << 4 * slim))
+                store_unsigned(writing + group * target_bits, target_bits, codes)
+
+    return recode
+
+
+@cache
+def range_kernel(bits: int) -> Kernel:
+    """The lowest and highest code of a flat stream of `groups` times eight codes, with three spare bytes."""
+    top = (1 << bits) - 1
+
+    @kernel(bits)
+    def code_range(stream: Array, groups: int) -> tuple[int, int]:
+        low, high = top, 0
+        if 8 % bits == 0:
+            for shift in range(0, 8, bits):
+                mask = np.uint8(top << shift)
+                least, most = mask, np.uint8(0)
+                for index in range(groups * bits):
+                    field = np.uint8(stream[index] & mask)
+                    least, most = min(least, field), max(most, field)
+                low, high = min(low, int(np.int64(least)) >> shift), max(high, int(np.int64(most)) >> shift)
+            return low, high
+        highest, inverted = words(0), words(0)
+        for group in range(groups):
+            codes = load_codes(address_of(stream) + group * bits, bits)
+            highest, inverted = larger(highest, codes), larger(inverted, codes ^ top)
+        return top - int(np.int64(lane_max(inverted))), int(np.int64(lane_max(highest)))
+
+    return code_range
+
+
+@kernel()
+def close_gaps(padded: Array, target: Array, used_bits: int) -> None:
+    """Joins the low `used_bits` of each word of a row into one stream. `target` is as wide as `padded`."""
+    mask = (1 << used_bits) - 1
+    for row in range(padded.shape[0]):
+        writing = address_of(target) + row * target.strides[0]
+        pending, count = 0, 0
+        for column in range(padded.shape[1]):
+            pending |= (padded[row, column] & mask) << count
+            count += used_bits
+            store_unsigned(writing, 4, pending)
+            full = count & 32
+            writing += full >> 3
+            pending >>= full
+            count -= full
+        if count:
+            store_unsigned(writing, 4, pending)
+
+
+@helper
+def _transpose(source: int, source_stride: int, target: int, target_stride: int, rows: int, columns: int) -> None:
+    even_rows, even_columns = rows - rows % LANES, columns - columns % LANES
+    # Sixteen words are one cache line, so a band uses each line that it touches whole.
+    for band in range(0, even_columns, 16):
+        for row in range(0, even_rows, LANES):
+            for column in range(band, min(band + 16, even_columns), LANES):
+                reading = source + row * source_stride + 4 * column
+                transpose_block(reading, source_stride, target + column * target_stride + 4 * row, target_stride)
+    for row in range(rows):
+        for column in range(even_columns if row < even_rows else 0, columns):
+            word = load_unsigned(source + row * source_stride + 4 * column, 4)
+            store_unsigned(target + column * target_stride + 4 * row, 4, word)
+
+
+@kernel()
+def transpose_words(source: Array, target: Array) -> None:
+    """Both are uint32 matrices with contiguous rows, which may lie apart."""
+    rows, columns = source.shape
+    _transpose(address_of(source), source.strides[0], address_of(target), target.strides[0], rows, columns)
+
+
+@helper
+def _swap_fields(low: int, high: int, shift: int, mask: int) -> tuple[int, int]:
+    moved = ((low >> shift) ^ high) & mask
+    return low ^ (moved << shift), high ^ moved
+
+
+@kernel()
+def transpose_nibbles(planes: Array) -> None:
+    """In place, for `[blocks, 8, width]` words: nibble j of word i swaps with nibble i of word j."""
+    for block in range(planes.shape[0]):
+        for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+            for row in range(8):
+                if row & distance == 0:
+                    low, high = planes[block, row], planes[block, row + distance]
+                    shift, narrow_mask = np.uint32(4 * distance), np.uint32(mask)
+                    for column in range(len(low)):
+                        low[column], high[column] = _swap_fields(low[column], high[column], shift, narrow_mask)

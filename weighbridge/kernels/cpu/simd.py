@@ -1,0 +1,313 @@
+"""Eight-lane vectors for Numba, as portable LLVM code.
+
+LLVM does not vectorise loops over packed bit fields or short groups by itself. Kernels use these vectors
+with ordinary operators; a scalar operand is copied to all lanes. Integer lanes are unsigned. Addresses are
+integers, taken from arrays that the caller keeps alive.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from weighbridge.kernels.cpu.jit import Kernel
+
+LANES = 8
+Vector = Any
+
+_I32 = ir.IntType(32)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, name: str, lane: Any, llvm_lane: Any) -> None:
+        super().__init__(name)
+        self.lane = lane
+        self.llvm = ir.VectorType(llvm_lane, LANES)
+
+    def __reduce__(self) -> Any:
+        return _vector_type, (self.name,)
+
+
+def _vector_type(name: str) -> _VectorType:
+    return {vector.name: vector for vector in (_FLOATS, _WORDS, _MASK)}[name]
+
+
+def _model(manager: Any, vector: _VectorType) -> Any:
+    return models.PrimitiveModel(manager, vector, vector.llvm)
+
+
+register_model(_VectorType)(_model)
+_FLOATS = _VectorType("float32x8", types.float32, ir.FloatType())
+_WORDS = _VectorType("uint32x8", types.uint32, _I32)
+_MASK = _VectorType("boolx8", types.boolean, ir.IntType(1))
+
+
+def _intrinsic(definition: Callable[..., Any]) -> Kernel:
+    compiled: Kernel = intrinsic(definition)
+    return compiled
+
+
+def _lanes(indices: list[int]) -> Any:
+    return ir.Constant(ir.VectorType(_I32, len(indices)), indices)
+
+
+def _spread(context: Any, builder: Any, value: Any, given: Any, vector: _VectorType) -> Any:
+    if given == vector:
+        return value
+    lane = context.cast(builder, value, given, vector.lane)
+    single = builder.insert_element(ir.Constant(vector.llvm, None), lane, _I32(0))
+    return builder.shuffle_vector(single, single, _lanes([0] * LANES))
+
+
+def _load(builder: Any, address: Any, llvm_type: Any) -> Any:
+    return builder.load(builder.inttoptr(address, llvm_type.as_pointer()), align=1)
+
+
+def _store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def _define_operator(operation: Any, on_floats: str | None, on_words: str | None, compares: bool = False) -> None:
+    def apply(typing: Any, left: Any, right: Any) -> Any:
+        vector = left if isinstance(left, _VectorType) else right
+        name = on_floats if vector == _FLOATS else on_words
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            operands = [_spread(context, builder, *pair, vector) for pair in zip(values, (left, right), strict=True)]
+            if not compares:
+                return getattr(builder, str(name))(*operands)
+            if vector != _FLOATS:
+                # Kernels compare only words below 2**31, and signed comparisons are the ones AVX2 has.
+                return builder.icmp_signed(name, *operands)
+            return (builder.fcmp_unordered if name == "!=" else builder.fcmp_ordered)(name, *operands)
+
+        return (_MASK if compares else vector)(left, right), generate
+
+    compiled = _intrinsic(apply)
+
+    def choose(left: Any, right: Any) -> Any:
+        if isinstance(left, _VectorType) or isinstance(right, _VectorType):
+            return lambda left, right: compiled(left, right)
+        return None
+
+    overload(operation, strict=False)(choose)
+
+
+_define_operator(operator.add, "fadd", "add")
+_define_operator(operator.sub, "fsub", "sub")
+_define_operator(operator.mul, "fmul", "mul")
+_define_operator(operator.truediv, "fdiv", None)
+_define_operator(operator.and_, None, "and_")
+_define_operator(operator.or_, None, "or_")
+_define_operator(operator.xor, None, "xor")
+_define_operator(operator.lshift, None, "shl")
+_define_operator(operator.rshift, None, "lshr")
+for _operation, _symbol in ((operator.lt, "<"), (operator.gt, ">"), (operator.eq, "=="), (operator.ne, "!=")):
+    _define_operator(_operation, _symbol, _symbol, compares=True)
+
+
+def _conversion(source: _VectorType, target: _VectorType, instruction: str) -> Kernel:
+    def convert(typing: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return getattr(builder, instruction)(_spread(context, builder, values[0], value, source), target.llvm)
+
+        return target(value), generate
+
+    return _intrinsic(convert)
+
+
+floats = _conversion(_FLOATS, _FLOATS, "bitcast")
+words = _conversion(_WORDS, _WORDS, "bitcast")
+bits_of = _conversion(_FLOATS, _WORDS, "bitcast")
+from_bits = _conversion(_WORDS, _FLOATS, "bitcast")
+to_floats = _conversion(_WORDS, _FLOATS, "sitofp")
+to_words = _conversion(_FLOATS, _WORDS, "fptosi")
+
+
+def _loader(vector: _VectorType, stored: Any) -> Kernel:
+    def load(typing: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            value = _load(builder, values[0], ir.VectorType(stored, LANES))
+            return value if value.type == vector.llvm else builder.zext(value, vector.llvm)
+
+        return vector(types.int64), generate
+
+    return _intrinsic(load)
+
+
+def _storer(vector: _VectorType, stored: Any) -> Kernel:
+    def store(typing: Any, address: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            narrow = ir.VectorType(stored, LANES)
+            _store(builder, values[0], values[1] if narrow == vector.llvm else builder.trunc(values[1], narrow))
+            return context.get_dummy_value()
+
+        return types.none(types.int64, vector), generate
+
+    return _intrinsic(store)
+
+
+load_floats, store_floats = _loader(_FLOATS, ir.FloatType()), _storer(_FLOATS, ir.FloatType())
+load_words, store_words = _loader(_WORDS, _I32), _storer(_WORDS, _I32)
+load_halves, store_halves = _loader(_WORDS, ir.IntType(16)), _storer(_WORDS, ir.IntType(16))
+load_bytes, store_bytes = _loader(_WORDS, ir.IntType(8)), _storer(_WORDS, ir.IntType(8))
+
+
+@_intrinsic
+def address_of(typing: Any, array: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, ir.IntType(64))
+
+    return types.int64(array), generate
+
+
+@_intrinsic
+def select(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+    vector = chosen if isinstance(chosen, _VectorType) else otherwise
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values[1:], (chosen, otherwise), strict=True)
+        return builder.select(values[0], *(_spread(context, builder, *pair, vector) for pair in pairs))
+
+    return vector(mask, chosen, otherwise), generate
+
+
+@_intrinsic
+def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(_FLOATS.llvm, [_FLOATS.llvm] * 3)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v8f32")
+        pairs = zip(values, (left, right, addend), strict=True)
+        return builder.call(function, [_spread(context, builder, *pair, _FLOATS) for pair in pairs])
+
+    return _FLOATS(left, right, addend), generate
+
+
+@_intrinsic
+def lane(typing: Any, vector: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(*values)
+
+    return vector.lane(vector, types.int64), generate
+
+
+@_intrinsic
+def look_up(typing: Any, table: Any, indices: Any) -> Any:
+    """`table[indices]` for a table of eight floats."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = ir.Constant(_FLOATS.llvm, None)
+        for index in map(_I32, range(LANES)):
+            entry = builder.extract_element(values[0], builder.extract_element(values[1], index))
+            result = builder.insert_element(result, entry, index)
+        return result
+
+    return _FLOATS(_FLOATS, _WORDS), generate
+
+
+@_intrinsic
+def gather(typing: Any, table: Any, indices: Any) -> Any:
+    """Eight floats of the table at one address, picked by the eight 32-bit indices at another."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wide = ir.IntType(64)
+        result = ir.Constant(_FLOATS.llvm, None)
+        for position in range(LANES):
+            index = builder.zext(_load(builder, builder.add(values[1], wide(4 * position)), _I32), wide)
+            entry = _load(builder, builder.add(values[0], builder.shl(index, wide(2))), ir.FloatType())
+            result = builder.insert_element(result, entry, _I32(position))
+        return result
+
+    return _FLOATS(types.int64, types.int64), generate
+
+
+def code_loader(bits: int) -> Kernel:
+    """Loads the eight codes in `bits` bytes. It may read up to three bytes past them."""
+    if bits == 8:
+        return load_bytes
+    second = 4 * bits // 8 if bits > 4 else 0
+
+    def load(typing: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            halves = (
+                _spread(context, builder, _load(builder, address, _I32), types.uint32, _WORDS)
+                for address in (values[0], builder.add(values[0], values[0].type(second)))
+            )
+            both = builder.shuffle_vector(*halves, _lanes([0, 1, 2, 3, 12, 13, 14, 15]))
+            shifts = [index * bits - (8 * second if index >= 4 else 0) for index in range(LANES)]
+            return builder.and_(builder.lshr(both, _lanes(shifts)), _lanes([(1 << bits) - 1] * LANES))
+
+        return _WORDS(types.int64), generate
+
+    return _intrinsic(load)
+
+
+_CODE_LOADERS = tuple(code_loader(bits) for bits in range(1, 9))
+
+
+def load_codes(address: int, bits: int) -> Vector:
+    """For kernels only, with `bits` a compile-time constant."""
+    raise TypeError("load_codes exists only inside a kernel")
+
+
+def _choose_code_loader(address: Any, bits: Any) -> Any:
+    if not isinstance(bits, types.IntegerLiteral):
+        return None
+    load = _CODE_LOADERS[bits.literal_value - 1]
+    return lambda address, bits: load(address)
+
+
+overload(load_codes, prefer_literal=True, strict=False, jit_options={"forceinline": True})(_choose_code_loader)
+
+
+@_intrinsic
+def load_unsigned(typing: Any, address: Any, size: Any) -> Any:
+    """The little-endian number in exactly `size` bytes, a compile-time constant."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(_load(builder, values[0], ir.IntType(8 * size.literal_value)), ir.IntType(64))
+
+    return types.int64(types.int64, size), generate
+
+
+@_intrinsic
+def store_unsigned(typing: Any, address: Any, size: Any, value: Any) -> Any:
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        _store(builder, values[0], builder.trunc(values[2], ir.IntType(8 * size.literal_value)))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, size, types.int64), generate
+
+
+@_intrinsic
+def transpose_block(typing: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
+    """Transposes 8 x 8 words. Strides are in bytes."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def row_address(base: Any, stride: Any, row: int) -> Any:
+            return builder.add(base, builder.mul(stride, stride.type(row)))
+
+        rows = [_load(builder, row_address(values[0], values[1], row), _WORDS.llvm) for row in range(LANES)]
+        for distance in (1, 2, 4):
+            upper = [LANES + index - distance if index & distance else index for index in range(LANES)]
+            lower = [LANES + index if index & distance else index + distance for index in range(LANES)]
+            rows = [
+                builder.shuffle_vector(
+                    rows[row & ~distance], rows[row | distance], _lanes(lower if row & distance else upper)
+                )
+                for row in range(LANES)
+            ]
+        for row, value in enumerate(rows):
+            _store(builder, row_address(values[2], values[3], row), value)
+        return context.get_dummy_value()
+
+    return types.none(*[types.int64] * 4), generate

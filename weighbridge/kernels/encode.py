@@ -1,0 +1,169 @@
+"""Round to nearest: scales and codes for a tile of float32 values."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from weighbridge.ir.dtypes import Array, round_to, round_up, to_float
+from weighbridge.ir.reference import levels
+from weighbridge.ir.scheme import Element, Scheme
+from weighbridge.kernels.fields import fit_width
+
+# Each cell tries its plain scale times these, and keeps the one with the least squared error.
+_INTEGER_SEARCH = (1.0, 0.95, 0.9, 0.85)
+_FEW_LEVELS_SEARCH = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
+_FP4_SEARCH = (1.0, 0.92, 1.1, 1.2, 1.35, 1.5)
+_POWER_OF_TWO_SEARCH = (1.0, 0.5)
+_CODEBOOK_SEARCH = (1.0, 0.92, 1.08)
+# The least and the greatest positive scale of each dtype. A zero scale breaks loaders that divide by it.
+_SCALE_RANGE = {
+    "BF16": (2.0**-100, 2.0**127),
+    "F16": (2.0**-24, 65504.0),
+    "F32": (2.0**-100, 2.0**127),
+    "F8_E4M3": (2.0**-9, 448.0),
+    "F8_E8M0": (2.0**-100, 2.0**127),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class CellParameters:
+    """One entry a cell. `scales` and `centers` have the scheme's scale dtype; `steps` is scale times global."""
+
+    scales: Array
+    steps: Array
+    zeros: Array | None = None
+    centers: Array | None = None
+
+
+@cache
+def largest_level(element: Element) -> float:
+    return float(np.nanmax(levels(element))) if element.kind != "codebook" else 0.0
+
+
+def to_cells(values: Array, height: int, width: int) -> Array:
+    """A matrix as one row a cell, in row-major order of the cells. Partial cells are padded with zeros."""
+    values = fit_width(values, round_up(values.shape[1], width))
+    if height > 1:
+        values = np.pad(values, ((0, -len(values) % height), (0, 0)))
+        values = values.reshape(-1, height, values.shape[1] // width, width).transpose(0, 2, 1, 3)
+    return np.ascontiguousarray(values).reshape(-1, height * width)
+
+
+def from_cells(cells: Array, height: int, width: int, shape: tuple[int, int]) -> Array:
+    padded_width = round_up(shape[1], width)
+    blocks = cells.reshape(-1, padded_width // width, height, width).transpose(0, 2, 1, 3)
+    return np.ascontiguousarray(blocks.reshape(-1, padded_width)[: shape[0], : shape[1]])
+
+
+def cell_extremes(cells: Array) -> tuple[Array, Array]:
+    """Each cell's lowest and highest value, zero included. A cell that is not finite has a NaN highest."""
+    from weighbridge.kernels.cpu import encode
+
+    lowest, highest = np.empty((2, len(cells)), np.float32)
+    encode.cell_extremes(_padded(cells), lowest, highest)
+    return lowest, highest
+
+
+def choose_parameters(
+    cells: Array,
+    scheme: Scheme,
+    global_multiplier: float = 1.0,
+    codebook: Array | None = None,
+    search: bool = True,
+) -> CellParameters:
+    """Scales, and zero points or centers, for finite float32 cells."""
+    element = scheme.element
+    lowest, highest = cell_extremes(cells)
+    centers = None
+    if element.kind == "codebook":
+        centers = round_to(cells.mean(axis=1), scheme.scale_dtype)
+        ideal = cells.std(axis=1)
+    elif element.kind == "float":
+        ideal = np.maximum(highest, -lowest) / np.float32(largest_level(element))
+    elif scheme.zero:
+        ideal = (highest - lowest) / np.float32(largest_level(element))
+    else:
+        ideal = np.maximum(highest, -lowest) / np.float32(largest_level(element) / 2)
+
+    def trial(factor: float) -> CellParameters:
+        scales = store_scales(ideal * np.float32(factor / global_multiplier), scheme.scale_dtype)
+        steps = to_float(scales, scheme.scale_dtype) * np.float32(global_multiplier)
+        zeros = None
+        if scheme.zero:
+            zeros = np.clip(np.rint(-lowest * factor / steps), 0, largest_level(element)).astype(np.uint8)
+        return CellParameters(scales, steps, zeros, centers)
+
+    first, *others = _search_factors(scheme) if search else (1.0,)
+    best = trial(first)
+    if others:
+        least = _run(cells, element, best, codebook, None)
+    for candidate in map(trial, others):
+        errors = _run(cells, element, candidate, codebook, None)
+        better = errors < least
+        np.minimum(least, errors, out=least)
+        for kept, new in zip(_searched(best), _searched(candidate), strict=True):
+            np.copyto(kept, new, where=better)
+    return best
+
+
+def encode_cells(
+    cells: Array, element: Element, parameters: CellParameters, codebook: Array | None = None
+) -> tuple[Array, Array]:
+    """The nearest uint8 code for each value, and each cell's squared error."""
+    codes = np.empty((len(cells), round_up(cells.shape[1], 8)), np.uint8)
+    errors = _run(cells, element, parameters, codebook, codes)
+    return codes[:, : cells.shape[1]], errors
+
+
+def store_scales(ideal: Array, dtype: str) -> Array:
+    """Positive, finite scales of `dtype` near the ideal ones. Powers of two round up, so as not to clip."""
+    ideal = np.clip(ideal, *_SCALE_RANGE[dtype], dtype=np.float32)
+    if dtype == "F8_E8M0":
+        ideal = ((ideal.view(np.uint32) + np.uint32(0x7FFFFF)) & np.uint32(0x7F800000)).view(np.float32)
+    return round_to(ideal, dtype)
+
+
+def _search_factors(scheme: Scheme) -> tuple[float, ...]:
+    element = scheme.element
+    if scheme.scale_dtype == "F8_E8M0":
+        return _POWER_OF_TWO_SEARCH
+    if element.kind == "codebook":
+        return _CODEBOOK_SEARCH
+    if element.bits > 5:
+        return (1.0,)
+    if element.kind == "float":
+        return _FP4_SEARCH
+    return _INTEGER_SEARCH if element.bits > 3 else _FEW_LEVELS_SEARCH
+
+
+def _searched(parameters: CellParameters) -> list[Array]:
+    arrays = [parameters.scales.view(f"u{parameters.scales.itemsize}"), parameters.steps]
+    return arrays if parameters.zeros is None else [*arrays, parameters.zeros]
+
+
+def _padded(cells: Array) -> Array:
+    return fit_width(cells.astype(np.float32, copy=False), round_up(cells.shape[1], 8))
+
+
+def _run(
+    cells: Array, element: Element, parameters: CellParameters, codebook: Array | None, codes: Array | None
+) -> Array:
+    from weighbridge.kernels.cpu.encode import encode_kernel
+
+    offsets = parameters.centers if element.kind == "codebook" else parameters.zeros
+    if offsets is None:
+        offsets = np.full(len(cells), element.midpoint if element.kind == "int" else 0)
+    table = np.zeros(8, np.float32) if codebook is None else np.array(codebook, np.float32)
+    if not (len(parameters.steps) == len(offsets) == len(cells) and table.shape == (8,)):
+        raise ValueError("each cell needs one step and one offset, and a codebook eight entries")
+    errors = np.empty(len(cells), np.float32)
+    encode_kernel(element, largest_level(element), codes is not None)(
+        _padded(cells),
+        np.ascontiguousarray(parameters.steps, np.float32),
+        np.ascontiguousarray(offsets, np.float32),
+        table,
+        errors,
+        np.empty((0, 0), np.uint8) if codes is None else codes,
+    )
+    return errors

@@ -1,0 +1,89 @@
+"""The one report that `convert`, `verify` and `audit` return."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from weighbridge.ir.findings import Finding
+from weighbridge.ir.scheme import Fidelity
+
+Status = Literal["passed", "failed", "skipped"]
+# A figure that is NaN or infinite is stored as null, since JSON has no such numbers.
+Figures = dict[str, float | None]
+
+_EXAMPLES_KEPT = 8
+_SEVERITY_ORDER = {"error": 0, "warning": 1, "info": 2}
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class Layer(_Record):
+    """What one check measured on one module."""
+
+    module: str
+    scheme: str
+    status: Status
+    fidelity: Fidelity | None = None
+    figures: Figures = {}
+    note: str | None = None
+
+
+class Check(_Record):
+    """A check that ran, or the reason why it did not."""
+
+    name: str
+    status: Status
+    summary: str
+    backend: str | None = None
+    device: str | None = None
+    # How many modules the check applies to. `layers` lists those that it looked at.
+    layers_total: int = 0
+    figures: Figures = {}
+    layers: list[Layer] = []
+
+
+class Subject(_Record):
+    """A checkpoint that the report is about."""
+
+    path: str
+    format: str | None
+    hub_commit: str | None = None
+    # SHA-256 by relative path. Empty unless the report was written to a file.
+    files: dict[str, str] = {}
+
+
+class Report(_Record):
+    schema_version: Literal[1] = 1
+    command: Literal["convert", "verify", "audit"]
+    verdict: Literal["pass", "fail"]
+    # Of the checkpoint against the reference. None where the two were not compared.
+    fidelity: Fidelity | None = None
+    checkpoint: Subject
+    reference: Subject | None = None
+    checks: list[Check]
+    findings: list[Finding]
+    versions: dict[str, str] = {}
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    def check(self, name: str) -> Check | None:
+        return next((check for check in self.checks if check.name == name), None)
+
+
+def fold_findings(findings: Iterable[Finding]) -> list[Finding]:
+    """Merge findings that differ only in where they are, and put the gravest first."""
+    alike: dict[tuple[str, str, str], list[Finding]] = {}
+    for finding in dict.fromkeys(findings):
+        alike.setdefault((finding.code, finding.severity, finding.message), []).append(finding)
+    folded = []
+    for first, *others in alike.values():
+        places = (*first.examples, *(other.tensor or other.file or "" for other in others[:_EXAMPLES_KEPT]))
+        count = first.count + sum(other.count for other in others)
+        folded.append(replace(first, count=count, examples=tuple(filter(None, places))[:_EXAMPLES_KEPT]))
+    return sorted(folded, key=lambda finding: _SEVERITY_ORDER[finding.severity])

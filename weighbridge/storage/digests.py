@@ -1,0 +1,29 @@
+"""SHA-256 of a checkpoint's files."""
+
+import hashlib
+from pathlib import Path
+
+from weighbridge.execution.progress import progress
+from weighbridge.execution.runner import Runner
+from weighbridge.storage.inventory import list_files
+from weighbridge.storage.text import unreadable
+
+
+def digest_files(root: Path, runner: Runner) -> dict[str, str]:
+    """The digest of each file below a folder, by relative path; or of a single file, by its name."""
+    paths = {root.name: root} if root.is_file() else {name: root / name for name in list_files(root)}
+    paths = {name: path for name, path in paths.items() if path.is_file()}
+    digests = {}
+    with progress("hashing", sum(path.stat().st_size for path in paths.values())) as advance:
+        for name, digest in zip(paths, runner.map(digest_file, paths.values()), strict=True):
+            digests[name] = digest
+            advance(paths[name].stat().st_size)
+    return digests
+
+
+def digest_file(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from error

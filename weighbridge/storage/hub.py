@@ -1,0 +1,124 @@
+"""Models on the Hugging Face Hub."""
+
+import glob
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from weighbridge.execution.progress import progress_shown
+from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.storage import inventory
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
+_FILE_SUFFIXES = (".safetensors", ".json", *inventory.TORCH_SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    repository: str
+    commit: str
+    folder: Path
+    # Every file of the repository, downloaded or not.
+    files: list[str]
+
+
+def parse_id(label: str) -> tuple[str, str | None]:
+    """The repository and revision of a Hub id. Anything else is a path that does not exist."""
+    match = _HUB_ID.fullmatch(label)
+    if match is None or label.lower().endswith(_FILE_SUFFIXES):
+        raise WeighbridgeError(f"{label}: no such file or folder")
+    parent = label.partition("/")[0]
+    if Path(parent).is_dir() and match[2] is None:
+        raise WeighbridgeError(
+            f"{label}: no such file or folder in {parent}/. For the Hub model of that name, write {label}@main."
+        )
+    return match[1], match[2]
+
+
+def download(label: str, with_weights: bool = True) -> Snapshot:
+    """Fetch a model into the Hub cache, without duplicate weights. Offline, the cache alone serves."""
+    repository, revision = parse_id(label)
+    from huggingface_hub import HfApi, errors, snapshot_download
+
+    with hub_errors(label):
+        try:
+            info = HfApi().model_info(repository, revision=revision)
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except Exception as error:  # the HTTP client, and so its errors, differ between releases
+            try:
+                folder = Path(snapshot_download(repository, revision=revision, local_files_only=True))
+            except OSError:
+                raise error from None
+            return Snapshot(repository, folder.name, folder, inventory.list_files(folder))
+        files = sorted(item.rfilename for item in info.siblings or () if not inventory.is_clutter(item.rfilename))
+        wanted = [glob.escape(name) for name in _needed(files, with_weights)]
+        with _download_bars():
+            folder = Path(snapshot_download(repository, revision=info.sha, allow_patterns=wanted))
+        _remember_revision(folder, revision or "main")
+    return Snapshot(repository, folder.name, folder, files)
+
+
+@contextmanager
+def hub_errors(label: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except WeighbridgeError:
+        raise
+    except errors.GatedRepoError as error:
+        raise WeighbridgeError(
+            f"{label}: the repository is gated. Accept its terms on the Hub, then run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise WeighbridgeError(f"{label}: the repository has no such revision") from error
+    except errors.RepositoryNotFoundError as error:
+        raise WeighbridgeError(
+            f"{label}: no such local path, and no such Hub repository. If it is private, run `hf auth login`."
+        ) from error
+    except Exception as error:
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise WeighbridgeError(
+            f"{label}: no such local path, and it could not be fetched from the Hub: {cause}"
+        ) from error
+
+
+def _needed(files: list[str], with_weights: bool) -> list[str]:
+    top_level = [name for name in files if "/" not in name]
+    safetensors = [name for name in top_level if name.endswith(".safetensors")]
+    needed = [name for name in files if not inventory.is_duplicate_weights(name)]
+    if not set(safetensors) & set(needed):
+        needed += safetensors or [name for name in top_level if re.search(r"\.(bin|pth?)(\.index\.json)?$", name)]
+    return needed if with_weights else [name for name in needed if not name.endswith(_BULKY)]
+
+
+_BULKY = (".safetensors", *inventory.TORCH_SUFFIXES)
+
+
+@contextmanager
+def _download_bars() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    silence = not progress_shown() and not are_progress_bars_disabled()
+    if silence:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if silence:
+            enable_progress_bars()
+
+
+def _remember_revision(snapshot: Path, revision: str) -> None:
+    # Downloading by commit records no branch name, and the cache needs one to answer offline.
+    reference = snapshot.parent.parent / "refs" / revision
+    if revision != snapshot.name and ".." not in revision:
+        try:
+            if not reference.is_file() or reference.read_text() != snapshot.name:
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                reference.write_text(snapshot.name)
+        except OSError:
+            pass  # a read-only cache still serves this run

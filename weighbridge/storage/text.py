@@ -1,0 +1,113 @@
+"""Text and JSON files, as editors and shells really save them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from weighbridge.ir.findings import CheckpointError, WeighbridgeError, damaged
+from weighbridge.storage import limits
+
+_LFS_POINTER = b"version https://git-lfs"
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def refuse_lfs_pointer(opening: bytes, file: object) -> None:
+    if opening.startswith(_LFS_POINTER):
+        raise damaged(
+            "lfs-pointer",
+            "this is a Git LFS pointer, not the file itself",
+            file=file,
+            fix="Run `git lfs pull` in the repository, or download the model again.",
+        )
+
+
+def unreadable(path: object, error: OSError) -> WeighbridgeError:
+    if isinstance(error, FileNotFoundError):
+        return damaged("file-missing", "the file is missing", file=path, fix="Download or copy it again.")
+    return WeighbridgeError(f"{path}: cannot be read: {error.strerror or error}")
+
+
+def read_text(path: Path, limit: int = limits.JSON_BYTES) -> str:
+    """UTF-8, UTF-16 or UTF-32 text, with or without a byte order mark, and with Unix line ends."""
+    try:
+        if path.exists() and not path.is_file():
+            raise WeighbridgeError(f"{path}: is not a regular file")
+        if path.stat().st_size > limit:
+            raise damaged("limit-exceeded", f"the file is larger than the limit of {limit:,} bytes", file=path)
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    refuse_lfs_pointer(data, path)
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise damaged(
+            "text-encoding",
+            f"byte {error.start} is not valid {encoding.removesuffix('-sig').upper()}",
+            file=path,
+            fix="Save the file as UTF-8.",
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, file: object) -> dict[str, Any]:
+    """A JSON object. A key given twice with different values is an error: either could be the meant one."""
+
+    def invalid(cause: str) -> CheckpointError:
+        return damaged("json-invalid", cause, file=file, fix="Restore the file from its source, or mend it.")
+
+    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            for key, value in pairs:
+                if result[key] != value:
+                    raise invalid(f"the key {key!r} is given twice, with different values")
+        return result
+
+    try:
+        document = json.loads(text, object_pairs_hook=build)
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(document, ensure_ascii=False).encode()
+    except RecursionError:
+        raise _too_deep(file) from None
+    except ValueError as error:
+        raise invalid(f"not valid JSON: {error}") from error
+    if not isinstance(document, dict):
+        raise invalid(f"expected a JSON object, not {type(document).__name__}")
+    if text.count("[") + text.count("{") > limits.JSON_DEPTH and _nests_too_deeply(document):
+        raise _too_deep(file)
+    return document
+
+
+def json_bytes(document: object) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()
+
+
+def _nests_too_deeply(document: dict[str, Any]) -> bool:
+    level: list[Any] = [document]
+    for _ in range(limits.JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return False
+    return True
+
+
+def _too_deep(file: object) -> CheckpointError:
+    return damaged("limit-exceeded", f"JSON is nested deeper than the limit of {limits.JSON_DEPTH}", file=file)
