@@ -1,0 +1,72 @@
+"""Convert quantized LLM checkpoints between runtimes, and prove that the weights arrived.
+
+The names in `__all__` are the public interface. Every module below this one is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from weighbridge._version import __version__
+
+if TYPE_CHECKING:
+    from weighbridge.converters.convert import convert
+    from weighbridge.formats.registry import open_checkpoint as open
+    from weighbridge.ir.checkpoint import Checkpoint
+    from weighbridge.ir.findings import (
+        CheckpointError,
+        Finding,
+        RefusedError,
+        UnsupportedError,
+        WeighbridgeError,
+    )
+    from weighbridge.ir.scheme import Fidelity
+    from weighbridge.reports.model import Check, Layer, Report
+    from weighbridge.verifiers.verify import verify
+
+# Each name is imported on first use: a command then pays only for the libraries that it needs.
+_HOMES = {
+    "open": "formats.registry:open_checkpoint",
+    "convert": "converters.convert:convert",
+    "verify": "verifiers.verify:verify",
+    "audit": "verifiers.audit.run:audit",
+    "gate": "verifiers.gate:gate",
+    "load_model": "runtime.loading:load_model",
+    "Checkpoint": "ir.checkpoint:Checkpoint",
+    "Fidelity": "ir.scheme:Fidelity",
+    "Report": "reports.model:Report",
+    "Check": "reports.model:Check",
+    "Layer": "reports.model:Layer",
+    "Finding": "ir.findings:Finding",
+    "WeighbridgeError": "ir.findings:WeighbridgeError",
+    "CheckpointError": "ir.findings:CheckpointError",
+    "UnsupportedError": "ir.findings:UnsupportedError",
+    "RefusedError": "ir.findings:RefusedError",
+}
+
+__all__ = [
+    "Check",
+    "Checkpoint",
+    "CheckpointError",
+    "Fidelity",
+    "Finding",
+    "Layer",
+    "RefusedError",
+    "Report",
+    "UnsupportedError",
+    "WeighbridgeError",
+    "__version__",
+    "convert",
+    "open",
+    "verify",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module, _, attribute = _HOMES[name].partition(":")
+        return getattr(import_module(f"{__name__}.{module}"), attribute)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -10,7 +10,12 @@ from weighbridge.kernels import codes as kernels
 from weighbridge.kernels.fields import PackedDownColumns, pack_down_columns, pack_fields, unpack_fields
 
 SHAPES = [(8, 5), (24, 77), (136, 264), (264, 1056)]
-CASES = [(layout, bits) for layout in Layout for bits in (3, 4, 7, 8) if layout is not Layout.INTERLEAVED or bits == 4]
+CASES = [
+    (layout, bits)
+    for layout in Layout
+    for bits in (3, 4, 7, 8)
+    if layout is not Layout.INTERLEAVED or bits == 4
+]
 
 
 def random_codes(shape, low, high):

@@ -56,14 +56,22 @@ def test_native_casts_match_numpy_on_every_kind_of_value(dtype):
     rng = np.random.default_rng(0)
     patterns = rng.integers(0, 2**32, 2**18, dtype=np.uint32)
     values = np.concatenate([patterns, patterns & 0xFFFF8000, patterns & 0xFFFFF000]).view(np.float32)
-    np.testing.assert_array_equal(to_float(convert(values, "F32", dtype), dtype), to_float(round_to(values, dtype), dtype))
+    np.testing.assert_array_equal(
+        to_float(convert(values, "F32", dtype), dtype), to_float(round_to(values, dtype), dtype)
+    )
 
 
 def test_minifloat_levels_match_ml_dtypes():
     import ml_dtypes
 
-    for element, dtype in ((FP4, ml_dtypes.float4_e2m1fn), (FP6, ml_dtypes.float6_e2m3fn), (FP8, ml_dtypes.float8_e4m3fn)):
-        np.testing.assert_array_equal(levels(element), np.arange(2**element.bits, dtype=np.uint8).view(dtype).astype(float))
+    for element, dtype in (
+        (FP4, ml_dtypes.float4_e2m1fn),
+        (FP6, ml_dtypes.float6_e2m3fn),
+        (FP8, ml_dtypes.float8_e4m3fn),
+    ):
+        np.testing.assert_array_equal(
+            levels(element), np.arange(2**element.bits, dtype=np.uint8).view(dtype).astype(float)
+        )
 
 
 @pytest.mark.parametrize("size", [100, 2**16])
@@ -72,7 +80,9 @@ def test_a_difference_counts_what_is_not_the_nearest_value(size):
     found = round_to(wanted, "BF16")
     clean = difference(found, "BF16", wanted)
     assert clean.not_nearest == 0
-    assert clean.relative_error == pytest.approx(np.linalg.norm(found.astype(float) - wanted) / np.linalg.norm(wanted), 1e-4)
+    assert clean.relative_error == pytest.approx(
+        np.linalg.norm(found.astype(float) - wanted) / np.linalg.norm(wanted), 1e-4
+    )
     found.view(np.uint16)[7] += 1
     found[9] = np.nan
     spoiled = difference(found, "BF16", wanted)

@@ -21,10 +21,16 @@ def test_each_code_is_the_nearest_and_the_search_never_hurts(scheme):
     cells[0] = 0
     parameters = choose_parameters(cells, scheme)
     codes, errors = encode_cells(cells, scheme.element, parameters)
-    zeros = parameters.zeros if scheme.zero else np.full(200, scheme.element.midpoint * (scheme.element.kind == "int"))
+    zeros = (
+        parameters.zeros
+        if scheme.zero
+        else np.full(200, scheme.element.midpoint * (scheme.element.kind == "int"))
+    )
     grid = (levels(scheme.element) - zeros[:, None]) * parameters.steps[:, None]
     chosen = np.abs(np.take_along_axis(grid, codes.astype(int), 1) - cells)
-    np.testing.assert_allclose(chosen, np.nanmin(np.abs(grid[:, None, :] - cells[:, :, None]), axis=2), atol=1e-5)
+    np.testing.assert_allclose(
+        chosen, np.nanmin(np.abs(grid[:, None, :] - cells[:, :, None]), axis=2), atol=1e-5
+    )
     np.testing.assert_allclose(errors, np.square(chosen).sum(1), rtol=1e-3, atol=1e-9)
     plain = encode_cells(cells, scheme.element, choose_parameters(cells, scheme, search=False))[1]
     assert (errors <= plain).all()

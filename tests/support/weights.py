@@ -80,7 +80,9 @@ def random_weight(scheme, shape, seed=0, layout=Layout.STREAM, name="layer", cod
         centers=InMemory("F16", rng.normal(0, 0.01, grid)) if scheme.centered else None,
         codebook=InMemory("F16", np.sort(rng.normal(size=8))) if element.kind == "codebook" else None,
         global_scale=factor,
-        group_index=InMemory("I32", rng.permutation(columns) // scheme.cell_columns) if scheme.reordered else None,
+        group_index=InMemory("I32", rng.permutation(columns) // scheme.cell_columns)
+        if scheme.reordered
+        else None,
         input_transform=random_transform(scheme.input_transform, stored, rng),
         output_transform=random_transform(scheme.output_transform, rows, rng),
         residual=tuple(InMemory("F16", rng.normal(0, 0.05, part)) for part in ((rows, rank), (rank, columns)))

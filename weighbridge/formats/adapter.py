@@ -22,12 +22,23 @@ class ReadOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class SidecarOptions:
+    """The KV-cache settings that the user asked for. None: the source's own, or else the default."""
+
+    kind: str | None = None
+    bits: int | None = None
+    keys_only: bool | None = None
+    skip_layers: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Target:
     """What is being written."""
 
     dtype: str
     single_file: bool = False
     model_id: str | None = None
+    sidecar: SidecarOptions = SidecarOptions()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +60,8 @@ class Output:
     config: Json = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
     package: dict[str, Any] | None = None
+    # Side files of the source that must not be copied, each with the reason. `files` replace theirs anyway.
+    left_out: dict[str, str] = field(default_factory=dict)
     # Where a known loader would misread the result.
     notes: list[Finding] = field(default_factory=list)
 
@@ -62,6 +75,7 @@ class Adapter(ABC):
     own_files: ClassVar[tuple[str, ...]] = ()
     writable: ClassVar[bool] = True
     stores_dense_only: ClassVar[bool] = False
+    writes_sidecar: ClassVar[bool] = False
     destinations: ClassVar[tuple[Literal["folder", "file"], ...]] = ("folder",)
     model_dtypes: ClassVar[tuple[str, ...]] = ("BF16", "F16", "F32")
 

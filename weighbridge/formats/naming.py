@@ -50,7 +50,9 @@ def with_loader_names(modules: Iterable[str]) -> set[str]:
 def with_served_names(modules: Iterable[str]) -> set[str]:
     """The modules, and the fused matrices and expert banks under which servers look them up."""
     names = set(modules)
-    return with_loader_names(names | {unit for name in names for unit in (fused_name(name), expert_bank(name)) if unit})
+    return with_loader_names(
+        names | {unit for name in names for unit in (fused_name(name), expert_bank(name)) if unit}
+    )
 
 
 def fold(names: Collection[str], others: Collection[str]) -> list[str]:
@@ -84,4 +86,6 @@ def _fold_indices(chosen: set[tuple[str, ...]], excluded: set[tuple[str, ...]]) 
     for head in sorted(tails, key=natural_key):
         for tail in _fold_indices(*tails[head]) if tails[head][0] else ():
             heads[tail].append(head)
-    return [(group[0] if len(group) == 1 else f"(?:{'|'.join(group)})", *tail) for tail, group in heads.items()]
+    return [
+        (group[0] if len(group) == 1 else f"(?:{'|'.join(group)})", *tail) for tail, group in heads.items()
+    ]

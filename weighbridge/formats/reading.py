@@ -41,9 +41,13 @@ class Module:
         """A required tensor. Axes of length one may be missing from its shape, or extra."""
         tensor = self.tensors.pop(part, None)
         if tensor is None:
-            raise self.fault("tensor-missing", part, "the module's scheme needs this tensor, and it is missing")
+            raise self.fault(
+                "tensor-missing", part, "the module's scheme needs this tensor, and it is missing"
+            )
         if tensor.dtype not in dtypes:
-            raise self.fault("tensor-dtype", part, "the dtype is wrong", tensor, " or ".join(dtypes), tensor.dtype)
+            raise self.fault(
+                "tensor-dtype", part, "the dtype is wrong", tensor, " or ".join(dtypes), tensor.dtype
+            )
         if shape is None or tensor.shape == shape:
             return tensor
         is_vector = math.prod(shape) == max(shape, default=1) and len(tensor.shape) < 2
@@ -87,7 +91,9 @@ class Module:
     ) -> CheckpointError:
         file = (tensor and tensor.file) or self._file or self._reader.source.origin.label
         name = f"{self.name}.{part}" if part else self.name
-        return damaged(code, message, file=file, tensor=name, expected=expected, found=found, fix=EXPORT_AGAIN)
+        return damaged(
+            code, message, file=file, tensor=name, expected=expected, found=found, fix=EXPORT_AGAIN
+        )
 
 
 class Reader:
@@ -123,7 +129,9 @@ class Reader:
     def read_modules(
         self, is_quantized: Callable[[dict[str, Tensor]], bool], read: Callable[[Module], Weight]
     ) -> None:
-        for name in sorted((name for name, parts in self.modules.items() if is_quantized(parts)), key=natural_key):
+        for name in sorted(
+            (name for name, parts in self.modules.items() if is_quantized(parts)), key=natural_key
+        ):
             try:
                 self.weights[name] = read(self.module(name))
             except CheckpointError as error:
@@ -131,7 +139,9 @@ class Reader:
                 named = error.finding if error.finding.tensor else replace(error.finding, tensor=name)
                 self.source.report(CheckpointError(named))
 
-    def unstack_experts(self, code_part: Callable[[dict[str, Tensor]], Tensor | None], split_gate_up: bool) -> None:
+    def unstack_experts(
+        self, code_part: Callable[[dict[str, Tensor]], Tensor | None], split_gate_up: bool
+    ) -> None:
         """Replace each module with a leading expert axis by one module an expert."""
         for name, parts in list(self.modules.items()):
             codes = code_part(parts)
@@ -145,7 +155,9 @@ class Reader:
                     new = f"{bank}.{expert}.{new_leaf}" if bank.endswith("experts") else f"{name}.{expert}"
                     if self.modules.get(new):
                         message = "the expert is stored both stacked and on its own"
-                        raise damaged("tensor-duplicated", message, file=codes.file, tensor=new, fix=EXPORT_AGAIN)
+                        raise damaged(
+                            "tensor-duplicated", message, file=codes.file, tensor=new, fix=EXPORT_AGAIN
+                        )
                     self.stacked_as[new] = name
                     self.modules[new] = {
                         part: _expert_slice(tensor, expert, codes.shape[0], half if halves else None)
@@ -163,7 +175,9 @@ class Reader:
                 tensors[f"{module}.{part}" if module else part] = tensor
                 if module in self.weights and part != "bias":
                     message = "an unknown tensor of a quantized module; it is carried as it is"
-                    self.note("tensor-unknown", "warning", message, f"{module}.{part}", "Check what reads it.")
+                    self.note(
+                        "tensor-unknown", "warning", message, f"{module}.{part}", "Check what reads it."
+                    )
         checkpoint = Checkpoint(
             self.format_name,
             source.origin,
@@ -181,7 +195,9 @@ class Reader:
     def _has_strays(self, module: str, parts: dict[str, Tensor]) -> bool:
         weight = parts.get("weight")
         strays = sorted(parts.keys() & _QUANTIZATION_TENSORS)
-        if weight is not None and (module in self.weights or (len(weight.shape) > 1 and weight.dtype not in DENSE_FLOATS)):
+        if weight is not None and (
+            module in self.weights or (len(weight.shape) > 1 and weight.dtype not in DENSE_FLOATS)
+        ):
             strays.append("weight")
         if not strays:
             return False
@@ -190,12 +206,16 @@ class Reader:
             fix = "Restore the quantization_config of config.json; the parameters cannot be guessed."
         else:
             code, fix = "tensor-unexpected", EXPORT_AGAIN
-            message = f"the {self.format_name} config gives this tensor no meaning, or its module is incomplete"
+            message = (
+                f"the {self.format_name} config gives this tensor no meaning, or its module is incomplete"
+            )
         file = parts[strays[0]].file
         self.source.report(damaged(code, message, file=file, tensor=f"{module}.{strays[0]}", fix=fix))
         return True
 
-    def _check_declarations(self, checkpoint: Checkpoint, is_declared_quantized: Callable[[str], bool]) -> None:
+    def _check_declarations(
+        self, checkpoint: Checkpoint, is_declared_quantized: Callable[[str], bool]
+    ) -> None:
         fix = f"Rewrite the config with `weighbridge convert SRC DST --to {self.format_name}`."
         for module in dense_matrices(checkpoint):
             if (is_block_linear(module) or module == HEAD) and is_declared_quantized(module):

@@ -2,12 +2,10 @@
 
 from difflib import get_close_matches
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 from weighbridge.formats.adapter import Adapter, ReadOptions
-from weighbridge.formats.compressed_tensors.adapter import CompressedTensors
-from weighbridge.formats.dense import Dense
-from weighbridge.formats.humming.adapter import Humming
 from weighbridge.formats.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import UnsupportedError, WeighbridgeError, damaged
@@ -15,15 +13,18 @@ from weighbridge.storage.source import Source, open_source
 
 Location = str | Path
 
-# In the order of detection: dense comes last, since it takes whatever declares nothing.
-ADAPTERS: dict[str, Adapter] = {
-    adapter.name: adapter
-    for adapter in (
-        CompressedTensors(),
-        Humming(),
-        Dense(),
-    )
-}
+
+def _find_adapters() -> dict[str, Adapter]:
+    """Each package here is a format, with an `ADAPTER` in its module `adapter`."""
+    packages = sorted(path.parent.name for path in Path(__file__).parent.glob("*/adapter.py"))
+    adapters = [import_module(f"{__package__}.{package}.adapter").ADAPTER for package in packages]
+    # In the order of detection: dense comes last, since it takes whatever declares nothing.
+    return {
+        adapter.name: adapter for adapter in sorted(adapters, key=lambda adapter: adapter.name == "dense")
+    }
+
+
+ADAPTERS = _find_adapters()
 
 
 def writable_formats() -> list[str]:
@@ -95,7 +96,9 @@ def read_options(base: Location | Checkpoint | None, base_biases: bool = True) -
         try:
             return read_checkpoint(open_source(suggested))
         except WeighbridgeError as error:
-            raise WeighbridgeError(f"the base model cannot be opened: {error} Name it with --base.") from error
+            raise WeighbridgeError(
+                f"the base model cannot be opened: {error} Name it with --base."
+            ) from error
 
     return ReadOptions(open_base, base_biases)
 

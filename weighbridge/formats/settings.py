@@ -36,7 +36,9 @@ class Settings:
             raise self.invalid(f"{self.where}.{key} must be one of {', '.join(choices)}", value)
         return value
 
-    def integer(self, key: str, default: int = _REQUIRED, least: int = 0, most: int = limits.DIMENSION) -> int:
+    def integer(
+        self, key: str, default: int = _REQUIRED, least: int = 0, most: int = limits.DIMENSION
+    ) -> int:
         value = self._get(key, default, (int, float), "a whole number")
         if isinstance(value, bool) or not least <= value <= most or value != int(value):
             raise self.invalid(f"{self.where}.{key} must be a whole number from {least} to {most}", value)
@@ -63,7 +65,9 @@ class Settings:
 
     def sections(self, key: str) -> list["Settings"]:
         entries = self._get(key, [], list, "a list")
-        return [Settings(entry, self.file, f"{self.where}.{key}[{index}]") for index, entry in enumerate(entries)]
+        return [
+            Settings(entry, self.file, f"{self.where}.{key}[{index}]") for index, entry in enumerate(entries)
+        ]
 
     def _get(self, key: str, default: Any, kind: Any, description: str) -> Any:
         value = self.values.get(key)

@@ -113,10 +113,15 @@ def with_dtype(config: Json, dtype: str) -> Json:
     name = CONFIG_NAMES[dtype]
 
     def replaced(section: Json) -> Json:
-        return {key: name if key in ("dtype", "torch_dtype") and value else value for key, value in section.items()}
+        return {
+            key: name if key in ("dtype", "torch_dtype") and value else value
+            for key, value in section.items()
+        }
 
     result = replaced(config)
     for key, value in config.items():
         if key.endswith("_config") and isinstance(value, dict):
             result[key] = replaced(value)
-    return result if declared_dtype(result) == dtype and result.get("torch_dtype") else result | {"dtype": name}
+    return (
+        result if declared_dtype(result) == dtype and result.get("torch_dtype") else result | {"dtype": name}
+    )

@@ -67,7 +67,9 @@ def levels(element: Element) -> Array:
     else:
         bias = (1 << (element.exponent_bits - 1)) - 1
         fraction = mantissa / (1 << element.mantissa_bits)
-        values = np.where(exponent == 0, fraction * 2.0 ** (1 - bias), (1 + fraction) * 2.0 ** (exponent - bias))
+        values = np.where(
+            exponent == 0, fraction * 2.0 ** (1 - bias), (1 + fraction) * 2.0 ** (exponent - bias)
+        )
     if element == FP8:
         values[magnitude == 0x7F] = np.nan
     if element == FP8_E5M2:
@@ -89,7 +91,9 @@ def unpack_reference(codes: Codes, start: int, stop: int) -> Array:
         case Layout.COLUMN_STREAM:
             stored = codes.tensor.read_columns(start, stop).T
         case Layout.SIGNED_BYTES:
-            return codes.tensor.read_rows(start, stop).view(np.int8).astype(np.int16) + (1 << (codes.bits - 1))
+            return codes.tensor.read_rows(start, stop).view(np.int8).astype(np.int16) + (
+                1 << (codes.bits - 1)
+            )
         case Layout.INTERLEAVED:
             row = np.arange(start, stop)
             words = codes.tensor.read_columns(start // 8, (stop + 7) // 8).view(np.uint32)

@@ -56,7 +56,9 @@ class Codes:
             case Layout.COLUMN_STREAM:
                 return (height, width) == (ceil_div(self.stream_bytes, 4), 4 * self.rows)
             case Layout.INTERLEAVED:
-                return self.bits == 4 and self.rows % 8 == 0 and (height, 2 * width) == (self.columns, self.rows)
+                return (
+                    self.bits == 4 and self.rows % 8 == 0 and (height, 2 * width) == (self.columns, self.rows)
+                )
 
 
 @dataclass(frozen=True, slots=True)

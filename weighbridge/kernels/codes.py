@@ -66,7 +66,9 @@ def recoded(codes: Codes, bits: int, offset: int, columns: int | None = None) ->
     row_bytes = ceil_div(columns * bits, 8)
 
     def produce(start: int, stop: int) -> Array:
-        stream = recode(read_stream(codes, start, stop), min(columns, codes.columns), codes.bits, bits, offset)
+        stream = recode(
+            read_stream(codes, start, stop), min(columns, codes.columns), codes.bits, bits, offset
+        )
         return fit_width(stream, row_bytes)
 
     return Codes(_lazy(codes, "U8", row_bytes, produce), Layout.STREAM, bits, codes.rows, columns)
@@ -222,7 +224,11 @@ def _to_interleaved(codes: Codes, start: int, stop: int) -> Array:
     blocks = ceil_div(codes.columns, 8)
     planes = np.empty((blocks, 8, stop - start), np.uint32)
     for first, last in spans(start, stop, band_rows(codes) // 8):
-        rows = fit_width(read_stream(codes, 8 * first, 8 * last), 4 * blocks).view(np.uint32).reshape(-1, 8, blocks)
+        rows = (
+            fit_width(read_stream(codes, 8 * first, 8 * last), 4 * blocks)
+            .view(np.uint32)
+            .reshape(-1, 8, blocks)
+        )
         for nibble, row in enumerate(INTERLEAVE):
             _transpose_into(rows[:, row], planes[:, nibble, first - start : last - start])
     transpose_nibbles(planes)

@@ -144,7 +144,9 @@ class Decoded(Tensor):
         weight = self.weight
         block = weight.output_transform.size if weight.output_transform else 1
         finish = None if weight.is_plain else _Finisher(weight)
-        for first, last in spans(start - start % block, round_up(stop, block), round_up(band_rows(weight.codes), block)):
+        for first, last in spans(
+            start - start % block, round_up(stop, block), round_up(band_rows(weight.codes), block)
+        ):
             band = load_band(weight, first, last)
             for top, bottom in spans(first, last, round_up(max(tile_rows, 1), block)):
                 if finish is None:
@@ -186,7 +188,9 @@ def multiply_blocks(values: Array, matrices: Array) -> Array:
         return np.asarray(values.reshape(-1, size) @ matrices[0]).reshape(values.shape)
     result = np.empty_like(values)
     blocked = (len(values), len(matrices), size)
-    np.matmul(values.reshape(blocked).transpose(1, 0, 2), matrices, out=result.reshape(blocked).transpose(1, 0, 2))
+    np.matmul(
+        values.reshape(blocked).transpose(1, 0, 2), matrices, out=result.reshape(blocked).transpose(1, 0, 2)
+    )
     return result
 
 

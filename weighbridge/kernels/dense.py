@@ -91,7 +91,12 @@ def difference(found: Array, dtype: str, wanted: Array) -> Difference:
     misses = (values != to_float(round_to(exact, dtype), dtype, np.float64)) | ~np.isfinite(values)
     with np.errstate(invalid="ignore", over="ignore"):
         error = np.abs(values - exact)
-        sums = [np.square(error).sum(), np.square(exact).sum(), error.max(initial=0), np.abs(exact).max(initial=0)]
+        sums = [
+            np.square(error).sum(),
+            np.square(exact).sum(),
+            error.max(initial=0),
+            np.abs(exact).max(initial=0),
+        ]
     return Difference(found.size, int(misses.sum()), *(math.inf if math.isnan(x) else float(x) for x in sums))
 
 

@@ -64,7 +64,9 @@ class PackedDownColumns(Tensor):
         # A run is the least number of fields that ends on a word border.
         run, run_words = (32, self.bits) if gapless else (32 // self.bits, 1)
         first, last = start // run, ceil_div(stop, run)
-        words = self.words.read_rows(first * run_words, min(last * run_words, self.words.shape[0])).view(np.uint32)
+        words = self.words.read_rows(first * run_words, min(last * run_words, self.words.shape[0])).view(
+            np.uint32
+        )
         if gapless:
             fields = unpack_fields(words.T, self.bits, stop - first * run).T
         else:

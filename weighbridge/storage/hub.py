@@ -53,7 +53,9 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
             except OSError:
                 raise error from None
             return Snapshot(repository, folder.name, folder, inventory.list_files(folder))
-        files = sorted(item.rfilename for item in info.siblings or () if not inventory.is_clutter(item.rfilename))
+        files = sorted(
+            item.rfilename for item in info.siblings or () if not inventory.is_clutter(item.rfilename)
+        )
         wanted = [glob.escape(name) for name in _needed(files, with_weights)]
         with _download_bars():
             folder = Path(snapshot_download(repository, revision=info.sha, allow_patterns=wanted))
@@ -91,7 +93,9 @@ def _needed(files: list[str], with_weights: bool) -> list[str]:
     safetensors = [name for name in top_level if name.endswith(".safetensors")]
     needed = [name for name in files if not inventory.is_duplicate_weights(name)]
     if not set(safetensors) & set(needed):
-        needed += safetensors or [name for name in top_level if re.search(r"\.(bin|pth?)(\.index\.json)?$", name)]
+        needed += safetensors or [
+            name for name in top_level if re.search(r"\.(bin|pth?)(\.index\.json)?$", name)
+        ]
     return needed if with_weights else [name for name in needed if not name.endswith(_BULKY)]
 
 
@@ -100,7 +104,11 @@ _BULKY = (".safetensors", *inventory.TORCH_SUFFIXES)
 
 @contextmanager
 def _download_bars() -> Iterator[None]:
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
 
     silence = not progress_shown() and not are_progress_bars_disabled()
     if silence:

@@ -37,7 +37,11 @@ def is_clutter(name: str) -> bool:
     """Whether a file was left by a tool or a desktop, and is no part of the model."""
     parts = PurePosixPath(name).parts
     leaf = parts[-1]
-    return leaf in (".DS_Store", "Thumbs.db") or leaf.startswith("._") or any(p in _SKIPPED_FOLDERS for p in parts)
+    return (
+        leaf in (".DS_Store", "Thumbs.db")
+        or leaf.startswith("._")
+        or any(p in _SKIPPED_FOLDERS for p in parts)
+    )
 
 
 def list_files(folder: Path) -> list[str]:

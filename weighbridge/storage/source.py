@@ -66,7 +66,9 @@ def open_source(location: str | Path, faults: list[Finding] | None = None) -> So
     if path.is_dir():
         return read_folder(Source(Origin(label, path), faults=faults), inventory.list_files(path))
     if _stands_for_its_folder(path):
-        return read_folder(Source(Origin(label, path.parent), faults=faults), inventory.list_files(path.parent))
+        return read_folder(
+            Source(Origin(label, path.parent), faults=faults), inventory.list_files(path.parent)
+        )
     return _read_file(Source(Origin(label, path, (path,)), faults=faults))
 
 
@@ -91,7 +93,9 @@ def read_folder(source: Source, names: list[str], read_shard: HeaderReader = rea
     for shard in shards:
         with source.surviving_damage():
             is_torch = shard.lower().endswith(inventory.TORCH_SUFFIXES)
-            _add_shard(source, shard, _read_torch(source, root / shard) if is_torch else read_shard(root / shard))
+            _add_shard(
+                source, shard, _read_torch(source, root / shard) if is_torch else read_shard(root / shard)
+            )
     if weight_map is not None:
         _check_index(source, weight_map, root / str(index_name))
     source.origin = replace(source.origin, weight_files=tuple(root / shard for shard in shards))
@@ -183,7 +187,9 @@ def _read_index(path: Path) -> dict[str, str]:
     return {name: normal[shard] for name, shard in weight_map.items()}
 
 
-def _indexed_shards(source: Source, weight_map: dict[str, str], names: list[str], unindexed: list[str]) -> list[str]:
+def _indexed_shards(
+    source: Source, weight_map: dict[str, str], names: list[str], unindexed: list[str]
+) -> list[str]:
     root, present = source.origin.root, set(names)
     shards = sorted(set(weight_map.values()))
     if unindexed == [inventory.SINGLE_FILE] and inventory.SINGLE_FILE not in shards:
@@ -196,13 +202,17 @@ def _indexed_shards(source: Source, weight_map: dict[str, str], names: list[str]
     for shard in shards:
         if shard not in present:
             message = "the index lists this shard, but it is missing"
-            source.report(damaged("shard-missing", message, file=root / shard, fix="Download or copy it again."))
+            source.report(
+                damaged("shard-missing", message, file=root / shard, fix="Download or copy it again.")
+            )
     return [shard for shard in shards if shard in present]
 
 
 def _add_shard(source: Source, shard: str, tensors: dict[str, Tensor]) -> None:
     if len(source.tensors) + len(tensors) > limits.TENSOR_COUNT:
-        raise UnsupportedError(f"{source.origin.label}: more tensors than the limit of {limits.TENSOR_COUNT:,}")
+        raise UnsupportedError(
+            f"{source.origin.label}: more tensors than the limit of {limits.TENSOR_COUNT:,}"
+        )
     for name in sorted(tensors.keys() & source.tensors.keys()):
         source.report(
             damaged(

@@ -26,11 +26,15 @@ def check_destination(destination: Path, inputs: Iterable[Path], overwrite: bool
                 place = "is the source" if target == spelling else f"is inside the source {path}"
                 raise WeighbridgeError(f"{destination}: the destination {place}. Choose a path outside it.")
             if spelling.is_relative_to(target):
-                raise WeighbridgeError(f"{destination}: the destination contains the source {path}. Choose another.")
+                raise WeighbridgeError(
+                    f"{destination}: the destination contains the source {path}. Choose another."
+                )
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     if not overwrite:
-        raise WeighbridgeError(f"{destination}: the destination already exists. Pass --overwrite to replace it.")
+        raise WeighbridgeError(
+            f"{destination}: the destination already exists. Pass --overwrite to replace it."
+        )
     if target.is_dir() and Path.cwd().is_relative_to(target):
         raise WeighbridgeError(f"{destination}: --overwrite will not replace the working directory")
 
@@ -79,7 +83,9 @@ class Staging:
     def receipt(self, name: str) -> str | None:
         """What `mark_finished` recorded for an output file, if that file was finished and is still there."""
         marker = self._finished / name
-        return marker.read_text(errors="replace") if marker.exists() and (self.output / name).exists() else None
+        return (
+            marker.read_text(errors="replace") if marker.exists() and (self.output / name).exists() else None
+        )
 
     @property
     def has_finished_work(self) -> bool:
@@ -121,7 +127,9 @@ def staged(destination: Path) -> Iterator[Staging]:
         raise
     except OSError as error:
         if error.errno not in _OUT_OF_SPACE:
-            raise WeighbridgeError(f"{error.filename or destination}: cannot be written: {error.strerror}") from error
+            raise WeighbridgeError(
+                f"{error.filename or destination}: cannot be written: {error.strerror}"
+            ) from error
         keep = staging.has_finished_work
         kept = f" It goes on from the finished shards in {staging.folder}." if keep else ""
         raise WeighbridgeError(
@@ -160,7 +168,9 @@ def _lock(folder: Path, destination: Path) -> int:
 def _discard(folder: Path) -> None:
     # The lock goes last, so that a run which starts meanwhile never has its files deleted.
     with suppress(OSError):
-        for entry in sorted(folder.iterdir(), key=lambda entry: (entry.name == "lock", entry.name != "fingerprint")):
+        for entry in sorted(
+            folder.iterdir(), key=lambda entry: (entry.name == "lock", entry.name != "fingerprint")
+        ):
             _remove(entry)
         folder.rmdir()
 

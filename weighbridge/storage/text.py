@@ -39,7 +39,9 @@ def read_text(path: Path, limit: int = limits.JSON_BYTES) -> str:
         if path.exists() and not path.is_file():
             raise WeighbridgeError(f"{path}: is not a regular file")
         if path.stat().st_size > limit:
-            raise damaged("limit-exceeded", f"the file is larger than the limit of {limit:,} bytes", file=path)
+            raise damaged(
+                "limit-exceeded", f"the file is larger than the limit of {limit:,} bytes", file=path
+            )
         data = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from error
@@ -110,4 +112,6 @@ def _nests_too_deeply(document: dict[str, Any]) -> bool:
 
 
 def _too_deep(file: object) -> CheckpointError:
-    return damaged("limit-exceeded", f"JSON is nested deeper than the limit of {limits.JSON_DEPTH}", file=file)
+    return damaged(
+        "limit-exceeded", f"JSON is nested deeper than the limit of {limits.JSON_DEPTH}", file=file
+    )

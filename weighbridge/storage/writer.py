@@ -88,10 +88,15 @@ def write_pieces(path: Path, pieces: list[Piece]) -> None:
     descriptor = os.open(path, os.O_WRONLY)
     try:
         for piece in pieces:
-            if not (isinstance(piece.tensor, StoredTensor) and _copy_in_kernel(descriptor, piece.tensor, piece)):
+            if not (
+                isinstance(piece.tensor, StoredTensor) and _copy_in_kernel(descriptor, piece.tensor, piece)
+            ):
                 for position, data in piece.chunks():
                     write_at(descriptor, position, data)
-        if not isinstance(pieces[-1].tensor, ComputedByColumns) or pieces[-1].stop == pieces[-1].tensor.shape[1]:
+        if (
+            not isinstance(pieces[-1].tensor, ComputedByColumns)
+            or pieces[-1].stop == pieces[-1].tensor.shape[1]
+        ):
             _start_writeback(descriptor, pieces)
     finally:
         os.close(descriptor)
@@ -157,6 +162,8 @@ def _start_writeback(descriptor: int, pieces: list[Piece]) -> None:
     # The disk then works while the next pieces are computed, and the final fsync has little left to do.
     if start := _sync_file_range():
         first, last = pieces[0], pieces[-1]
-        begin = first.offset + (0 if isinstance(first.tensor, ComputedByColumns) else first.start * first.tensor.row_bytes)
+        begin = first.offset + (
+            0 if isinstance(first.tensor, ComputedByColumns) else first.start * first.tensor.row_bytes
+        )
         rows = last.tensor.row_count if isinstance(last.tensor, ComputedByColumns) else last.stop
         start(descriptor, begin, last.offset + rows * last.tensor.row_bytes - begin, _SYNC_FILE_RANGE_WRITE)

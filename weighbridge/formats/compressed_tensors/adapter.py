@@ -6,9 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
-from weighbridge.formats.compressed_tensors.arguments import activation_config, group_config, parse_activations
+from weighbridge.formats.compressed_tensors.arguments import (
+    activation_config,
+    group_config,
+    parse_activations,
+)
 from weighbridge.formats.compressed_tensors.config import Config, parse_config
-from weighbridge.formats.compressed_tensors.tensors import packing_era, read_weight, stored_codes, write_weight
+from weighbridge.formats.compressed_tensors.tensors import (
+    packing_era,
+    read_weight,
+    stored_codes,
+    write_weight,
+)
 from weighbridge.formats.compressed_tensors.transforms import Transforms, write_transforms
 from weighbridge.formats.naming import dense_matrices, fold, unquantized_linears, with_loader_names
 from weighbridge.formats.reading import FLOATS, Module, Reader
@@ -55,14 +64,20 @@ class CompressedTensors(Adapter):
         def read_module(module: Module) -> Weight:
             arguments = config.arguments(module.name, reader.stacked_as.get(module.name, module.name))
             if arguments is None:
-                raise module.fault("module-untargeted", "", "the module is quantized, but no config group covers it")
+                raise module.fault(
+                    "module-untargeted", "", "the module is quantized, but no config group covers it"
+                )
             return read_weight(module, arguments, padded_era, source.headers_only)
 
         reader.read_modules(lambda parts: stored_codes(parts) is not None, read_module)
         cache = _read_kv_cache(config, reader, transforms)
 
         def is_declared(module: str) -> bool:
-            return not config.ignore.match(module) if module in reader.weights else config.declares_quantized(module)
+            return (
+                not config.ignore.match(module)
+                if module in reader.weights
+                else config.declares_quantized(module)
+            )
 
         checkpoint = reader.finish(is_declared)
         checkpoint.kv_cache = cache
@@ -72,8 +87,12 @@ class CompressedTensors(Adapter):
     def objection(self, scheme: Scheme, site: Site) -> str | None:
         element, width = scheme.element, scheme.cell_columns
         if scheme.input_transform and scheme.input_transform.name in ("shared", "per-block"):
-            return f"vLLM and compressed-tensors disagree on what a {scheme.input_transform.name} matrix means"
-        if extra := extras_objection(self.name, scheme, input_transforms=_ROTATIONS, output_transforms=_ROTATIONS):
+            return (
+                f"vLLM and compressed-tensors disagree on what a {scheme.input_transform.name} matrix means"
+            )
+        if extra := extras_objection(
+            self.name, scheme, input_transforms=_ROTATIONS, output_transforms=_ROTATIONS
+        ):
             return extra
         if scheme.zero == "float":
             return "compressed-tensors holds whole zero points only"
@@ -82,7 +101,9 @@ class CompressedTensors(Adapter):
         if scheme.granularity == "block" and WHOLE in (scheme.cell_rows, width):
             return "a block needs a height and a width"
         if scheme.is_nvfp4:
-            return None if scheme.global_scale == "tensor" else "NVFP4 takes exactly one global scale a module"
+            return (
+                None if scheme.global_scale == "tensor" else "NVFP4 takes exactly one global scale a module"
+            )
         if scheme.global_scale:
             return "only NVFP4 has a global scale in compressed-tensors"
         if scheme.is_microscaled and element in (FP4, FP6, FP8):
@@ -124,7 +145,9 @@ class CompressedTensors(Adapter):
         }
         if (cache := checkpoint.kv_cache) is not None:
             tensors.update(cache.tensors)
-            groups.update({f"runtime_{n}": group for n, group in enumerate(cache.native.get("groups", {}).values())})
+            groups.update(
+                {f"runtime_{n}": group for n, group in enumerate(cache.native.get("groups", {}).values())}
+            )
             rotations.update(cache.native.get("transforms", {}))
             if cache.scheme:
                 quantization["kv_cache_scheme"] = activation_config(cache.scheme)
@@ -148,7 +171,9 @@ def _padded_era(config: Config, reader: Reader) -> bool | None:
 
 def _read_kv_cache(config: Config, reader: Reader, transforms: Transforms) -> KVCache | None:
     settings = config.settings
-    scheme = parse_activations(settings.section("kv_cache_scheme")) if settings.has("kv_cache_scheme") else None
+    scheme = (
+        parse_activations(settings.section("kv_cache_scheme")) if settings.has("kv_cache_scheme") else None
+    )
     native = {"groups": config.weightless_groups, "transforms": transforms.attention_groups}
     native = {key: value for key, value in native.items() if value}
     if scheme is None and not native:
@@ -191,7 +216,9 @@ def _loader_warnings(checkpoint: Checkpoint, target: Target) -> Iterator[Finding
     for module, weight in checkpoint.weights.items():
         scheme = weight.scheme
         if scheme.input_transform or scheme.output_transform:
-            message = "transformers ignores transforms and gives wrong logits without an error; vLLM applies them"
+            message = (
+                "transformers ignores transforms and gives wrong logits without an error; vLLM applies them"
+            )
             yield Finding("transform-ignored-by-loader", "warning", message, tensor=module, fix=use_dense)
         if is_embedding(module):
             message = "transformers cannot load a quantized embedding; vLLM can"
@@ -202,3 +229,6 @@ def _loader_warnings(checkpoint: Checkpoint, target: Target) -> Iterator[Finding
         if scheme.element == FP4 and target.dtype == "F16":
             message = "transformers decodes FP4 to bfloat16, and then fails in a float16 model"
             yield Finding("loader-limit", "warning", message, tensor=module, fix="Add --dtype bfloat16.")
+
+
+ADAPTER = CompressedTensors()

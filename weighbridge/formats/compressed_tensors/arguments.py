@@ -46,7 +46,9 @@ def parse_group(group: Settings) -> WeightArguments | None:
     weights = group.section("weights")
     strategy, group_size = _strategy(weights)
     if strategy in ("token", "attn_head") or weights.values.get("dynamic"):
-        raise UnsupportedError(f"{weights.file}: {weights.where} is dynamic or per token, so no scales are stored")
+        raise UnsupportedError(
+            f"{weights.file}: {weights.where} is dynamic or per token, so no scales are stored"
+        )
     cells = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE)}.get(strategy, (1, group_size))
     inputs, outputs = (
         parse_activations(group.section(key)) if group.has(key) else None

@@ -24,7 +24,9 @@ _FORMATS = (
     "mxfp6-pack-quantized",
     "mxfp8-quantized",
 )
-_DECOMPRESS = "Decompress the model with the compressed-tensors release that wrote it, save it, and convert that."
+_DECOMPRESS = (
+    "Decompress the model with the compressed-tensors release that wrote it, save it, and convert that."
+)
 
 
 class Targets:
@@ -46,7 +48,11 @@ class Targets:
         """Configs name modules as transformers has them in memory, which may differ from the file."""
         if entry := self.by_name(module):
             return entry
-        aliases = () if module.startswith("model.layers.") and not module.endswith(".gate") else with_loader_names([module])
+        aliases = (
+            ()
+            if module.startswith("model.layers.") and not module.endswith(".gate")
+            else with_loader_names([module])
+        )
         return next(filter(None, map(self.by_name, sorted(aliases))), None)
 
     def by_class(self, module: str) -> str | None:
@@ -68,7 +74,9 @@ class Config:
 
     def arguments(self, *names: str) -> WeightArguments | None:
         """The arguments for a module that is known to be quantized, under any of its names."""
-        entry = next(filter(None, map(self.targets.by_any_name, names)), None) or self.targets.by_class(names[0])
+        entry = next(filter(None, map(self.targets.by_any_name, names)), None) or self.targets.by_class(
+            names[0]
+        )
         if entry is not None:
             return self.groups[entry]
         # A class of the model's own may be the one meant; that is certain only if all such groups agree.
@@ -93,7 +101,9 @@ def parse_config(settings: Settings) -> Config:
         if isinstance(value, list):
             arguments, targets = preset(name), sections.names(name)
             if arguments is None and name.upper() != "UNQUANTIZED":
-                raise UnsupportedError(f"{settings.file}: the preset {name!r} is not supported. {_DECOMPRESS}")
+                raise UnsupportedError(
+                    f"{settings.file}: the preset {name!r} is not supported. {_DECOMPRESS}"
+                )
         else:
             group = sections.section(name)
             _check_format(group)
@@ -116,4 +126,6 @@ def _refuse_sparsity(settings: Settings) -> None:
         # A `dense` sparse model stores its zeros like any other value.
         name = settings.section(key).text("format", "dense")
         if name != "dense":
-            raise UnsupportedError(f"{settings.file}: the sparse format {name!r} is not supported. {_DECOMPRESS}")
+            raise UnsupportedError(
+                f"{settings.file}: the sparse format {name!r} is not supported. {_DECOMPRESS}"
+            )

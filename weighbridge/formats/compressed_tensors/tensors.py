@@ -30,7 +30,9 @@ def stored_codes(parts: dict[str, Tensor]) -> Tensor | None:
     return weight if "weight_scale" in parts or weight.dtype not in DENSE_FLOATS else None
 
 
-def read_weight(module: Module, arguments: WeightArguments, padded_era: bool | None, headers_only: bool) -> Weight:
+def read_weight(
+    module: Module, arguments: WeightArguments, padded_era: bool | None, headers_only: bool
+) -> Weight:
     """`padded_era` tells the two packings of 3, 5, 6 and 7 bits apart, where the word count cannot."""
     element = arguments.element
     unrounded = None
@@ -39,8 +41,12 @@ def read_weight(module: Module, arguments: WeightArguments, padded_era: bool | N
     elif "weight_packed" in module.tensors:
         packed = module.take_matrix("weight_packed", ("U8",))
         if packed.shape[1] * 8 % element.bits:
-            raise module.fault("tensor-shape", "weight_packed", f"rows hold no whole number of {element} codes")
-        codes = Codes(packed, Layout.STREAM, element.bits, packed.shape[0], packed.shape[1] * 8 // element.bits)
+            raise module.fault(
+                "tensor-shape", "weight_packed", f"rows hold no whole number of {element} codes"
+            )
+        codes = Codes(
+            packed, Layout.STREAM, element.bits, packed.shape[0], packed.shape[1] * 8 // element.bits
+        )
     else:
         coded = {"int": ("I8",), "float": ("F8_E4M3",) if element == FP8 else ()}[element.kind]
         stored = module.take_matrix("weight", (*coded, *FLOATS))
@@ -122,7 +128,13 @@ def write_weight(weight: Weight) -> dict[str, Tensor]:
 def packing_era(parts: dict[str, Tensor], bits: int) -> bool | None:
     """Whether a module's word count shows the padded packing, or None if it fits both or neither."""
     packed, shape = parts.get("weight_packed"), parts.get("weight_shape")
-    if packed is None or shape is None or shape.shape != (2,) or len(packed.shape) != 2 or shape.dtype[0] != "I":
+    if (
+        packed is None
+        or shape is None
+        or shape.shape != (2,)
+        or len(packed.shape) != 2
+        or shape.dtype[0] != "I"
+    ):
         return None
     columns = int(shape.read()[1])
     gapless, padded = (packed.shape[1] == count for count in _word_counts(columns, bits))
@@ -133,7 +145,9 @@ def _word_counts(columns: int, bits: int) -> tuple[int, int]:
     return word_count(columns, bits), ceil_div(columns, 32 // bits)
 
 
-def _packed_integers(module: Module, arguments: WeightArguments, padded_era: bool | None, headers_only: bool) -> Codes:
+def _packed_integers(
+    module: Module, arguments: WeightArguments, padded_era: bool | None, headers_only: bool
+) -> Codes:
     bits = arguments.element.bits
     packed = module.take_matrix("weight_packed", ("I32",))
     shape = module.take("weight_shape", ("I64", "I32"), (2,))
@@ -144,7 +158,9 @@ def _packed_integers(module: Module, arguments: WeightArguments, padded_era: boo
     gapless, padded = _word_counts(columns, bits)
     if rows != packed.shape[0] or columns < 1 or packed.shape[1] not in (gapless, padded):
         message = f"the shape does not fit {rows} x {columns} codes of the config's {bits} bits"
-        raise module.fault("tensor-shape", "weight_packed", message, packed, [rows, gapless], list(packed.shape))
+        raise module.fault(
+            "tensor-shape", "weight_packed", message, packed, [rows, gapless], list(packed.shape)
+        )
     is_padded = packed.shape[1] != gapless
     if gapless == padded and 32 % bits and gapless > 1 and not headers_only:
         if padded_era is None:
@@ -191,7 +207,9 @@ def _zero_points(
     if not is_symmetric:
         return zeros
     if not headers_only and (zeros.read() != arguments.element.midpoint).any():
-        raise module.fault("tensor-unexpected", part, "the scheme has no zero points, yet these are not zero", stored)
+        raise module.fault(
+            "tensor-unexpected", part, "the scheme has no zero points, yet these are not zero", stored
+        )
     module.leave_out(part, _ALL_ZERO)
     return None
 
@@ -208,7 +226,9 @@ def _shifted(values: Array, offset: int) -> Array:
     return values.astype(np.int16) + offset
 
 
-def _group_index(module: Module, arguments: WeightArguments, columns: int, headers_only: bool) -> Tensor | None:
+def _group_index(
+    module: Module, arguments: WeightArguments, columns: int, headers_only: bool
+) -> Tensor | None:
     if "weight_g_idx" not in module.tensors and not arguments.needs_group_index:
         return None
     index = module.take("weight_g_idx", ("I32", "I64"), (columns,))

@@ -60,17 +60,24 @@ class Transforms:
     def apply(self, checkpoint: Checkpoint, dense_modules: list[str]) -> None:
         for rule in self._rules:
             if rule.covers(HEAD) and HEAD not in checkpoint.weights and HEAD not in dense_modules:
-                raise UnsupportedError(f"{self._file}: a transform acts on {HEAD}, which has no weight of its own")
+                raise UnsupportedError(
+                    f"{self._file}: a transform acts on {HEAD}, which has no weight of its own"
+                )
         for module, weight in checkpoint.weights.items() if self._rules else ():
             inputs, outputs = self._both_sides(module, weight.shape)
             kinds = [transform.kind if transform else None for transform in (inputs, outputs)]
             scheme = replace(weight.scheme, input_transform=kinds[0], output_transform=kinds[1])
-            checkpoint.weights[module] = replace(weight, scheme=scheme, input_transform=inputs, output_transform=outputs)
+            checkpoint.weights[module] = replace(
+                weight, scheme=scheme, input_transform=inputs, output_transform=outputs
+            )
         for module in dense_modules if self._rules else ():
             self._fold_into_dense(checkpoint, module)
 
     def _parse(self, name: str, group: Settings) -> None:
-        kind, size = group.text("type", choices=_KINDS), group.integer("head_dim", 0, most=limits.TRANSFORM_SIZE)
+        kind, size = (
+            group.text("type", choices=_KINDS),
+            group.integer("head_dim", 0, most=limits.TRANSFORM_SIZE),
+        )
         in_attention = {}
         for entry in group.sections("apply"):
             location = entry.text("location", choices=(*_FOLDED, *_SIDES, *_IN_ATTENTION))
@@ -80,7 +87,9 @@ class Transforms:
                 in_attention[location] = (inverse, targets, ignore)
             elif location in _SIDES:
                 lists = (Targets(targets, self._file), Targets(ignore, self._file))
-                self._rules.append(_Rule(name, kind, size, group.flag("randomize", False), location, inverse, *lists))
+                self._rules.append(
+                    _Rule(name, kind, size, group.flag("randomize", False), location, inverse, *lists)
+                )
         if in_attention:
             cancels = kind != "random-matrix" and in_attention.get("q_attn") == in_attention.get("k_cache")
             if not cancels or any(rule.group == name for rule in self._rules):
@@ -104,7 +113,9 @@ class Transforms:
                         self._stored[rule.group, part][owner, rule.location] = tensor
 
     def _both_sides(self, module: str, shape: tuple[int, ...]) -> tuple[Transform | None, Transform | None]:
-        rules = [[rule for rule in self._rules if rule.location == side and rule.covers(module)] for side in _SIDES]
+        rules = [
+            [rule for rule in self._rules if rule.location == side and rule.covers(module)] for side in _SIDES
+        ]
         if is_embedding(module):
             if rules[0]:
                 raise UnsupportedError(f"{self._file}: a transform acts on the token ids of {module}")
@@ -112,7 +123,9 @@ class Transforms:
         # The library runs the input transforms last to first, and the output ones first to last.
         return self._compose(module, rules[0][::-1], shape[1]), self._compose(module, rules[1], shape[0])
 
-    def _compose(self, module: str, rules: list[_Rule], width: int, transposed: bool = True) -> Transform | None:
+    def _compose(
+        self, module: str, rules: list[_Rule], width: int, transposed: bool = True
+    ) -> Transform | None:
         """The transform of the weight that equals multiplying activations by each rule's matrix in turn."""
         if not rules:
             return None
@@ -122,7 +135,12 @@ class Transforms:
             message = f"a transform of size {size} does not divide the module's width of {width}"
             raise damaged("transform-invalid", message, file=self._file, tensor=module, fix=EXPORT_AGAIN)
         found = [
-            (rule, own, self._find(rule, "weight", module, (own, own)), self._find(rule, "perm", module, (own,)))
+            (
+                rule,
+                own,
+                self._find(rule, "weight", module, (own, own)),
+                self._find(rule, "perm", module, (own,)),
+            )
             for rule, own in zip(rules, sizes, strict=True)
         ]
         key = (transposed, *found)
@@ -144,15 +162,25 @@ class Transforms:
             return None
         stored = self._stored[rule.group, part]
         own = stored.get((module, rule.location))
-        shared = [own] if own else [t for place, t in stored.items() if t.shape == shape and self._shares(rule, *place)]
+        shared = (
+            [own]
+            if own
+            else [t for place, t in stored.items() if t.shape == shape and self._shares(rule, *place)]
+        )
         name = f"{module}.{rule.group}_{rule.location}.{part}"
         if not shared:
             if part == "weight" and rule.kind == "hadamard" and shape[0] & (shape[0] - 1) == 0:
                 return None
             raise damaged("tensor-missing", "no module stores this transform", file=self._file, tensor=name)
-        if shared[0].shape != shape or shared[0].dtype not in (DENSE_FLOATS if part == "weight" else ("I64", "I32")):
-            raise damaged("tensor-shape", "the transform has the wrong shape or dtype", file=shared[0].file, tensor=name)
-        if not self._reader.source.headers_only and any(not np.array_equal(shared[0].read(), t.read()) for t in shared[1:]):
+        if shared[0].shape != shape or shared[0].dtype not in (
+            DENSE_FLOATS if part == "weight" else ("I64", "I32")
+        ):
+            raise damaged(
+                "tensor-shape", "the transform has the wrong shape or dtype", file=shared[0].file, tensor=name
+            )
+        if not self._reader.source.headers_only and any(
+            not np.array_equal(shared[0].read(), t.read()) for t in shared[1:]
+        ):
             message = "the module stores no transform of its own, and those of other modules differ"
             raise damaged("transform-invalid", message, file=self._file, tensor=name, fix=EXPORT_AGAIN)
         return shared[0]
@@ -160,14 +188,17 @@ class Transforms:
     def _shares(self, rule: _Rule, owner: str, location: str) -> bool:
         # A random matrix and its inverse are separate tensors; Hadamard ones are transposed as they are used.
         return rule.kind != "random-matrix" or any(
-            (other.group, other.location, other.inverse) == (rule.group, location, rule.inverse) and other.covers(owner)
+            (other.group, other.location, other.inverse) == (rule.group, location, rule.inverse)
+            and other.covers(owner)
             for other in self._rules
         )
 
     def _fold_into_dense(self, checkpoint: Checkpoint, module: str) -> None:
         name = f"{module}.weight"
         tensor = checkpoint.tensors[name]
-        by_class_only = [rule for rule in self._rules if rule.covers(module) and not rule.targets.by_any_name(module)]
+        by_class_only = [
+            rule for rule in self._rules if rule.covers(module) and not rule.targets.by_any_name(module)
+        ]
         if by_class_only and module.endswith((".gate", ".router")) and not is_block_linear(module):
             raise UnsupportedError(
                 f"{self._file}: whether a transform acts on the router {module} depends on its class, which the "
@@ -175,7 +206,9 @@ class Transforms:
             )
         inputs, outputs = self._both_sides(module, tensor.shape)
         if inputs or outputs:
-            checkpoint.tensors[name] = Computed("F32", tensor.shape, partial(_fold_rows, tensor, inputs, outputs))
+            checkpoint.tensors[name] = Computed(
+                "F32", tensor.shape, partial(_fold_rows, tensor, inputs, outputs)
+            )
             checkpoint.derived.add(name)
         if outputs and (bias := checkpoint.tensors.get(f"{module}.bias")) and bias.size == tensor.shape[0]:
             produce = partial(_fold_rows, bias.reshape(bias.size, 1), None, outputs)
@@ -233,7 +266,9 @@ def _repeated(matrix: Array, size: int) -> Array:
     return np.kron(np.eye(size // len(matrix)), matrix)
 
 
-def _fold_rows(tensor: Tensor, inputs: Transform | None, outputs: Transform | None, start: int, stop: int) -> Array:
+def _fold_rows(
+    tensor: Tensor, inputs: Transform | None, outputs: Transform | None, start: int, stop: int
+) -> Array:
     block = outputs.size if outputs else 1
     first = start - start % block
     values = to_float(tensor.read_rows(first, stop + -stop % block), tensor.dtype, np.float64)

@@ -70,7 +70,9 @@ class Humming(Adapter):
             fits = element.kind == "int" and not scheme.zero and scheme.cell_columns % 32 == 0
         else:
             in_groups = activations == Activations(FP8, "group", 128) and scheme.cell_columns in (0, 128)
-            fits = element == FP8 and (in_groups or (activations in (FP8_DYNAMIC, FP8_STATIC) and not scheme.cell_columns))
+            fits = element == FP8 and (
+                in_groups or (activations in (FP8_DYNAMIC, FP8_STATIC) and not scheme.cell_columns)
+            )
         return None if fits else f"Humming is not known to run {activations} activations on these weights"
 
     def write(self, checkpoint: Checkpoint, target: Target) -> Output:
@@ -85,17 +87,27 @@ class Humming(Adapter):
 
 def _stored_codes(parts: dict[str, Tensor]) -> Tensor | None:
     weight = parts.get("weight")
-    return weight if weight is not None and len(weight.shape) > 1 and weight.dtype not in DENSE_FLOATS else None
+    return (
+        weight if weight is not None and len(weight.shape) > 1 and weight.dtype not in DENSE_FLOATS else None
+    )
 
 
 def _read_weight(module: Module, layer: LayerSettings, reader: Reader) -> Weight:
     element = layer.element
     packed = module.take_matrix("weight", ("I32",))
     if packed.shape[1] * 32 % element.bits:
-        raise module.fault("tensor-shape", "weight", f"rows hold no whole number of {element.bits}-bit codes", packed)
+        raise module.fault(
+            "tensor-shape", "weight", f"rows hold no whole number of {element.bits}-bit codes", packed
+        )
     rows, columns = packed.shape[0], packed.shape[1] * 32 // element.bits
-    if columns % (layer.cell_columns or 1) or rows % (layer.cell_rows or 1) or columns % (layer.hadamard_size or 1):
-        message = f"the config's groups or blocks do not divide {rows} x {columns}, which Humming computes wrongly"
+    if (
+        columns % (layer.cell_columns or 1)
+        or rows % (layer.cell_rows or 1)
+        or columns % (layer.hadamard_size or 1)
+    ):
+        message = (
+            f"the config's groups or blocks do not divide {rows} x {columns}, which Humming computes wrongly"
+        )
         raise module.fault("tensor-shape", "weight", message, packed)
     scheme = Scheme(element, layer.cell_rows, layer.cell_columns, "F32")
     grid = scheme.grid(rows, columns)
@@ -148,7 +160,9 @@ def _write_weight(weight: Weight) -> dict[str, Tensor]:
     scheme, bits = weight.scheme, weight.scheme.element.bits
     parts = {"weight": as_stream(weight.codes, "I32", word_count(weight.shape[1], bits))}
     shape = (1,) if scheme.granularity == "tensor" else weight.scales.shape
-    parts["weight_scale"] = weight.scales.view("U8" if scheme.scale_dtype == "F8_E5M3" else scheme.scale_dtype, shape)
+    parts["weight_scale"] = weight.scales.view(
+        "U8" if scheme.scale_dtype == "F8_E5M3" else scheme.scale_dtype, shape
+    )
     if weight.zeros is not None:
         parts["zero_point"] = pack_down_columns(weight.zeros, bits) if scheme.zero == "int" else weight.zeros
     if weight.global_scale is not None:
@@ -167,8 +181,12 @@ def _shape_objection(scheme: Scheme, site: Site) -> str | None:
     if width % 16:
         return f"Humming needs groups of a multiple of 16 columns, not {width}"
     if width and site.columns % width:
-        return f"Humming computes wrong results where groups of {width} do not divide the {site.columns} columns"
-    if scheme.granularity == "block" and (not height or not width or height % 64 or site.rows % height or width % 64):
+        return (
+            f"Humming computes wrong results where groups of {width} do not divide the {site.columns} columns"
+        )
+    if scheme.granularity == "block" and (
+        not height or not width or height % 64 or site.rows % height or width % 64
+    ):
         return f"Humming needs blocks of a multiple of 64 that divide the {site.rows} rows"
     if scheme.input_transform and scheme.input_transform.size > _LARGEST_HADAMARD:
         return f"Humming rotates at most {_LARGEST_HADAMARD} columns together"
@@ -209,3 +227,6 @@ def _loader_warnings(checkpoint: Checkpoint) -> Iterator[Finding]:
         if scheme.input_transform:
             message = "HummingLayer.forward rotates its input only if given hadamard_block_size; the servers pass it"
             yield Finding("transform-ignored-by-loader", "warning", message, tensor=module)
+
+
+ADAPTER = Humming()

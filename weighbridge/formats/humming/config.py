@@ -13,7 +13,12 @@ from weighbridge.ir.modules import serving_unit
 from weighbridge.ir.scheme import WHOLE, Activations, Element, GlobalKind, Scheme, ZeroKind, integer
 from weighbridge.storage import limits
 
-SCALE_DTYPES = {"float8e4m3": "F8_E4M3", "float8e8m0": "F8_E8M0", "float8e5m2": "F8_E5M2", "float8e5m3": "F8_E5M3"}
+SCALE_DTYPES = {
+    "float8e4m3": "F8_E4M3",
+    "float8e8m0": "F8_E8M0",
+    "float8e5m2": "F8_E5M2",
+    "float8e5m3": "F8_E5M3",
+}
 _SCALE_DTYPE_NAMES = {dtype: name for name, dtype in SCALE_DTYPES.items()}
 _WIDE_FLOATS = ("", "float16", "half", "bfloat16", "float32")
 _WEIGHT_DTYPE_KEYS = ("b_dtype", "weight_dtype", "dtype")
@@ -52,7 +57,10 @@ class Config:
         ignored = settings.names(next(filter(settings.has, _IGNORE_KEYS), "ignore"))
         self._fragments = [entry for entry in ignored if not entry.startswith("re:")]
         skipping += [entry[3:] for entry in ignored if entry.startswith("re:")]
-        self._overriding, self._skipping = Patterns(overriding, settings.file), Patterns(skipping, settings.file)
+        self._overriding, self._skipping = (
+            Patterns(overriding, settings.file),
+            Patterns(skipping, settings.file),
+        )
         self._parsed: dict[int | None, LayerSettings] = {}
 
     @property
@@ -73,7 +81,11 @@ class Config:
         index = next((index for index in map(self._overriding.first, names) if index is not None), None)
         if index not in self._parsed:
             top, override = self._settings, None if index is None else self._overrides[index]
-            merged = top if override is None else Settings({**top.values, **override.values}, top.file, override.where)
+            merged = (
+                top
+                if override is None
+                else Settings({**top.values, **override.values}, top.file, override.where)
+            )
             self._parsed[index] = _parse_layer(merged)
         return self._parsed[index]
 
@@ -115,7 +127,9 @@ def _layer_config(scheme: Scheme, with_activations: bool) -> Json:
         inputs = scheme.activations
         config["input_dtype"] = inputs and _element_name(inputs.element, "int")
         config["input_scale_group_size"] = inputs.group_size if inputs else 0
-        config["input_quant_mode"] = inputs and f"{'static' if inputs.static else 'dynamic'}_{inputs.granularity}"
+        config["input_quant_mode"] = (
+            inputs and f"{'static' if inputs.static else 'dynamic'}_{inputs.granularity}"
+        )
     return config
 
 
@@ -139,7 +153,9 @@ def _parse_element(settings: Settings, key: str) -> Element:
         return integer(int(match[1]))
     match = re.fullmatch(r"float([2-8])_?e([0-5])m([0-7])(?:fn)?", name)
     if match is None or int(match[1]) != 1 + int(match[2]) + int(match[3]):
-        raise UnsupportedError(f"{settings.file}: {settings.where}.{key}: the dtype {name[:40]!r} is not supported")
+        raise UnsupportedError(
+            f"{settings.file}: {settings.where}.{key}: the dtype {name[:40]!r} is not supported"
+        )
     return Element("float", int(match[1]), int(match[2]))
 
 
@@ -153,7 +169,9 @@ def _parse_layer(settings: Settings) -> LayerSettings:
     implied = "block" if height > 1 else "group" if width else "channel"
     kinds = ("group", "channel", "block", "tensor", "group_tensor")
     kind = settings.text(_first(settings, "weight_scale_type", "scale_type"), implied, kinds)
-    second = settings.text(_first(settings, "weight_scale_2_type", "scale_2_type"), "none", ("none", "tensor", "channel"))
+    second = settings.text(
+        _first(settings, "weight_scale_2_type", "scale_2_type"), "none", ("none", "tensor", "channel")
+    )
     if kind == "block" and not height:
         raise settings.invalid(f"{settings.where} has block scales but no weight_scale_group_size_n")
     hadamard_size = settings.integer("hadamard_block_size", 0, most=limits.TRANSFORM_SIZE)
@@ -164,7 +182,9 @@ def _parse_layer(settings: Settings) -> LayerSettings:
     return LayerSettings(
         _parse_element(settings, next(filter(settings.has, _WEIGHT_DTYPE_KEYS), "weight_dtype")),
         *{"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE), "block": (height, width)}.get(kind, (1, width)),
-        scale_dtype=_parse_scale_dtype(settings, _first(settings, "bs_dtype", "weight_scale_dtype", "scale_dtype")),
+        scale_dtype=_parse_scale_dtype(
+            settings, _first(settings, "bs_dtype", "weight_scale_dtype", "scale_dtype")
+        ),
         zero=zero if settings.flag("has_zero_point", False) else None,
         second_scale=second_scale if second != "none" or kind == "group_tensor" else None,
         hadamard_size=hadamard_size,

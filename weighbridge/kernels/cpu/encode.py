@@ -48,7 +48,9 @@ def encode_kernel(element: Element, largest: float, keeps_codes: bool) -> Kernel
     least_exponent = 129 - (1 << max(exponent_bits - 1, 0))
 
     @kernel(element, keeps_codes)
-    def encode(values: Array, steps: Array, offsets: Array, codebook: Array, errors: Array, codes: Array) -> None:
+    def encode(
+        values: Array, steps: Array, offsets: Array, codebook: Array, errors: Array, codes: Array
+    ) -> None:
         table = load_floats(address_of(codebook))
         for cell in range(values.shape[0]):
             step, offset = floats(steps[cell]), floats(offsets[cell])

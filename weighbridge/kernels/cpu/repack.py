@@ -102,14 +102,18 @@ def close_gaps(padded: Array, target: Array, used_bits: int) -> None:
 
 
 @helper
-def _transpose(source: int, source_stride: int, target: int, target_stride: int, rows: int, columns: int) -> None:
+def _transpose(
+    source: int, source_stride: int, target: int, target_stride: int, rows: int, columns: int
+) -> None:
     even_rows, even_columns = rows - rows % LANES, columns - columns % LANES
     # Sixteen words are one cache line, so a band uses each line that it touches whole.
     for band in range(0, even_columns, 16):
         for row in range(0, even_rows, LANES):
             for column in range(band, min(band + 16, even_columns), LANES):
                 reading = source + row * source_stride + 4 * column
-                transpose_block(reading, source_stride, target + column * target_stride + 4 * row, target_stride)
+                transpose_block(
+                    reading, source_stride, target + column * target_stride + 4 * row, target_stride
+                )
     for row in range(rows):
         for column in range(even_columns if row < even_rows else 0, columns):
             word = load_unsigned(source + row * source_stride + 4 * column, 4)
@@ -139,4 +143,6 @@ def transpose_nibbles(planes: Array) -> None:
                     low, high = planes[block, row], planes[block, row + distance]
                     shift, narrow_mask = np.uint32(4 * distance), np.uint32(mask)
                     for column in range(len(low)):
-                        low[column], high[column] = _swap_fields(low[column], high[column], shift, narrow_mask)
+                        low[column], high[column] = _swap_fields(
+                            low[column], high[column], shift, narrow_mask
+                        )

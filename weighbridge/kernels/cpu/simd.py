@@ -71,13 +71,17 @@ def _store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
-def _define_operator(operation: Any, on_floats: str | None, on_words: str | None, compares: bool = False) -> None:
+def _define_operator(
+    operation: Any, on_floats: str | None, on_words: str | None, compares: bool = False
+) -> None:
     def apply(typing: Any, left: Any, right: Any) -> Any:
         vector = left if isinstance(left, _VectorType) else right
         name = on_floats if vector == _FLOATS else on_words
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            operands = [_spread(context, builder, *pair, vector) for pair in zip(values, (left, right), strict=True)]
+            operands = [
+                _spread(context, builder, *pair, vector) for pair in zip(values, (left, right), strict=True)
+            ]
             if not compares:
                 return getattr(builder, str(name))(*operands)
             if vector != _FLOATS:
@@ -113,7 +117,9 @@ for _operation, _symbol in ((operator.lt, "<"), (operator.gt, ">"), (operator.eq
 def _conversion(source: _VectorType, target: _VectorType, instruction: str) -> Kernel:
     def convert(typing: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return getattr(builder, instruction)(_spread(context, builder, values[0], value, source), target.llvm)
+            return getattr(builder, instruction)(
+                _spread(context, builder, values[0], value, source), target.llvm
+            )
 
         return target(value), generate
 
@@ -143,7 +149,9 @@ def _storer(vector: _VectorType, stored: Any) -> Kernel:
     def store(typing: Any, address: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             narrow = ir.VectorType(stored, LANES)
-            _store(builder, values[0], values[1] if narrow == vector.llvm else builder.trunc(values[1], narrow))
+            _store(
+                builder, values[0], values[1] if narrow == vector.llvm else builder.trunc(values[1], narrow)
+            )
             return context.get_dummy_value()
 
         return types.none(types.int64, vector), generate
@@ -261,7 +269,9 @@ def _choose_code_loader(address: Any, bits: Any) -> Any:
     return lambda address, bits: load(address)
 
 
-overload(load_codes, prefer_literal=True, strict=False, jit_options={"forceinline": True})(_choose_code_loader)
+overload(load_codes, prefer_literal=True, strict=False, jit_options={"forceinline": True})(
+    _choose_code_loader
+)
 
 
 @_intrinsic

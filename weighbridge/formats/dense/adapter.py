@@ -1,4 +1,4 @@
-"""Unquantized weights, as plain transformers loads them."""
+"""Reading and writing dense checkpoints."""
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Target
 from weighbridge.formats.reading import Reader
@@ -19,3 +19,6 @@ class Dense(Adapter):
 
     def write(self, checkpoint: Checkpoint, target: Target) -> Output:
         return Output(dict(checkpoint.tensors), checkpoint.config)
+
+
+ADAPTER = Dense()

@@ -1,0 +1,49 @@
+"""Golden checkpoints: the few in `tests/data`, and the full set where it is at hand."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+DATA = Path(__file__).parents[1] / "data"
+FULL_SET = Path(os.environ.get("WEIGHBRIDGE_FIXTURES", Path(__file__).parents[3] / "shared" / "fixtures"))
+
+
+def find(pattern):
+    """Every fixture whose relative path matches a glob, once each."""
+    found = {path.relative_to(root): path for root in (FULL_SET, DATA) for path in root.glob(pattern)}
+    return [found[name] for name in sorted(found)]
+
+
+def fixture(name):
+    """One fixture. A test that needs one outside `tests/data` is skipped without the full set."""
+    for root in (DATA, FULL_SET):
+        if (root / name).exists():
+            return root / name
+    return pytest.skip(f"needs the fixture {name}")
+
+
+def writable_copy(name, folder):
+    source = fixture(name) if isinstance(name, str) else name
+    target = folder / source.name
+    if source.is_file():
+        return Path(shutil.copyfile(source, target))
+    shutil.copytree(source, target, copy_function=shutil.copyfile)
+    for parent, _, _ in os.walk(target):
+        os.chmod(parent, 0o755)
+    return target
+
+
+def base_of(path):
+    """The base model that a state dict or a package needs, and None for a whole checkpoint."""
+    return fixture(f"{path.parent.name}/base") if path.suffix == ".pt" else None
+
+
+def checkpoints():
+    """Every quantized checkpoint among the fixtures."""
+    configs = find("*/*/config.json") + find("humming/legacy_checkpoint/*/config.json")
+    folders = [
+        path.parent for path in configs if path.parent.name != "base" and "turboquant" not in path.parts
+    ]
+    return folders + find("*/*.pt")

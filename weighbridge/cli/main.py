@@ -1,0 +1,86 @@
+"""The entry point: the list of commands, and how errors become exit codes."""
+
+import os
+import pkgutil
+import signal
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from weighbridge._version import __version__
+from weighbridge.cli import commands
+from weighbridge.cli.output import COULD_NOT_RUN, print_error
+from weighbridge.execution.progress import show_progress
+from weighbridge.ir.findings import WeighbridgeError
+
+_INTERRUPTED = 130
+_EXAMPLES = """\b
+Examples:
+  weighbridge inspect ./model
+  weighbridge convert ./model ./model-humming --to humming
+  weighbridge verify ./model-humming --against ./model --report report.json
+  weighbridge gate report.json --checkpoint ./model-humming
+
+Exit codes: 0 passed, 1 a check failed, 2 could not run."""
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"weighbridge {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Print the version.")
+    ] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Show tracebacks. Works after a command too.")
+    ] = False,
+) -> None:
+    """Convert quantized LLM checkpoints between runtimes, and prove that the weights arrived."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(epilog=_EXAMPLES)(_options)
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = import_module(f"{commands.__name__}.{found.name}")
+        app.command(found.name.replace("_", "-"), epilog=module.EXAMPLES)(module.command)
+    return app
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line, and return its exit code."""
+    debug = "--debug" in arguments
+    try:
+        with show_progress(sys.stderr.isatty()):
+            build_app()([word for word in arguments if word != "--debug"], prog_name="weighbridge")
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else 0
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:
+        if debug:
+            import traceback
+
+            traceback.print_exc()
+        is_ours = isinstance(error, WeighbridgeError)
+        print_error(str(error) if is_ours else f"{type(error).__name__}: {error} (--debug shows where)")
+        return COULD_NOT_RUN
+    return 0
+
+
+def main() -> None:
+    # Our own threads already fill the cores; BLAS starting as many again only adds start-up time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A scheduler's request to stop is treated like Ctrl-C, which keeps the finished shards.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,41 @@
+"""Arguments and options that several commands have."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+CheckpointPath = Annotated[
+    str, Argument(metavar="PATH", help="A folder, a file or a Hub id (org/name[@revision]).")
+]
+Against = Annotated[str | None, Option(metavar="REF", help="The checkpoint to compare with.")]
+Base = Annotated[str | None, Option(metavar="MODEL", help="Supplies what a state dict or a package lacks.")]
+BaseBiases = Annotated[
+    bool,
+    Option(help="Give an NVFP4 state dict its base's biases. Without them it is the model that WUSH runs."),
+]
+Reports = Annotated[
+    list[Path] | None,
+    Option(
+        "--report", metavar="FILE", help="Write a report: .json, .md, .xml (JUnit) or .html. Can be repeated."
+    ),
+]
+Workers = Annotated[
+    int | None, Option(min=1, metavar="N", help="Threads to use. Default: the cores, up to 8.")
+]
+Cluster = Annotated[
+    str | None,
+    Option(
+        metavar="ADDRESS", help="Run on a Dask cluster that shares this file system, or on a `local` one."
+    ),
+]
+Runtime = Annotated[
+    str | None, Option(metavar="NAME", help="Also demand what transformers, vllm, sglang or humming needs.")
+]
+TensorParallel = Annotated[
+    int, Option(min=1, metavar="N", help="The number of GPUs that will share each layer.")
+]
+KernelSource = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="Recompute a TurboQuant manifest's pins from these kernel sources."),
+]

@@ -1,0 +1,69 @@
+"""Printing. Names and messages come from files that we did not write, so they go out as plain text."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn, TextIO
+
+import typer
+
+from weighbridge.ir.findings import Finding
+
+if TYPE_CHECKING:
+    from weighbridge.reports.model import Report
+
+FAILED, COULD_NOT_RUN = 1, 2
+_MOST_FINDINGS_SHOWN = 40
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that no name can move the cursor or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def say(text: str = "", stream: TextIO | None = None) -> None:
+    """Print one line."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def print_error(message: str) -> None:
+    say(f"error: {message}", sys.stderr)
+
+
+def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_findings(findings: Sequence[Finding]) -> None:
+    for finding in findings[:_MOST_FINDINGS_SHOWN]:
+        say(f"{finding.severity} [{finding.code}] {finding}")
+    if len(findings) > _MOST_FINDINGS_SHOWN:
+        say(f"... and {len(findings) - _MOST_FINDINGS_SHOWN:,} more findings; --report keeps them all")
+
+
+def finish(report: "Report") -> NoReturn:
+    """Print a report, and exit with the code for its verdict."""
+    rows = []
+    for check in report.checks:
+        place = ", ".join(filter(None, (check.backend, check.device)))
+        rows.append((check.name, check.status, f"{check.summary} [{place}]" if place else check.summary))
+    print_table(rows)
+    print_findings(report.findings)
+    fidelity = f", {report.fidelity}" if report.fidelity and report.passed else ""
+    subject = report.checkpoint
+    say(f"{report.verdict.upper()}: {subject.path} ({subject.format or 'unknown format'}{fidelity})")
+    raise typer.Exit(0 if report.passed else FAILED)
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"

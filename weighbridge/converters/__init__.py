@@ -1,0 +1,1 @@
+"""Planning a conversion, choosing new codes, and writing the result."""

@@ -1,0 +1,1 @@
+"""Unquantized weights, as plain transformers loads them."""

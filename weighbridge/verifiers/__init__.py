@@ -1,0 +1,1 @@
+"""The checks, and the reports that they add up to."""

@@ -1,0 +1,73 @@
+"""From the outcomes of checks to a report, and to its files."""
+
+import platform
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+from weighbridge._version import __version__
+from weighbridge.execution.runner import Runner
+from weighbridge.ir.checkpoint import Origin
+from weighbridge.ir.findings import Finding
+from weighbridge.ir.scheme import Fidelity
+from weighbridge.reports.files import check_report_path, write_report
+from weighbridge.reports.model import Report, Subject, fold_findings
+from weighbridge.storage.digests import digest_files
+from weighbridge.verifiers.job import Outcome
+
+ReportPaths = str | Path | Sequence[str | Path] | None
+
+_LIBRARIES = ("numpy", "numba", "torch", "triton", "transformers", "compressed_tensors", "humming")
+
+
+def report_paths(given: ReportPaths) -> list[Path]:
+    """Checked before the work starts, so that a mistyped name does not waste it."""
+    names = [] if given is None else [given] if isinstance(given, str | Path) else given
+    paths = [Path(name).expanduser() for name in names]
+    for path in paths:
+        check_report_path(path)
+    return paths
+
+
+def describe(origin: Origin, format_name: str | None, hash_with: Runner | None = None) -> Subject:
+    """Files are hashed only if a runner is given."""
+    files = digest_files(origin.root, hash_with) if hash_with else {}
+    return Subject(path=origin.label, format=format_name, hub_commit=origin.commit, files=files)
+
+
+def assemble(
+    command: Literal["convert", "verify", "audit"],
+    outcomes: Sequence[Outcome],
+    checkpoint: Subject,
+    reference: Subject | None = None,
+    fidelity: Fidelity | None = None,
+    notes: Iterable[Finding] = (),
+) -> Report:
+    findings = fold_findings([*notes, *(finding for outcome in outcomes for finding in outcome.findings)])
+    checks = [outcome.check for outcome in outcomes]
+    statuses = {check.status for check in checks}
+    failed = "failed" in statuses or "passed" not in statuses or any(f.severity == "error" for f in findings)
+    return Report(
+        command=command,
+        verdict="fail" if failed else "pass",
+        fidelity=fidelity,
+        checkpoint=checkpoint,
+        reference=reference,
+        checks=checks,
+        findings=findings,
+        versions=_versions(),
+    )
+
+
+def save(report: Report, paths: Iterable[Path]) -> Report:
+    for path in paths:
+        write_report(report, path)
+    return report
+
+
+def _versions() -> dict[str, str]:
+    """Those libraries that this process has loaded."""
+    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    libraries = {name.replace("_", "-"): str(version) for name, version in loaded.items() if version}
+    return {"weighbridge": __version__, "python": platform.python_version(), **libraries}
