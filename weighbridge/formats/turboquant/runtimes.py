@@ -1,0 +1,113 @@
+"""Which models each library can run.
+
+A library rejects some models itself. It accepts others, and then raises or computes the wrong thing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from weighbridge.formats.turboquant.geometry import Geometry
+from weighbridge.formats.turboquant.schemas import FUSED
+from weighbridge.formats.turboquant.sidecar import Recipe
+from weighbridge.ir.findings import Finding
+
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "rope_type")
+# These rotate neighbouring channels together, where fused-turboquant pairs the two halves of a head.
+_INTERLEAVED_ROPE = ("cohere", "cohere2", "glm", "glm4", "ernie4_5", "ernie4_5_moe", "helium")
+_WHOLE_WIDTH_NORM = ("olmoe", "olmo2", "olmo3")
+_LARGEST_SOUND_TURBOKV_HEAD = 128
+
+
+def runtime_findings(geometry: Geometry, recipe: Recipe, file: str) -> list[Finding]:
+    is_fused = recipe.kind is FUSED
+    findings = list(_fused(geometry, recipe.bits) if is_fused else _turbokv(geometry, recipe.bits))
+    if 0 < geometry.attention_layers < geometry.layers:
+        findings.append(_raises(f"{recipe.kind.name}'s cache has no place for the state of a hybrid model"))
+    if geometry.multimodal:
+        message = "the cache covers only the text decoder, which a causal-LM loader may be unable to load"
+        findings.append(Finding("runtime-multimodal", "warning", message))
+    return [replace(finding, file=file) for finding in findings]
+
+
+def prevents_running(finding: Finding) -> bool:
+    return finding.code in ("runtime-rejects", "runtime-raises", "runtime-miscomputes")
+
+
+def _rejects(message: str, found: object = None) -> Finding:
+    return Finding("runtime-rejects", "error", message, found=None if found is None else str(found))
+
+
+def _raises(message: str) -> Finding:
+    return Finding("runtime-raises", "warning", f"{message}, so generation raises")
+
+
+def _miscomputes(cause: str) -> Finding:
+    message = f"fused-turboquant accepts the model, but ignores {cause}, so its logits are wrong"
+    return Finding("runtime-miscomputes", "warning", message)
+
+
+def _fused(geometry: Geometry, bits: int) -> Iterator[Finding]:
+    settings, size = geometry.settings, geometry.head_dim
+    values = settings.values
+    if geometry.head_dim_varies:
+        yield _rejects("fused-turboquant needs one head size for all layers")
+    if size & (size - 1):
+        yield _rejects("fused-turboquant needs a head size that is a power of two", size)
+    elif size * bits % 8:
+        yield _rejects("fused-turboquant cannot pack so small a head into whole bytes", size)
+    if geometry.query_heads % geometry.kv_heads:
+        heads = f"{geometry.query_heads} and {geometry.kv_heads}"
+        yield _rejects("fused-turboquant needs query heads that are a multiple of the KV heads", heads)
+    if not geometry.eligible_layers:
+        yield _rejects("fused-turboquant needs separate q_proj, k_proj, v_proj and o_proj, and finds none")
+    if values.get("sliding_window") and values.get("use_sliding_window") is not False:
+        window = settings.integer("sliding_window", least=-1)
+        yield _rejects("fused-turboquant has no sliding window", window)
+    if settings.has("attn_logit_softcapping"):
+        yield _rejects("fused-turboquant has no softcap on attention logits")
+    positions = values.get("position_embedding_type")
+    if not any(map(settings.has, _ROPE_KEYS)) and positions not in ("rope", "rotary"):
+        yield _rejects("fused-turboquant needs rotary position embeddings")
+    yield from _fused_mistakes(geometry)
+
+
+def _fused_mistakes(geometry: Geometry) -> Iterator[Finding]:
+    """The library puts Llama's attention in place of the model's own, whatever that was."""
+    settings, model_type = geometry.settings, geometry.model_type
+    rope = settings.section("rope_parameters")
+    declared_share = settings.number("partial_rotary_factor", 0.25 if model_type == "stablelm" else 1)
+    if rope.number("partial_rotary_factor", declared_share) != 1:
+        yield _raises("fused-turboquant cannot rotate only a part of each head")
+    norms = {shapes["k_norm"] for shapes in (geometry.modules or {}).values() if "k_norm" in shapes}
+    if model_type in _WHOLE_WIDTH_NORM or (norms - {(geometry.head_dim,)} and not geometry.head_dim_varies):
+        yield _raises("fused-turboquant cannot apply a key norm that spans several heads")
+    if model_type in _INTERLEAVED_ROPE:
+        yield _miscomputes("its interleaved rotary embedding")
+    usual_scale = geometry.head_dim**-0.5
+    scale = settings.number("attention_multiplier", 1 if model_type.startswith("granite") else usual_scale)
+    divisor = settings.number("query_pre_attn_scalar", geometry.head_dim)
+    if abs(scale / usual_scale - 1) > 1e-3 or divisor != geometry.head_dim:
+        yield _miscomputes("its own attention scale")
+    uses_rope = settings.values.get("no_rope_layers")
+    if not all(uses_rope) if isinstance(uses_rope, list) else model_type == "smollm3":
+        yield _miscomputes("that some layers have no rotary embedding")
+
+
+def _turbokv(geometry: Geometry, bits: int) -> Iterator[Finding]:
+    if not geometry.attention_layers:
+        yield _rejects("the model has no attention layer, and so no KV cache")
+    if geometry.is_latent:
+        yield _raises("turbokv assumes that keys and values are one head wide, which latent ones are not")
+    elif geometry.head_dim_varies:
+        yield _raises("turbokv assumes one head size for all layers")
+    elif geometry.head_dim * bits % 8:
+        yield _rejects("turbokv cannot pack this head size into whole bytes", geometry.head_dim)
+    if geometry.head_dim > _LARGEST_SOUND_TURBOKV_HEAD:
+        yield Finding(
+            "runtime-codebook",
+            "warning",
+            "at this head size turbokv's codebook has unusable levels, which raises its error",
+            expected=f"at most {_LARGEST_SOUND_TURBOKV_HEAD}",
+            found=str(geometry.head_dim),
+            fix="Prefer the fused-turboquant sidecar.",
+        )

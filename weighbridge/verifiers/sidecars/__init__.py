@@ -1,0 +1,23 @@
+"""The audit of TurboQuant, QJL and PolarQuant sidecars."""
+
+from weighbridge.formats.turboquant.sidecar import find_sidecars
+from weighbridge.verifiers.job import Job, Outcome
+from weighbridge.verifiers.sidecars.checks import check_sidecars
+from weighbridge.verifiers.sidecars.inputs import audit_sidecar_input, is_sidecar_input
+from weighbridge.verifiers.sidecars.model import Model
+
+__all__ = ["audit_sidecar_input", "is_sidecar_input", "sidecar_checks"]
+
+
+def sidecar_checks(job: Job) -> list[Outcome]:
+    """The checks of the sidecars that a checkpoint of any format carries; none if it has none."""
+    checkpoint = job.checkpoint
+    sidecars = find_sidecars(checkpoint.side_files)
+    if not sidecars:
+        return []
+    has_weights = bool(checkpoint.tensors or checkpoint.weights)
+    model = Model(checkpoint.config, job.source.config_file, checkpoint if has_weights else None)
+    # A sidecar in `mtp/` describes the draft model, not this one.
+    drafter = job.source.origin.root / "mtp"
+    found = [(kind, path, Model() if path.parent == drafter else model) for kind, path in sidecars]
+    return check_sidecars(found, job.options.kernel_source)
