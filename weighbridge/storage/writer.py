@@ -69,6 +69,9 @@ class FilePlan:
             file.write(self.header)
             file.truncate(self.size)
 
+    def finish(self, path: Path) -> None:
+        """Write what depends on the tensors' bytes, once every piece is in the file. Safe to repeat."""
+
     def pieces(self) -> Iterator[Piece]:
         for tensor, offset in self.placed:
             if tensor.nbytes == 0:

@@ -1,0 +1,1 @@
+"""AWQ checkpoints in the GEMM layout."""

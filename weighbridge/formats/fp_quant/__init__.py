@@ -1,0 +1,1 @@
+"""FP-Quant checkpoints."""

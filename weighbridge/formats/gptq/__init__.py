@@ -1,0 +1,1 @@
+"""GPTQ checkpoints, as GPTQModel and AutoGPTQ write them."""

@@ -1,0 +1,86 @@
+"""Reading and writing GPTQ checkpoints, and what they can hold."""
+
+from collections.abc import Iterator
+
+from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
+from weighbridge.formats.companion import has_companion
+from weighbridge.formats.gptq.config import BITS, COMPANION, V1, V2, Config, write_config
+from weighbridge.formats.gptq.tensors import read_weight, write_weight
+from weighbridge.formats.naming import dense_matrices
+from weighbridge.formats.reading import Reader
+from weighbridge.formats.transposed import cell_objection, group_warnings
+from weighbridge.ir.checkpoint import Checkpoint, Json
+from weighbridge.ir.findings import Finding
+from weighbridge.ir.modules import is_block_linear
+from weighbridge.ir.scheme import Scheme
+from weighbridge.storage.source import Source
+from weighbridge.storage.text import json_bytes
+
+
+class Gptq(Adapter):
+    name = "gptq"
+    summary = "2, 3, 4 and 8 bit integers, for GPTQModel, transformers and vLLM"
+    methods = ("gptq",)
+    own_files = (COMPANION, "quant_log.csv")
+    sharing = "fused"
+    holds_head = True
+
+    def detect(self, source: Source, method: str | None) -> bool:
+        # AutoGPTQ left config.json alone.
+        is_undeclared = method is None and has_companion(source, COMPANION)
+        return method in self.methods or (
+            is_undeclared and any(n.endswith(".qweight") for n in source.tensors)
+        )
+
+    def read(self, source: Source, options: ReadOptions) -> Checkpoint:
+        config, reader = Config(source), Reader(source, self.name, self.own_files)
+        reader.read_modules(
+            lambda parts: "qweight" in parts,
+            lambda module: read_weight(module, config.layer(module.name), config.version, reader),
+        )
+        # Loaders know from the architecture or the tensors which layers are dense; only a wrong skip harms.
+        return reader.finish(lambda module: module in reader.weights and not config.skips(module))
+
+    def objection(self, scheme: Scheme, site: Site) -> str | None:
+        element = scheme.element
+        if extra := extras_objection(self.name, scheme, reordering=True):
+            return extra
+        if element.kind != "int" or element.bits not in BITS:
+            return f"GPTQ holds integers of 2, 3, 4 or 8 bits, not {element}"
+        for axis, length in (("rows", site.rows), ("columns", site.columns)):
+            if length * element.bits % 32:
+                return f"{length} {axis} of {element.bits}-bit codes do not fill GPTQ's 32-bit words"
+        return cell_objection("GPTQ", scheme, site)
+
+    def write(self, checkpoint: Checkpoint, target: Target) -> Output:
+        # Version 1 cannot hold a zero point of 0, and GPTQModel trusts asymmetric ones only from itself.
+        version = V2 if any(weight.scheme.zero for weight in checkpoint.weights.values()) else V1
+        tensors = dict(checkpoint.tensors)
+        for module, weight in checkpoint.weights.items():
+            tensors |= {f"{module}.{part}": tensor for part, tensor in write_weight(weight, version).items()}
+        settings = write_config(checkpoint, version)
+        return Output(
+            tensors,
+            checkpoint.config | {"quantization_config": settings},
+            {COMPANION: json_bytes(settings)},
+            notes=[*_loader_warnings(checkpoint, settings), *group_warnings(checkpoint)],
+        )
+
+
+def _loader_warnings(checkpoint: Checkpoint, settings: Json) -> Iterator[Finding]:
+    for module, weight in checkpoint.weights.items():
+        scheme = weight.scheme
+        if scheme.zero or scheme.element.bits not in (4, 8):
+            message = "vLLM loads only symmetric GPTQ of 4 or 8 bits"
+            fix = "For vLLM, convert with --to compressed-tensors."
+            yield Finding("loader-limit", "warning", message, tensor=module, fix=fix)
+        if scheme.reordered:
+            message = "vLLM rejects GPTQ whose columns are reordered (desc_act)"
+            yield Finding("loader-limit", "warning", message, tensor=module)
+    has_overrides = any(rule.startswith("+:") for rule in settings.get("dynamic", ()))
+    if has_overrides or any(map(is_block_linear, dense_matrices(checkpoint))):
+        message = "the layers differ in their schemes, and transformers' GPTQConfig drops the `dynamic` rules"
+        yield Finding("loader-limit", "warning", message, fix="Load the model with GPTQModel or vLLM.")
+
+
+ADAPTER = Gptq()

@@ -1,0 +1,1 @@
+"""The WUSH state dict of NVFP4 or MXFP4 weights, as a `.pt` file or a folder."""
