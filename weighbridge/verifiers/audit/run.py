@@ -1,41 +1,98 @@
-"""Running the audit."""
+"""`audit`: what is wrong with a checkpoint, from its own files."""
 
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
+from weighbridge.execution.runner import Threads
+from weighbridge.formats.adapter import ReadOptions
+from weighbridge.formats.registry import Location, read_checkpoint, read_options
+from weighbridge.formats.settings import without_quantization
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.findings import Finding
-from weighbridge.ir.tensor import Tensor
-from weighbridge.reports.model import Check
-from weighbridge.storage.source import Source
-from weighbridge.verifiers.audit.against import check_against
-from weighbridge.verifiers.audit.files import check_files
-from weighbridge.verifiers.audit.fused import check_fused_scales, check_fused_schemes
-from weighbridge.verifiers.audit.loaders import judge_note, runtime_name
-from weighbridge.verifiers.audit.structure import check_names, check_structure
-from weighbridge.verifiers.audit.values import scan_values
-from weighbridge.verifiers.job import Job, Outcome, skipped
+from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
+from weighbridge.reports.model import Report
+from weighbridge.storage.remote import open_remote
+from weighbridge.storage.source import Source, open_source
+from weighbridge.verifiers.audit.checks import UNKNOWN, run_rules
+from weighbridge.verifiers.audit.loaders import runtime_name
+from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
+from weighbridge.verifiers.reporting import ReportPaths, assemble, describe, report_paths, save
+
+
+def audit(
+    path: Location,
+    *,
+    against: Location | Checkpoint | None = None,
+    base: Location | Checkpoint | None = None,
+    runtime: str | None = None,
+    tensor_parallel: int = 1,
+    headers_only: bool = False,
+    kernel_source: Location | None = None,
+    workers: int | None = None,
+    report: ReportPaths = None,
+) -> Report:
+    """Check a checkpoint's files, config, structure and values. Damage is a finding, not an exception.
+
+    `against` adds what was lost or changed since a reference. `runtime` and `tensor_parallel` add what a
+    loader needs. `headers_only` reads no values, and of a Hub model downloads only headers and configs.
+    """
+    paths, runner, reading = report_paths(report), Threads(workers), read_options(base)
+    if tensor_parallel < 1:
+        raise WeighbridgeError(f"--tensor-parallel must be at least 1, not {tensor_parallel}")
+    options = CheckOptions(
+        runtime=runtime_name(runtime),
+        tensor_parallel=tensor_parallel,
+        kernel_source=None if kernel_source is None else Path(kernel_source).expanduser(),
+    )
+    hash_with = runner if paths and not headers_only else None
+    with ExitStack() as stack:
+        reference = against if isinstance(against, Checkpoint) else None
+        if against is not None and not isinstance(against, Checkpoint):
+            reference = read_checkpoint(stack.enter_context(_opened(against, headers_only, None)), reading)
+        source = stack.enter_context(_opened(path, headers_only, []))
+        checkpoint = read_despite_damage(source, reading)
+        outcomes = _outcomes(Job(source, checkpoint, reference, options, runner), compare_values=True)
+        subject = describe(
+            source.origin, None if checkpoint.format == UNKNOWN else checkpoint.format, hash_with
+        )
+        compared = reference and describe(reference.origin, reference.format, hash_with)
+    return save(assemble("audit", outcomes, subject, compared), paths)
 
 
 def audit_checks(job: Job) -> list[Outcome]:
-    findings = list(_findings(job))
-    failed = any(f.severity == "error" for f in findings)
-    return [
-        Outcome(Check(name="audit", status="failed" if failed else "passed", summary="audited"), findings)
-    ]
+    """The audit as `verify` and `convert` run it, which compare the values themselves."""
+    return _outcomes(job, compare_values=False)
 
 
-def _findings(job: Job) -> Iterator[Finding]:
-    source, checkpoint, runtime = job.source, job.checkpoint, runtime_name(job.options.runtime)
-    yield from source.faults or ()
-    yield from (judge_note(note, runtime) for note in checkpoint.notes)
-    yield from check_files(source, runtime)
-    yield from check_names(source.tensors)
-    yield from check_structure(checkpoint, (), not source.faults, runtime)
-    yield from check_fused_schemes(checkpoint, runtime)
-    if job.reference is not None:
-        yield from check_against(checkpoint, job.reference, set(), job.options.allow_lossy)
-    scan = scan_values(checkpoint, {}, job.runner)
-    yield from scan.findings
-    yield from check_fused_scales(checkpoint, scan.global_scales, runtime)
+def read_despite_damage(source: Source, options: ReadOptions) -> Checkpoint:
+    """If no reader can make sense of a damaged source, a checkpoint of its side files alone."""
+    try:
+        return read_checkpoint(source, options)
+    except CheckpointError as error:
+        source.report(error)
+    except UnsupportedError as error:
+        if not source.faults:
+            raise
+        source.notes.append(Finding("format-unreadable", "error", str(error)))
+    config = without_quantization(source.config)
+    return Checkpoint(
+        UNKNOWN, source.origin, config, {}, {}, side_files=dict(source.files), notes=source.notes
+    )
+
+
+def _outcomes(job: Job, compare_values: bool) -> list[Outcome]:
+    outcomes = [run_rules(job, compare_values)]
+    if job.source.headers_only:
+        outcomes.append(skipped("values", "--headers-only reads no scales or codes"))
+    return outcomes
+
+
+@contextmanager
+def _opened(location: Location, headers_only: bool, faults: list[Finding] | None) -> Iterator[Source]:
+    if headers_only and not Path(location).expanduser().exists():
+        with open_remote(str(location), faults) as source:
+            yield source
+    else:
+        source = open_source(location, faults)
+        source.headers_only = headers_only
+        yield source

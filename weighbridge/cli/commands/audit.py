@@ -1,0 +1,47 @@
+"""`weighbridge audit`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from weighbridge.cli import options
+from weighbridge.cli.output import finish
+
+EXAMPLES = """\b
+Examples:
+  weighbridge audit ./model
+  weighbridge audit ./model --against ./original --report audit.html
+  weighbridge audit org/name --headers-only --runtime vllm --tensor-parallel 4
+
+A damaged checkpoint exits with 1. Warnings alone exit with 0."""
+
+
+def command(
+    path: options.CheckpointPath,
+    against: options.Against = None,
+    base: options.Base = None,
+    runtime: options.Runtime = None,
+    tensor_parallel: options.TensorParallel = 1,
+    headers_only: Annotated[
+        bool, Option("--headers-only", help="Read no values. Of a Hub model, download no weights.")
+    ] = False,
+    kernel_source: options.KernelSource = None,
+    workers: options.Workers = None,
+    report: options.Reports = None,
+) -> None:
+    """Find what is wrong with a checkpoint: its files, config, structure and values."""
+    from weighbridge.verifiers.audit.run import audit
+
+    finish(
+        audit(
+            path,
+            against=against,
+            base=base,
+            runtime=runtime,
+            tensor_parallel=tensor_parallel,
+            headers_only=headers_only,
+            kernel_source=kernel_source,
+            workers=workers,
+            report=report,
+        )
+    )

@@ -1,0 +1,154 @@
+"""A Hub model opened from its headers, through range requests. No weights are downloaded."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from weighbridge.execution.runner import Threads
+from weighbridge.ir.checkpoint import Origin
+from weighbridge.ir.dtypes import NUMPY, Array
+from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
+from weighbridge.ir.tensor import Tensor
+from weighbridge.storage import inventory, limits
+from weighbridge.storage.hub import hub_errors, parse_id
+from weighbridge.storage.safetensors import parse_header
+from weighbridge.storage.source import Source, read_folder
+from weighbridge.storage.stored import StoredTensor
+
+# Most headers fit in the first request.
+_OPENING_BYTES = 64 << 10
+_SIDE_FILE_BYTES = 1 << 20
+_CONNECTIONS = 8
+_TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class _RemoteFile:
+    label: str
+    url: str
+    size: int
+
+    def fetch(self, offset: int, length: int) -> bytes:
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+
+        if length == 0:
+            return b""
+        headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        request = http_stream_backoff(
+            "GET", self.url, headers=build_hf_headers() | headers, timeout=_TIMEOUT_SECONDS, max_retries=2
+        )
+        with hub_errors(self.label), request as response:
+            hf_raise_for_status(response)
+            # A server that ignores the range sends the whole file: only its beginning is read.
+            unwanted = 0 if response.status_code == 206 else offset
+            if unwanted > limits.HEADER_BYTES:
+                raise WeighbridgeError(f"{self.label}: the server does not answer range requests")
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) > unwanted + length:
+                    break
+        if len(data) < unwanted + length:
+            raise WeighbridgeError(f"{self.label}: the server sent fewer bytes than it lists. Run again.")
+        return bytes(data[unwanted : unwanted + length])
+
+
+class _RemoteTensor(Tensor):
+    """Readers ask for the values of a few small tensors, such as a transform's matrix."""
+
+    __slots__ = ("offset", "path", "remote")
+
+    def __init__(
+        self, dtype: str, shape: tuple[int, ...], path: str, remote: _RemoteFile, offset: int
+    ) -> None:
+        self.dtype, self.shape, self.path, self.remote, self.offset = dtype, shape, path, remote, offset
+
+    @property
+    def file(self) -> str:
+        return self.path
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        data = self.remote.fetch(self.offset + start * self.row_bytes, (stop - start) * self.row_bytes)
+        return np.frombuffer(data, NUMPY[self.dtype]).reshape(stop - start, *self.shape[1:])
+
+    def _window(self, dtype: str, shape: tuple[int, ...], offset: int) -> Tensor:
+        return _RemoteTensor(dtype, shape, self.path, self.remote, self.offset + offset)
+
+
+@contextmanager
+def open_remote(label: str, faults: list[Finding] | None = None) -> Iterator[Source]:
+    """The model's configs lie in a temporary folder while the context lasts; its other files only by name."""
+    repository, commit, files = _list(label)
+    top_level = [name for name in files if "/" not in name]
+    shards = [name for name in top_level if name.lower().endswith(".safetensors")]
+    if not shards and any(name.lower().endswith(inventory.TORCH_SUFFIXES) for name in top_level):
+        raise UnsupportedError(f"{label}: only safetensors files have headers. Run without --headers-only.")
+    with tempfile.TemporaryDirectory(prefix="weighbridge-") as folder:
+        root, threads = Path(folder), Threads(_CONNECTIONS)
+        texts = [name for name in top_level if _is_worth_fetching(name, files[name].size)]
+        contents = threads.map(lambda name: files[name].fetch(0, files[name].size), texts)
+        for name, content in zip(texts, contents, strict=True):
+            (root / name).write_bytes(content)
+        results = threads.map(lambda name: _read_header(files[name], root / name), shards)
+        headers = dict(zip(shards, results, strict=True))
+
+        def read_shard(path: Path) -> dict[str, Tensor]:
+            name = path.relative_to(root).as_posix()
+            header = headers[name] if name in headers else _read_header(files[name], path)
+            if isinstance(header, CheckpointError):
+                raise header
+            return header
+
+        origin = Origin(label, root, hub_id=repository, commit=commit)
+        yield read_folder(Source(origin, faults=faults, headers_only=True), sorted(files), read_shard)
+
+
+def _list(label: str) -> tuple[str, str, dict[str, _RemoteFile]]:
+    repository, revision = parse_id(label)
+    from huggingface_hub import HfApi, hf_hub_url
+
+    with hub_errors(label):
+        info = HfApi().model_info(
+            repository, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+        )
+    files = {}
+    for item in info.siblings or ():
+        name = item.rfilename
+        if ".." in name.split("/") or name.startswith("/") or "\\" in name or inventory.is_clutter(name):
+            continue
+        if item.size is None:
+            raise WeighbridgeError(f"{label}: the Hub lists no size for {name}. Run without --headers-only.")
+        files[name] = _RemoteFile(label, hf_hub_url(repository, name, revision=info.sha), item.size)
+    return repository, str(info.sha), files
+
+
+def _is_worth_fetching(name: str, size: int) -> bool:
+    if name.lower().endswith((inventory.CONFIG, ".index.json")):
+        if size > limits.JSON_BYTES:
+            raise UnsupportedError(
+                f"{name}: the file is larger than the limit of {limits.JSON_BYTES:,} bytes"
+            )
+        return True
+    return name.lower().endswith((".json", ".jinja")) and size <= _SIDE_FILE_BYTES
+
+
+def _read_header(remote: _RemoteFile, path: Path) -> dict[str, Tensor] | CheckpointError:
+    opening = remote.fetch(0, min(remote.size, _OPENING_BYTES))
+
+    def fetch(offset: int, length: int) -> bytes:
+        is_at_hand = offset + length <= len(opening)
+        return opening[offset : offset + length] if is_at_hand else remote.fetch(offset, length)
+
+    try:
+        tensors = parse_header(str(path), remote.size, fetch)
+    except CheckpointError as error:
+        return error
+    return {
+        name: _RemoteTensor(tensor.dtype, tensor.shape, tensor.path, remote, tensor.offset)
+        for name, tensor in tensors.items()
+        if isinstance(tensor, StoredTensor)
+    }

@@ -1,0 +1,89 @@
+"""Which tensor-parallel sizes cut every layer between its groups, blocks and packed words."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from weighbridge.ir.checkpoint import Checkpoint, text_config
+from weighbridge.ir.findings import Finding
+from weighbridge.ir.modules import expert_bank
+from weighbridge.ir.scheme import Scheme
+from weighbridge.verifiers.audit.architectures import count
+from weighbridge.verifiers.audit.loaders import RELEASES, SERVERS
+
+_USUAL_SIZES = (1, 2, 4, 8, 16)
+_KEY_VALUE = ("k_proj", "v_proj", "wk", "wv")
+# Servers cut the first of these along their rows, and the second along their columns.
+_BY_ROWS = (*_KEY_VALUE, "q_proj", "wq", "qkv_proj", "query_key_value", "q_b_proj", "kv_b_proj")
+_BY_ROWS += ("gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1", "dense_h_to_4h")
+_BY_COLUMNS = ("o_proj", "wo", "out_proj", "dense", "down_proj", "w2", "fc2", "dense_4h_to_h")
+
+# A module's last name, its shape and its scheme: all that the cut depends on.
+_Kind = tuple[str, tuple[int, int], Scheme]
+
+
+def check_parallel(checkpoint: Checkpoint, size: int, runtime: str | None) -> Iterator[Finding]:
+    if size == 1 and runtime not in SERVERS:
+        return
+    config = text_config(checkpoint.config)
+    heads = count(config, "num_attention_heads", "n_head")
+    kv_heads = count(config, "num_key_value_heads") or heads
+    kinds: dict[_Kind, list[str]] = defaultdict(list)
+    for module, weight in checkpoint.weights.items():
+        kinds[module.rpartition(".")[2], weight.shape, weight.scheme].append(module)
+
+    def obstacles(parts: int) -> Iterator[tuple[str, list[str]]]:
+        if heads % parts or (kv_heads % parts and parts % kv_heads):
+            yield f"{heads} attention heads and {kv_heads} KV heads", []
+        for kind, modules in kinds.items() if parts > 1 else ():
+            if obstacle := _obstacle(checkpoint.format, kind, parts, kv_heads):
+                yield obstacle, modules
+
+    working = ", ".join(str(parts) for parts in sorted({*_USUAL_SIZES, size}) if not any(obstacles(parts)))
+    release = RELEASES[runtime if runtime in SERVERS else "vllm"]
+    blocked = list(obstacles(size))
+    if not blocked:
+        message = f"the tensor-parallel sizes that cut every layer cleanly [{release}]"
+        yield Finding("tensor-parallel-sizes", "info", message, found=working)
+    for obstacle, modules in blocked:
+        message = f"the layer cannot be cut for this tensor-parallel size [{release}]"
+        fix = f"These sizes work: {working}."
+        if modules:
+            fix += " Or quantize with smaller groups"
+            fix += ", or serve with expert parallelism." if expert_bank(modules[0]) else "."
+        for module in modules or ["attention"]:
+            yield Finding(
+                "tensor-parallel-blocked",
+                "error",
+                message,
+                None,
+                module,
+                f"{size} equal parts",
+                obstacle,
+                fix,
+            )
+
+
+def _obstacle(format_name: str, kind: _Kind, parts: int, kv_heads: int) -> str | None:
+    leaf, (rows, columns), scheme = kind
+    bits = scheme.element.bits
+    if format_name == "compressed-tensors" and (scheme.input_transform or scheme.output_transform):
+        return "a transform, which is never cut"
+    if leaf in _BY_COLUMNS:
+        rotation = scheme.input_transform.size if scheme.input_transform else 1
+        in_words = scheme.element.kind == "int" or format_name == "humming"
+        if columns % (parts * (scheme.cell_columns or 1)):
+            return f"{columns} columns" + (
+                f" in groups of {scheme.cell_columns}" if scheme.cell_columns else ""
+            )
+        if columns // parts % rotation:
+            return f"{columns} columns, rotated in blocks of {rotation}"
+        if columns // parts * bits % (32 if in_words else 8):
+            return f"{columns} columns, whose parts end inside a packed word"
+    elif leaf in _BY_ROWS:
+        # With more GPUs than KV heads, each head is copied.
+        parts = min(parts, kv_heads or parts) if leaf in _KEY_VALUE else parts
+        if parts > 1 and rows % (parts * (scheme.cell_rows or 1)):
+            return f"{rows} rows" + (f" in blocks of {scheme.cell_rows}" if scheme.cell_rows > 1 else "")
+        if parts > 1 and scheme.zero == "int" and rows // parts * bits % 32:
+            return f"{rows} rows, whose parts end inside a word of zero points"
+    return None
