@@ -1,19 +1,61 @@
-"""Reports as files."""
+"""Reports as files. The extension picks the renderer."""
 
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+from pydantic_core import PydanticSerializationError
+
 from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.reports.junit import render_junit
+from weighbridge.reports.markdown import render_markdown
 from weighbridge.reports.model import Report
 
 
+def render_json(report: Report) -> str:
+    try:
+        return report.model_dump_json(indent=2) + "\n"
+    except PydanticSerializationError:  # a file name that is not UTF-8, which only an escape can hold
+        plain = json.loads(json.dumps(report.model_dump()), parse_constant=lambda name: None)
+        return json.dumps(plain, indent=2) + "\n"
+
+
+def _render_html(report: Report) -> str:
+    from weighbridge.reports.html import render_html
+
+    return render_html(report)
+
+
+RENDERERS: dict[str, Callable[[Report], str]] = {
+    ".json": render_json,
+    ".md": render_markdown,
+    ".xml": render_junit,
+    ".html": _render_html,
+}
+
+
 def check_report_path(path: Path) -> None:
-    if path.suffix.lower() != ".json":
-        raise WeighbridgeError(f"{path}: a report's name must end in .json")
+    if path.suffix.lower() not in RENDERERS:
+        raise WeighbridgeError(f"{path}: a report's name must end in .json, .md, .xml (JUnit) or .html")
+    if path.is_dir():
+        raise WeighbridgeError(f"{path}: is a folder, so the report cannot be written there")
+    if not (parent := next(folder for folder in path.absolute().parents if folder.exists())).is_dir():
+        raise WeighbridgeError(f"{path}: the report cannot be written, since {parent} is not a folder")
 
 
 def write_report(report: Report, path: Path) -> None:
+    """The file is whole or as it was, so that a gate never reads half a report."""
+    check_report_path(path)
+    text = RENDERERS[path.suffix.lower()](report)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        partial.write_bytes(text.encode())
+        partial.replace(path)
     except OSError as error:
         raise WeighbridgeError(f"{path}: the report cannot be written: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -1,5 +1,6 @@
 """The one report that `convert`, `verify` and `audit` return."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
@@ -15,6 +16,8 @@ Figures = dict[str, float | None]
 
 _EXAMPLES_KEPT = 8
 _SEVERITY_ORDER = {"error": 0, "warning": 1, "info": 2}
+# Some messages name a shard or a size, and are alike all the same.
+_NUMBER = re.compile(r"\d+")
 
 
 class _Record(BaseModel):
@@ -57,6 +60,8 @@ class Subject(_Record):
 
 
 class Report(_Record):
+    """The verdict of `convert`, `verify` or `audit`, and the evidence for it."""
+
     schema_version: Literal[1] = 1
     command: Literal["convert", "verify", "audit"]
     verdict: Literal["pass", "fail"]
@@ -80,7 +85,8 @@ def fold_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Merge findings that differ only in where they are, and put the gravest first."""
     alike: dict[tuple[str, str, str], list[Finding]] = {}
     for finding in dict.fromkeys(findings):
-        alike.setdefault((finding.code, finding.severity, finding.message), []).append(finding)
+        wording = _NUMBER.sub("#", finding.message)
+        alike.setdefault((finding.code, finding.severity, wording), []).append(finding)
     folded = []
     for first, *others in alike.values():
         places = (*first.examples, *(other.tensor or other.file or "" for other in others[:_EXAMPLES_KEPT]))

@@ -58,7 +58,9 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
     summary = f"{_counted(tensors, 'tensor')}{', headers only' if source.headers_only else ''}: "
     summary += f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}"
     if shares:
-        summary += "; " + ", ".join(f"{share:.1%} {name}" for name, share in shares[:_SHARES_SHOWN])
+        summary += "; " + ", ".join(
+            f"{share:.1%} {name.partition(' ')[0]}" for name, share in shares[:_SHARES_SHOWN]
+        )
     figures: dict[str, float | None] = {
         "tensors": tensors,
         "errors": counts["error"],

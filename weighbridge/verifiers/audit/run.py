@@ -8,7 +8,7 @@ from weighbridge.execution.runner import Threads
 from weighbridge.formats.adapter import ReadOptions
 from weighbridge.formats.registry import Location, read_checkpoint, read_options
 from weighbridge.formats.settings import without_quantization
-from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
 from weighbridge.reports.model import Report
 from weighbridge.storage.remote import open_remote
@@ -17,6 +17,7 @@ from weighbridge.verifiers.audit.checks import UNKNOWN, run_rules
 from weighbridge.verifiers.audit.loaders import runtime_name
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
 from weighbridge.verifiers.reporting import ReportPaths, assemble, describe, report_paths, save
+from weighbridge.verifiers.sidecars import audit_sidecar_input, is_sidecar_input, sidecar_checks
 
 
 def audit(
@@ -49,12 +50,18 @@ def audit(
         reference = against if isinstance(against, Checkpoint) else None
         if against is not None and not isinstance(against, Checkpoint):
             reference = read_checkpoint(stack.enter_context(_opened(against, headers_only, None)), reading)
-        source = stack.enter_context(_opened(path, headers_only, []))
-        checkpoint = read_despite_damage(source, reading)
-        outcomes = _outcomes(Job(source, checkpoint, reference, options, runner), compare_values=True)
-        subject = describe(
-            source.origin, None if checkpoint.format == UNKNOWN else checkpoint.format, hash_with
-        )
+        if is_sidecar_input(path):
+            outcomes = audit_sidecar_input(path, options, reference)
+            subject = describe(Origin(str(path), Path(path).expanduser().absolute()), "sidecar", hash_with)
+        else:
+            source = stack.enter_context(_opened(path, headers_only, []))
+            # As in `verify`, a dense reference completes a state dict or a package that has no other base.
+            if base is None and source.package is not None and reference and not reference.weights:
+                reading = read_options(reference)
+            checkpoint = read_despite_damage(source, reading)
+            outcomes = _outcomes(Job(source, checkpoint, reference, options, runner), compare_values=True)
+            format_name = None if checkpoint.format == UNKNOWN else checkpoint.format
+            subject = describe(source.origin, format_name, hash_with)
         compared = reference and describe(reference.origin, reference.format, hash_with)
     return save(assemble("audit", outcomes, subject, compared), paths)
 
@@ -81,7 +88,7 @@ def read_despite_damage(source: Source, options: ReadOptions) -> Checkpoint:
 
 
 def _outcomes(job: Job, compare_values: bool) -> list[Outcome]:
-    outcomes = [run_rules(job, compare_values)]
+    outcomes = [run_rules(job, compare_values), *sidecar_checks(job)]
     if job.source.headers_only:
         outcomes.append(skipped("values", "--headers-only reads no scales or codes"))
     return outcomes

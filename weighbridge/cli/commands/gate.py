@@ -1,0 +1,33 @@
+"""`weighbridge gate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from weighbridge.cli.output import FAILED, print_findings, say
+
+EXAMPLES = """\b
+Examples:
+  weighbridge gate report.json --checkpoint ./model
+  weighbridge gate report.json --checkpoint ./model --policy release.toml
+
+Without a policy it demands a passed audit, every layer's weights `rounded` or better against a reference,
+and unchanged files. `weighbridge schema policy` lists the keys of a policy."""
+
+
+def command(
+    report: Annotated[Path, Argument(metavar="REPORT", help="A JSON report of convert, verify or audit.")],
+    checkpoint: Annotated[str, Option(metavar="PATH", help="The checkpoint that is about to be released.")],
+    policy: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of demands.")] = None,
+) -> None:
+    """Pass only if a report meets a policy, and the checkpoint has not changed since."""
+    from weighbridge.verifiers.gate import gate
+
+    result = gate(report, checkpoint, policy=policy)
+    for waiver in result.waived:
+        say(f"waived [{waiver.code}] {waiver.reason}")
+    print_findings(result.findings)
+    evidence = f"required: {', '.join(result.checks)}; files hashed: {result.files_compared:,}"
+    say(f"{'PASS' if result.passed else 'FAIL'}: gate on {checkpoint} ({evidence})")
+    raise Exit(0 if result.passed else FAILED)

@@ -1,0 +1,48 @@
+"""What every renderer shows in the same words."""
+
+import math
+
+from weighbridge.ir.findings import Finding
+from weighbridge.reports.model import Check, Figures, Layer, Report, Subject
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that no name can move the cursor or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def figure_text(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return "not finite"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def figures_text(figures: Figures) -> str:
+    return ", ".join(f"{name} {figure_text(value)}" for name, value in figures.items())
+
+
+def place_of(check: Check) -> str:
+    return ", ".join(filter(None, (check.backend, check.device)))
+
+
+def location_of(finding: Finding) -> str:
+    return ": ".join(filter(None, (finding.file, finding.tensor)))
+
+
+def subjects_of(report: Report) -> list[tuple[str, Subject]]:
+    both = (("Checkpoint", report.checkpoint), ("Reference", report.reference))
+    return [(role, subject) for role, subject in both if subject is not None]
+
+
+def layer_error(layer: Layer) -> float | None:
+    """Infinite where the figure is not finite, and None where it was not measured."""
+    if "relative_error" not in layer.figures:
+        return None
+    error = layer.figures["relative_error"]
+    return math.inf if error is None or math.isnan(error) else error
+
+
+def worst_first(layers: list[Layer]) -> list[Layer]:
+    return sorted(layers, key=lambda layer: (layer.status != "failed", -(layer_error(layer) or 0)))

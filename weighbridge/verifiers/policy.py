@@ -1,0 +1,77 @@
+"""What a release must show. The defaults are what the gate demands without a policy file."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+CheckName = Literal[
+    "audit",
+    "weights",
+    "forward",
+    "model",
+    "kv",
+    "sidecar-schema",
+    "sidecar-manifest",
+    "sidecar-pins",
+    "sidecar-config",
+    "sidecar-tensors",
+    "sidecar-runtime",
+]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Limit(_Table):
+    """Bounds on a figure, both inclusive. They hold for the check, and for each of its layers."""
+
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("a limit needs min or max")
+        return self
+
+
+class Waiver(_Table):
+    """Accepts the findings of one code."""
+
+    code: Text
+    reason: Text
+
+
+class Policy(_Table):
+    """What `weighbridge gate` demands of a report. A check that any key names is required."""
+
+    schema_version: Literal[1] = 1
+    required_checks: list[CheckName] = Field(
+        ["audit", "weights"], min_length=1, description="The checks that must have run and passed."
+    )
+    min_fidelity: Literal["exact", "rounded", "lossy"] = Field(
+        "rounded", description="The least fidelity to the reference."
+    )
+    min_coverage: dict[CheckName, Annotated[float, Field(ge=0, le=1)]] = Field(
+        {}, description="By check, the share of its layers that it must have judged. Default: 1."
+    )
+    backends: dict[CheckName, Text] = Field({}, description="By check, the backend that it must have run on.")
+    limits: dict[CheckName, dict[str, Limit]] = Field({}, description="By check and figure, the bounds.")
+    fail_on_warnings: bool = Field(False, description="Whether a warning that is not waived fails the gate.")
+    waivers: list[Waiver] = Field([], description="Findings to accept, each with its reason.")
+    editable_files: list[Text] = Field(
+        ["README.md", ".gitattributes"],
+        description="Shell patterns for files that may be added, edited or removed after the report.",
+    )
+
+    @property
+    def demanded_checks(self) -> list[CheckName]:
+        implied: list[CheckName] = ["weights"] if "min_fidelity" in self.model_fields_set else []
+        return list(
+            dict.fromkeys([*self.required_checks, *implied, *self.min_coverage, *self.backends, *self.limits])
+        )
+
+
+KEYS = [*Policy.model_fields, *Limit.model_fields, *Waiver.model_fields]
