@@ -47,7 +47,7 @@ def print_findings(findings: Sequence[Finding]) -> None:
         say(f"... and {len(findings) - _MOST_FINDINGS_SHOWN:,} more findings; --report keeps them all")
 
 
-def finish(report: "Report") -> NoReturn:
+def finish(report: "Report", last_line: str | None = None) -> NoReturn:
     """Print a report, and exit with the code for its verdict."""
     rows = []
     for check in report.checks:
@@ -57,13 +57,8 @@ def finish(report: "Report") -> NoReturn:
     print_findings(report.findings)
     fidelity = f", {report.fidelity}" if report.fidelity and report.passed else ""
     subject = report.checkpoint
-    say(f"{report.verdict.upper()}: {subject.path} ({subject.format or 'unknown format'}{fidelity})")
+    say(
+        last_line
+        or f"{report.verdict.upper()}: {subject.path} ({subject.format or 'unknown format'}{fidelity})"
+    )
     raise typer.Exit(0 if report.passed else FAILED)
-
-
-def size_text(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"

@@ -30,3 +30,11 @@ def progress(label: str, total: int, unit: str = "B") -> Iterator[Callable[[int]
 
     with tqdm(total=total, desc=label, unit=unit, unit_scale=unit == "B", leave=False, delay=0.3) as bar:
         yield bar.update
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"

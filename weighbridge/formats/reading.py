@@ -64,7 +64,8 @@ class Module:
 
     def take_factor(self, part: str, divides: bool = False, length: int = 1) -> Factor:
         values = self.take(part, FLOATS, (length,))
-        original = self._reader.originals.get(f"{self.name}.{part}")
+        role = "weight" if part.startswith("weight") else "input"
+        original = self._reader.originals.get(f"{self.name}.{role}")
         if original is not None:
             with np.errstate(divide="ignore"):
                 # The record is stale if someone has changed the tensor since.

@@ -1,9 +1,16 @@
 """Findings, and the errors that carry one."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Severity = Literal["error", "warning", "info"]
+
+_EXAMPLES_KEPT = 8
+# Some messages name a shard or a size, and are alike all the same.
+_NUMBER = re.compile(r"\d+")
+_SEVERITY_ORDER = {"error": 0, "warning": 1, "info": 2}
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +59,10 @@ class RefusedError(WeighbridgeError):
     """The conversion would lose more than the options permit. Nothing was written."""
 
 
+class Interrupted(WeighbridgeError):
+    """Something outside the conversion stopped it, such as the network. Finished shards are kept."""
+
+
 def damaged(
     code: str,
     message: str,
@@ -65,6 +76,20 @@ def damaged(
     return CheckpointError(
         Finding(code, "error", message, _text(file), tensor, _text(expected), _text(found), fix)
     )
+
+
+def fold_findings(findings: Iterable[Finding]) -> list[Finding]:
+    """Merge findings that differ only in where they are, and put the gravest first."""
+    alike: dict[tuple[str, str, str], list[Finding]] = {}
+    for finding in dict.fromkeys(findings):
+        wording = _NUMBER.sub("#", finding.message)
+        alike.setdefault((finding.code, finding.severity, wording), []).append(finding)
+    folded = []
+    for first, *others in alike.values():
+        places = (*first.examples, *(other.tensor or other.file or "" for other in others[:_EXAMPLES_KEPT]))
+        count = first.count + sum(other.count for other in others)
+        folded.append(replace(first, count=count, examples=tuple(filter(None, places))[:_EXAMPLES_KEPT]))
+    return sorted(folded, key=lambda finding: _SEVERITY_ORDER[finding.severity])
 
 
 def _text(value: object) -> str | None:

@@ -1,6 +1,6 @@
 """A quantized matrix: packed codes, and what turns them into numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
@@ -80,6 +80,12 @@ class Factor:
         values = self.values.read_floats(np.float64)
         with np.errstate(divide="ignore"):
             return 1 / values if self.divides else values
+
+    @property
+    def inverts_exactly(self) -> bool:
+        """Whether the stored number alone gives `original` back, or no finite one can be recorded."""
+        inverse = float(replace(self, original=None).oriented(not self.divides).values.read_floats()[0])
+        return inverse == self.original or not np.isfinite([inverse, self.original]).all()
 
     def oriented(self, divides: bool) -> "Factor":
         """The nearest factor that is stored the given way round."""

@@ -25,6 +25,7 @@ class Provenance:
     # Files and tensors of the source that are not in the output, each with the reason.
     left_out: dict[str, str] = field(default_factory=dict)
     # For a scale stored as a reciprocal that does not invert exactly: the float32 number it came from.
+    # Keys are `<module>.weight` for a global scale, and `<module>.input` for an activation scale.
     reciprocal_originals: dict[str, float] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.ir.findings import Interrupted, WeighbridgeError
 from weighbridge.storage import inventory
 from weighbridge.storage.writer import flush
 
@@ -73,12 +73,17 @@ class Staging:
                 if entry.name != "lock":
                     _remove(entry)
             marker.write_text(fingerprint)
+        shutil.rmtree(self.scratch, ignore_errors=True)
         for folder in (self.output, self.scratch, self._finished):
             folder.mkdir(exist_ok=True)
         return previous in (None, b"", fingerprint.encode())
 
     def mark_finished(self, name: str, receipt: str = "") -> None:
         (self._finished / name).write_text(receipt)
+
+    def forget(self, name: str) -> None:
+        """Before a file is written again, so that a crash meanwhile leaves it unfinished."""
+        (self._finished / name).unlink(missing_ok=True)
 
     def receipt(self, name: str) -> str | None:
         """What `mark_finished` recorded for an output file, if that file was finished and is still there."""
@@ -139,10 +144,6 @@ def staged(destination: Path) -> Iterator[Staging]:
         if not keep:
             _discard(staging.folder)
         os.close(lock)
-
-
-class Interrupted(WeighbridgeError):
-    """Something outside the conversion stopped it, such as the network. Finished shards are kept."""
 
 
 def _lock(folder: Path, destination: Path) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from weighbridge.execution.runner import Runner, Threads
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding, WeighbridgeError
+from weighbridge.ir.scheme import Fidelity
 from weighbridge.reports.model import Check
 from weighbridge.storage.source import Source
 
@@ -41,6 +42,8 @@ class Job:
 class Outcome:
     check: Check
     findings: list[Finding] = field(default_factory=list)
+    # From a check that compared the weights with a reference, and passed.
+    fidelity: Fidelity | None = None
 
 
 def skipped(name: str, reason: str) -> Outcome:

@@ -9,10 +9,10 @@ from typing import Literal
 from weighbridge._version import __version__
 from weighbridge.execution.runner import Runner
 from weighbridge.ir.checkpoint import Origin
-from weighbridge.ir.findings import Finding
+from weighbridge.ir.findings import Finding, fold_findings
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.reports.files import check_report_path, write_report
-from weighbridge.reports.model import Report, Subject, fold_findings
+from weighbridge.reports.model import Report, Subject
 from weighbridge.storage.digests import digest_files
 from weighbridge.verifiers.job import Outcome
 

@@ -1,0 +1,140 @@
+"""`weighbridge convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from weighbridge.cli.options import Base, BaseBiases, Cluster, Reports, Workers
+from weighbridge.cli.output import finish
+from weighbridge.ir.findings import WeighbridgeError
+
+EXAMPLES = """\b
+Examples:
+  weighbridge convert ./w4a16 ./humming --to humming
+  weighbridge convert org/model ./w4a16 --to compressed-tensors --scheme w4a16-g128
+  weighbridge convert ./quantized.pt ./dense --to dense --base org/model
+  weighbridge convert ./gptq ./awq --to awq --dry-run"""
+
+_FORMATS = "compressed-tensors, humming, nvfp4, rotorquant, turboquant, modelopt, gptq, awq or dense."
+
+
+def command(
+    source: Annotated[
+        str, Argument(metavar="SRC", help="A folder, a file or a Hub id (org/name[@revision]).")
+    ],
+    destination: Annotated[str, Argument(metavar="DST", help="A new folder, or a .pt file.")],
+    to: Annotated[str, Option(metavar="FORMAT", help=_FORMATS)],
+    dtype: Annotated[
+        str | None, Option(metavar="D", help="bfloat16, float16 or float32. Default: the source's.")
+    ] = None,
+    scheme: Annotated[
+        str | None,
+        Option(metavar="S", help="Quantize to w4a16-g64, w4a16-g128-asym, w8a16-channel, fp8, nvfp4, ..."),
+    ] = None,
+    include: Annotated[str | None, Option(metavar="REGEX", help="Quantize only modules that match.")] = None,
+    exclude: Annotated[
+        str | None, Option(metavar="REGEX", help="Leave modules that match as they are.")
+    ] = None,
+    allow_lossy: Annotated[
+        bool, Option("--allow-lossy", help="Requantize or drop what the target cannot hold.")
+    ] = False,
+    exact: Annotated[bool, Option("--exact", help="Refuse to round anything.")] = False,
+    keep_bits: Annotated[
+        bool, Option("--keep-bits", help="Do not narrow codes to the bits really used.")
+    ] = False,
+    base: Base = None,
+    base_biases: BaseBiases = True,
+    model_id: Annotated[str | None, Option(metavar="ID", help="The base model that a package names.")] = None,
+    calibration: Annotated[
+        Path | None, Option(metavar="FILE", help="Plain text, or JSON Lines with `text` or `messages`.")
+    ] = None,
+    method: Annotated[
+        str | None, Option(metavar="rtn|gptq", help="Default: gptq with --calibration, else rtn.")
+    ] = None,
+    transform: Annotated[
+        str, Option(metavar="identity|hadamard|wush", help="Rotate before quantizing.")
+    ] = "identity",
+    activation_quantile: Annotated[
+        float | None, Option(metavar="Q", help="The quantile of activations that a static scale covers.")
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None, Option(metavar="N", help="Use at most this many tokens.")
+    ] = None,
+    sidecar: Annotated[
+        str | None, Option(metavar="KIND", help="TurboQuant: the kind of sidecar to write.")
+    ] = None,
+    kv_bits: Annotated[
+        int | None, Option(metavar="N", help="TurboQuant: bits for each cached value.")
+    ] = None,
+    keys_only: Annotated[
+        bool | None, Option("--keys-only/--keys-and-values", help="TurboQuant: what the cache compresses.")
+    ] = None,
+    skip_layers: Annotated[
+        str | None, Option(metavar="0,1,...", help="TurboQuant: layers to leave uncompressed.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Plan, and write nothing.")] = False,
+    no_verify: Annotated[bool, Option("--no-verify", help="Do not read the output back.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace DST once the new output is whole.")
+    ] = False,
+    max_shard_size: Annotated[str, Option(metavar="SIZE", help="Such as 500MB or 2GiB.")] = "2GB",
+    workers: Workers = None,
+    cluster: Cluster = None,
+    stream: Annotated[
+        bool, Option("--stream", help="Read a Hub source piece by piece, without storing it.")
+    ] = False,
+    report: Reports = None,
+) -> None:
+    """Convert a checkpoint to another format, and read every weight back before publishing it."""
+    from weighbridge.converters.convert import convert
+
+    result = convert(
+        source,
+        destination,
+        to,
+        dtype=dtype,
+        scheme=scheme,
+        include=include,
+        exclude=exclude,
+        allow_lossy=allow_lossy,
+        exact=exact,
+        keep_bits=keep_bits,
+        base=base,
+        base_biases=base_biases,
+        model_id=model_id,
+        calibration=calibration,
+        method=method,
+        transform=transform,
+        activation_quantile=activation_quantile,
+        calibration_tokens=calibration_tokens,
+        sidecar=sidecar,
+        kv_bits=kv_bits,
+        keys_only=keys_only,
+        skip_layers=_layer_numbers(skip_layers),
+        dry_run=dry_run,
+        verify=not no_verify,
+        overwrite=overwrite,
+        max_shard_size=max_shard_size,
+        workers=workers,
+        cluster=cluster,
+        stream=stream,
+        report=report,
+    )
+    if dry_run:
+        finish(result, f"PLANNED: {destination} would be {result.fidelity}; nothing was written")
+    if not result.passed:
+        finish(result, f"FAIL: the output did not pass its checks, so {destination} was not written")
+    finish(
+        result,
+        f"WRITTEN: {destination}, planned as {result.fidelity} and not read back" if no_verify else None,
+    )
+
+
+def _layer_numbers(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(word) for word in text.split(",") if word.strip()]
+    except ValueError:
+        raise WeighbridgeError(
+            f"--skip-layers takes layer numbers with commas between them, not {text!r}"
+        ) from None

@@ -1,0 +1,76 @@
+"""`weighbridge verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from weighbridge.cli.options import (
+    Against,
+    Base,
+    BaseBiases,
+    CheckpointPath,
+    Cluster,
+    KernelSource,
+    Reports,
+    Runtime,
+    TensorParallel,
+    Workers,
+)
+from weighbridge.cli.output import finish
+
+EXAMPLES = """\b
+Examples:
+  weighbridge verify ./humming --against ./w4a16 --report report.json
+  weighbridge verify ./humming --checks forward --backend humming
+  weighbridge verify ./w4a16 --against org/model --checks weights,model"""
+
+
+def command(
+    path: CheckpointPath,
+    against: Against = None,
+    checks: Annotated[
+        str | None,
+        Option(metavar="LIST", help="Some of audit,weights,forward,model,kv. Default: all but model."),
+    ] = None,
+    layers: Annotated[str | None, Option(metavar="REGEX", help="Check only modules that match.")] = None,
+    allow_lossy: Annotated[
+        bool, Option("--allow-lossy", help="Accept the error that new codes explain.")
+    ] = False,
+    backend: Annotated[str, Option(metavar="auto|cpu|triton|humming", help="The kernels to check.")] = "auto",
+    text: Annotated[Path | None, Option(metavar="FILE", help="Text for the model and kv checks.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=2, metavar="N", help="Use at most this much of the text.")
+    ] = None,
+    runtime: Runtime = None,
+    tensor_parallel: TensorParallel = 1,
+    kernel_source: KernelSource = None,
+    base: Base = None,
+    base_biases: BaseBiases = True,
+    workers: Workers = None,
+    cluster: Cluster = None,
+    report: Reports = None,
+) -> None:
+    """Check a checkpoint: on its own, against a reference, and through real kernels."""
+    from weighbridge.verifiers.verify import verify
+
+    finish(
+        verify(
+            path,
+            against,
+            checks=checks,
+            layers=layers,
+            allow_lossy=allow_lossy,
+            backend=backend,
+            text=text,
+            max_tokens=max_tokens,
+            runtime=runtime,
+            tensor_parallel=tensor_parallel,
+            kernel_source=kernel_source,
+            base=base,
+            base_biases=base_biases,
+            workers=workers,
+            cluster=cluster,
+            report=report,
+        )
+    )

@@ -1,0 +1,96 @@
+"""Which activation quantization a module gets in the target, and where its static scale comes from."""
+
+from dataclasses import dataclass, replace
+
+from weighbridge.converters.fitting import Fitter
+from weighbridge.converters.plan import Plan
+from weighbridge.ir.findings import Finding, RefusedError
+from weighbridge.ir.scheme import Activations, Scheme
+from weighbridge.ir.tensor import cast
+from weighbridge.ir.weight import Factor, StaticScale
+
+# WUSH's constants. With 0.1, E4M3 group scales cover activations from 0.001 to 269.
+_ASSUMED_SCALES = {"F8_E4M3": 0.1, "F8_E8M0": 1 / 3}
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    scheme: Scheme
+    input_scale: StaticScale | None
+    needs_calibration: bool = False
+    # What is given up: without the user's consent, or by the scheme that the user named.
+    loss: str | None = None
+    change: str | None = None
+
+
+def choose_activations(
+    plan: Plan,
+    fitter: Fitter,
+    module: str,
+    scheme: Scheme,
+    request: Scheme | None,
+    mixed: bool,
+    same_codes: bool,
+) -> Choice:
+    """`request` is the user's scheme. `mixed`: the module's siblings cannot all have the same setting."""
+    adapter, source = plan.adapter, plan.source.weights.get(module)
+    had = source.scheme.activations if source else None
+    if request is None and not mixed and not scheme.activations and not adapter.implied_activations(scheme):
+        objection = fitter.activation_objection(scheme)
+        return Choice(replace(scheme, output_activations=None) if objection else scheme, None, loss=objection)
+    if request is not None:
+        scheme = replace(scheme, activations=request.activations, output_activations=None)
+    objection = fitter.activation_objection(scheme)
+    same_basis = same_codes or not (scheme.input_transform or (source and source.input_transform))
+    if request is None and scheme.activations and not objection:
+        if mixed:
+            objection = f"{adapter.name} needs one activation setting for this layer and its siblings"
+        elif scheme.activations.static and not same_basis:
+            objection = "its activation scale was calibrated behind the transform"
+    bare = replace(scheme, activations=None, output_activations=None)
+    implied = adapter.implied_activations(bare)
+    if objection and request is not None and implied is None:
+        raise RefusedError(f"{module}: {objection}. Choose a --scheme with 16-bit activations (a16).")
+    if objection or scheme.activations is None:
+        scheme = replace(bare, activations=implied)
+    loss = objection if request is None else None
+    change = (
+        "its activation quantization changes"
+        if request is not None and had and scheme.activations != had
+        else None
+    )
+    if scheme.activations and scheme.activations != had and (request is None or request.activations is None):
+        message = f"{adapter.name} also quantizes this layer's activations, in a way that the source does not"
+        plan.findings.append(
+            Finding("activations-added", "warning", message, tensor=module, found=str(scheme.activations))
+        )
+
+    activations = scheme.activations
+    if activations is None or not activations.static:
+        return Choice(scheme, None, loss=loss, change=change)
+    divides = adapter.global_scale_divides(activations)
+    if plan.options.calibration and activations.peak is None:
+        return Choice(scheme, StaticScale(Factor.of(1.0, divides)), True, loss, change)
+    if source and source.input_scale and activations == had and same_basis:
+        factor = source.input_scale.scale.oriented(divides)
+        if activations.granularity == "group":
+            factor = replace(factor, values=cast(factor.values, "F32"))
+        return Choice(scheme, replace(source.input_scale, scale=factor), loss=loss, change=change)
+    return Choice(scheme, _assumed_scale(plan, module, activations, divides), loss=loss, change=change)
+
+
+def _assumed_scale(plan: Plan, module: str, activations: Activations, divides: bool) -> StaticScale:
+    value = _ASSUMED_SCALES.get(activations.scale_dtype or "")
+    if value is None:
+        raise RefusedError(
+            f"{module}: {activations} activations need a calibrated scale. "
+            "Pass --calibration FILE, or choose a scheme with dynamic activations, such as fp8."
+        )
+    if activations.peak is None:
+        message = f"the activation scale is assumed to be {value:g}, not calibrated"
+        plan.findings.append(
+            Finding(
+                "activation-scale-assumed", "warning", message, tensor=module, fix="Pass --calibration FILE."
+            )
+        )
+    return StaticScale(Factor.of(value).oriented(divides), assumed=True)

@@ -1,0 +1,261 @@
+"""`weighbridge.convert`: plan, write, read back, publish."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from weighbridge._version import __version__
+from weighbridge.converters.execute import fingerprint, write_files
+from weighbridge.converters.layout import PACKAGE_FILE, Files, lay_out_files
+from weighbridge.converters.options import (
+    DEFAULT_SHARD_BYTES,
+    TRANSFORMS,
+    ConvertOptions,
+    parse_calibration,
+    parse_choice,
+    parse_dtype,
+    parse_size,
+)
+from weighbridge.converters.plan import Plan
+from weighbridge.converters.planner import make_plan
+from weighbridge.converters.readback import read_back
+from weighbridge.converters.requantize import NewWeights, placeholder, requantize
+from weighbridge.converters.schemes import parse_scheme
+from weighbridge.converters.spool import Spool
+from weighbridge.execution.cluster import open_runner
+from weighbridge.execution.progress import size_text
+from weighbridge.execution.runner import Runner
+from weighbridge.formats.adapter import Adapter, SidecarOptions
+from weighbridge.formats.registry import Location, read_checkpoint, read_options, target_adapter
+from weighbridge.ir.checkpoint import Checkpoint, Origin
+from weighbridge.ir.findings import Finding, WeighbridgeError
+from weighbridge.ir.scheme import Fidelity
+from weighbridge.reports.model import Check, Layer, Report
+from weighbridge.storage.source import open_source
+from weighbridge.storage.staging import Staging, check_destination, free_bytes, staged
+from weighbridge.verifiers.job import Outcome, compile_pattern, skipped
+from weighbridge.verifiers.reporting import ReportPaths, assemble, describe, report_paths, save
+
+_READ_BACK = ("audit", "weights")
+
+
+def convert(
+    source: Location,
+    destination: Location,
+    to: str,
+    *,
+    dtype: str | None = None,
+    scheme: str | None = None,
+    include: str | None = None,
+    exclude: str | None = None,
+    allow_lossy: bool = False,
+    exact: bool = False,
+    keep_bits: bool = False,
+    base: Location | None = None,
+    base_biases: bool = True,
+    model_id: str | None = None,
+    calibration: Location | None = None,
+    method: str | None = None,
+    transform: str = "identity",
+    activation_quantile: float | None = None,
+    calibration_tokens: int | None = None,
+    sidecar: str | None = None,
+    kv_bits: int | None = None,
+    keys_only: bool | None = None,
+    skip_layers: Sequence[int] | None = None,
+    dry_run: bool = False,
+    verify: bool = True,
+    overwrite: bool = False,
+    max_shard_size: int | str = DEFAULT_SHARD_BYTES,
+    workers: int | None = None,
+    cluster: str | None = None,
+    stream: bool = False,
+    report: ReportPaths = None,
+) -> Report:
+    """Convert a checkpoint to the format `to`. The arguments are those of `weighbridge convert`.
+
+    The destination exists afterwards only if the returned report has passed. A conversion that would lose
+    more than the arguments permit raises `RefusedError` before anything is written.
+
+        report = weighbridge.convert("model-w4a16", "model-humming", to="humming")
+        assert report.passed and report.fidelity == "exact"
+    """
+    adapter, reports = target_adapter(to), report_paths(report)
+    options = ConvertOptions(
+        dtype=parse_dtype(dtype),
+        scheme=scheme,
+        transform=parse_choice(transform, TRANSFORMS, "--transform"),
+        calibration=parse_calibration(calibration, method, activation_quantile, calibration_tokens),
+        include=compile_pattern(include, "--include"),
+        exclude=compile_pattern(exclude, "--exclude"),
+        allow_lossy=allow_lossy,
+        exact=exact,
+        keep_bits=keep_bits or stream,
+        model_id=model_id,
+        sidecar=SidecarOptions(
+            sidecar, kv_bits, keys_only, None if skip_layers is None else tuple(skip_layers)
+        ),
+        shard_bytes=parse_size(max_shard_size),
+    )
+    if scheme is not None:
+        parse_scheme(scheme)
+    if options.sidecar != SidecarOptions() and not adapter.writes_sidecar:
+        raise WeighbridgeError(
+            "--sidecar, --kv-bits, --keys-only and --skip-layers apply to --to turboquant alone"
+        )
+    if stream and cluster:
+        raise WeighbridgeError(
+            "--stream and --cluster exclude each other: a cluster reads a shared file system"
+        )
+    path, single_file = _destination(destination, adapter)
+    check_destination(
+        path,
+        [Path(name).expanduser() for name in (source, base) if name and Path(name).expanduser().exists()],
+        overwrite,
+    )
+
+    with ExitStack() as stack:
+        if stream:
+            from weighbridge.storage.streaming import open_streamed
+
+            files = stack.enter_context(open_streamed(str(source), path))
+        else:
+            files = open_source(source)
+        checkpoint = read_checkpoint(files, read_options(base, base_biases))
+        check_destination(path, _inputs(checkpoint), overwrite)
+        plan = make_plan(checkpoint, adapter, options, single_file)
+        layout = lay_out_files(
+            plan, {m: placeholder(recipe, adapter, plan.target) for m, recipe in plan.recipes.items()}
+        )
+        _check_space(path, plan, layout)
+        origin = Origin(str(destination), path)
+        if dry_run:
+            outcomes = [
+                _plan_outcome(plan, layout, True),
+                *(skipped(name, "this is a dry run") for name in _READ_BACK),
+            ]
+            return save(_report(plan, origin, outcomes, None), reports)
+        runner = stack.enter_context(open_runner(workers, cluster))
+        with staged(path) as staging:
+            check_destination(path, (), overwrite)
+            outcomes = _execute(plan, layout, staging, origin, runner, verify, stream)
+            output = replace(origin, root=staging.output / PACKAGE_FILE if single_file else staging.output)
+            result = _report(plan, output, outcomes, runner if reports else None, stream)
+            if result.passed:
+                staging.publish(PACKAGE_FILE if single_file else None, overwrite)
+    if single_file and result.checkpoint.files:
+        result.checkpoint.files = {path.name: result.checkpoint.files[PACKAGE_FILE]}
+    return save(result, reports)
+
+
+def _destination(destination: Location, adapter: Adapter) -> tuple[Path, bool]:
+    if not str(destination).strip():
+        raise WeighbridgeError("the destination is empty")
+    path = Path(destination).expanduser()
+    single_file = path.suffix.lower() in (".pt", ".pth")
+    if single_file and "file" not in adapter.destinations:
+        raise WeighbridgeError(f"{path}: {adapter.name} is written as a folder, not as a {path.suffix} file")
+    if not single_file and "folder" not in adapter.destinations:
+        raise WeighbridgeError(
+            f"{path}: {adapter.name} is written as one file: give a destination that ends in .pt"
+        )
+    if path.suffix.lower() == ".safetensors":
+        raise WeighbridgeError(f"{path}: the destination is a folder, for the weights and their config")
+    return path, single_file
+
+
+def _inputs(checkpoint: Checkpoint) -> list[Path]:
+    origins = [checkpoint.origin, *([checkpoint.base] if checkpoint.base else [])]
+    return [path for origin in origins for path in (origin.root, *origin.weight_files)]
+
+
+def _check_space(destination: Path, plan: Plan, layout: Files) -> None:
+    spooled = sum(layout.model.weights[module].codes.tensor.nbytes for module in plan.recipes)
+    needed, free = layout.size + spooled, free_bytes(destination)
+    if needed > free:
+        raise WeighbridgeError(
+            f"{destination}: the conversion needs {size_text(needed)}, and the disk has {size_text(free)} free"
+        )
+
+
+def _execute(
+    plan: Plan, layout: Files, staging: Staging, origin: Origin, runner: Runner, verify: bool, streamed: bool
+) -> list[Outcome]:
+    source = plan.source.origin
+    notes = []
+    if not staging.begin(fingerprint(layout, repr((__version__, plan.options, source.commit, streamed)))):
+        notes.append(
+            Finding(
+                "resumed",
+                "info",
+                "an interrupted run had other options or another source, so its work was discarded",
+            )
+        )
+    new = NewWeights({})
+    if plan.options.calibration:
+        from weighbridge.converters.calibration import calibrate
+
+        new = calibrate(plan, Spool(staging.scratch))
+    elif plan.recipes:
+        new = requantize(plan, Spool(staging.scratch), runner)
+    layout = lay_out_files(plan, new.weights) if new.weights else layout
+    notes += write_files(layout, staging, runner, trust_receipts=streamed and not plan.recipes)
+    planned = _plan_outcome(plan, layout, not verify)
+    outcomes = [
+        replace(planned, findings=[*planned.findings, *new.findings, *notes]),
+        *map(Outcome, new.checks),
+    ]
+    if not verify:
+        return [*outcomes, *(skipped(name, "--no-verify turned it off") for name in _READ_BACK)]
+    written = staging.output / PACKAGE_FILE if plan.target.single_file else staging.output
+    return [*outcomes, *read_back(plan, layout.model, written, origin.label, runner)]
+
+
+def _plan_outcome(plan: Plan, layout: Files, with_layers: bool) -> Outcome:
+    counts = Counter(step.fidelity for step in plan.steps.values())
+    bound = max((step.bound for step in plan.steps.values()), default=0.0)
+    parts = [f"{counts[fidelity]:,} {fidelity}" for fidelity in Fidelity if counts[fidelity]]
+    changes = (
+        f"{', '.join(parts)}{f' (rounding changes a weight by up to {bound:.2g})' if bound else ''}"
+        if parts
+        else "tensors are copied"
+    )
+    layers = [
+        Layer(
+            module=name,
+            scheme=step.scheme,
+            status="passed",
+            fidelity=step.fidelity,
+            figures={"bound": step.bound},
+            note=step.note,
+        )
+        for name, step in (plan.steps.items() if with_layers else ())
+    ]
+    check = Check(
+        name="plan",
+        status="passed",
+        summary=f"{plan.source.format} to {plan.adapter.name}, {size_text(layout.size)}: {changes}",
+        layers_total=len(layers),
+        figures={"bound": bound, "bytes": layout.size},
+        layers=layers,
+    )
+    losses = [Finding("lossy-conversion", "warning", loss.reason, tensor=loss.module) for loss in plan.losses]
+    # What is wrong with the source's config is not carried over, and no reason to fail.
+    inherited = [
+        replace(note, severity="warning", message=f"in the source, {note.message}", fix=None)
+        if note.severity == "error"
+        else note
+        for note in plan.source.notes
+    ]
+    return Outcome(check, [*losses, *plan.findings, *layout.findings, *inherited])
+
+
+def _report(
+    plan: Plan, output: Origin, outcomes: list[Outcome], hash_with: Runner | None, streamed: bool = False
+) -> Report:
+    weights = outcomes[-1]
+    fidelity = plan.fidelity if weights.check.status == "skipped" else weights.fidelity
+    reference = describe(plan.source.origin, plan.source.format, None if streamed else hash_with)
+    return assemble("convert", outcomes, describe(output, plan.adapter.name, hash_with), reference, fidelity)

@@ -1,0 +1,100 @@
+"""Running the same tasks on Dask workers that share our file system."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from weighbridge._version import __version__
+from weighbridge.execution.runner import Result, Runner, Task, Threads
+from weighbridge.ir.findings import Interrupted, WeighbridgeError
+
+_SECONDS_TO_CONNECT = 20
+_SECONDS_FOR_A_WORKER = 300
+
+
+class Cluster:
+    is_remote = True
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self.workers = sum(client.nthreads().values())
+
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+        import cloudpickle
+
+        pending: deque[Any] = deque()
+        try:
+            for task in tasks:
+                # As bytes, since Dask would search a task's lists and tuples for tasks of its own.
+                pending.append(self._client.submit(_call, cloudpickle.dumps((function, task)), pure=False))
+                if len(pending) >= 4 * max(self.workers, 16):
+                    yield _result(pending.popleft())
+            while pending:
+                yield _result(pending.popleft())
+        finally:
+            for future in pending:
+                future.cancel()
+
+
+@contextmanager
+def open_runner(workers: int | None, cluster: str | None) -> Iterator[Runner]:
+    """Threads; or the Dask scheduler at an address; or, for `local`, worker processes on this machine."""
+    threads = Threads(workers)
+    if cluster is None:
+        yield threads
+        return
+    try:
+        from distributed import Client, LocalCluster
+    except ImportError as error:
+        raise WeighbridgeError("--cluster needs Dask: pip install 'weighbridge[cluster]'") from error
+    with ExitStack() as stack:
+        address: Any = cluster
+        if cluster == "local":
+            local = LocalCluster(
+                n_workers=threads.workers,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+                silence_logs=logging.ERROR,
+            )
+            address = stack.enter_context(local)
+        try:
+            client = stack.enter_context(Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False))
+            client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
+            versions = set(client.run(_version).values())
+        except (OSError, ValueError, ImportError) as error:
+            raise WeighbridgeError(
+                f"--cluster {cluster}: no Dask worker with Weighbridge can be reached: {error}"
+            ) from error
+        if versions != {__version__}:
+            raise WeighbridgeError(
+                f"--cluster {cluster}: workers run Weighbridge {sorted(versions)}, not {__version__}"
+            )
+        yield Cluster(client)
+
+
+def _version() -> str:
+    return __version__
+
+
+def _call(pickled: bytes) -> Any:
+    import cloudpickle
+
+    function, task = cloudpickle.loads(pickled)
+    return function(task)
+
+
+def _result(future: Any) -> Any:
+    from concurrent.futures import CancelledError
+
+    from distributed import KilledWorker
+
+    try:
+        return future.result()
+    except (KilledWorker, CancelledError) as error:
+        raise Interrupted(
+            f"the cluster lost a task ({type(error).__name__}). Run the same command again to go on."
+        ) from error

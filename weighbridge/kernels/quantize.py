@@ -1,0 +1,143 @@
+"""Round to nearest, for a whole matrix, a tile of rows at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from weighbridge.ir.dtypes import Array, round_to, round_up, to_float
+from weighbridge.ir.findings import CheckpointError, damaged
+from weighbridge.ir.scheme import WHOLE, Scheme
+from weighbridge.ir.tensor import Tensor, spans
+from weighbridge.ir.transform import Transform
+from weighbridge.kernels.decode import multiply_blocks
+from weighbridge.kernels.dense import convert
+from weighbridge.kernels.encode import (
+    CellParameters,
+    cell_extremes,
+    choose_parameters,
+    encode_cells,
+    from_cells,
+    largest_level,
+    to_cells,
+)
+from weighbridge.kernels.fields import fit_width
+
+_TILE_WEIGHTS = 1 << 19
+_LARGEST_E4M3 = 448.0
+# The eight levels with the least squared error on a standard normal distribution.
+GAUSSIAN_CODEBOOK = np.array([-2.152, -1.344, -0.756, -0.245, 0.245, 0.756, 1.344, 2.152], np.float32)
+_LLOYD_STEPS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """Rows from `start` on: one code a byte, and parameters for the rows of cells from `first_cell_row` on."""
+
+    start: int
+    codes: Array
+    first_cell_row: int
+    parameters: CellParameters
+    squared_error: float
+
+
+@dataclass(frozen=True, slots=True)
+class Rounding:
+    """How one dense matrix is rounded. With a `transform`, what is rounded is the Q that it maps to the matrix."""
+
+    name: str
+    source: Tensor
+    scheme: Scheme
+    transform: Transform | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.source.shape[0], stored_columns(self.scheme, self.source.shape[1])
+
+    def extremes(self) -> tuple[float, float]:
+        lowest = highest = 0.0
+        for _, values in self._rows():
+            below, above = cell_extremes(values)
+            if np.isnan(above).any():
+                raise self._not_finite()
+            lowest, highest = min(lowest, float(below.min())), max(highest, float(above.max()))
+        return lowest, highest
+
+    def fit_codebook(self) -> Array:
+        """Lloyd's algorithm on the first tile's cells, each centered and scaled, from the Gaussian table."""
+        cells = to_cells(next(self._rows())[1], 1, self.scheme.cell_columns)
+        spread = cells.std(axis=1, keepdims=True)
+        with np.errstate(all="ignore"):
+            sample = np.sort((cells - cells.mean(axis=1, keepdims=True)) / spread, axis=None)
+        sample = sample[np.isfinite(sample)]
+        sums = np.concatenate([[0], np.cumsum(sample, dtype=np.float64)])
+        table = GAUSSIAN_CODEBOOK.astype(np.float64)
+        for _ in range(_LLOYD_STEPS):
+            edges = np.concatenate(
+                [[0], np.searchsorted(sample, (table[1:] + table[:-1]) / 2), [sample.size]]
+            )
+            counts = np.diff(edges)
+            table = np.where(counts > 0, np.diff(sums[edges]) / np.maximum(counts, 1), table)
+        return to_float(round_to(np.sort(table), "F16"), "F16")
+
+    def tiles(
+        self, multiplier: float = 1.0, codebook: Array | None = None, search: bool = True
+    ) -> Iterator[Tile]:
+        scheme, (_, columns) = self.scheme, self.shape
+        height, width = scheme.cell_rows or 1, scheme.cell_columns or columns
+        shared = None
+        if scheme.cell_rows == WHOLE:
+            shared = choose_parameters(
+                np.array([self.extremes()], np.float32), scheme, multiplier, search=False
+            )
+        for start, values in self._rows():
+            cells = to_cells(values, height, width)
+            if np.isnan(cell_extremes(cells)[1]).any():
+                raise self._not_finite()
+            parameters = shared or choose_parameters(cells, scheme, multiplier, codebook, search)
+            each = parameters if shared is None else _repeated(shared, len(cells))
+            codes, errors = encode_cells(cells, scheme.element, each, codebook)
+            codes = from_cells(codes, height, width, values.shape)
+            yield Tile(
+                start, codes, 0 if shared else start // height, parameters, float(errors.sum(dtype="f8"))
+            )
+
+    def _rows(self) -> Iterator[tuple[int, Array]]:
+        rows, columns = self.shape
+        inverse = (
+            None if self.transform is None else np.linalg.inv(self.transform.matrices()).astype(np.float32)
+        )
+        step = round_up(max(_TILE_WEIGHTS // columns, 1), self.scheme.cell_rows or 1)
+        for start, stop in spans(0, rows, step):
+            values = convert(self.source.read_rows(start, stop), self.source.dtype, "F32")
+            if inverse is not None:
+                with np.errstate(all="ignore"):
+                    values = multiply_blocks(
+                        fit_width(values, round_up(values.shape[1], inverse.shape[-1])), inverse
+                    )
+            yield start, fit_width(values, columns)
+
+    def _not_finite(self) -> CheckpointError:
+        message = "the weight holds NaN or infinite values, so it cannot be quantized"
+        return damaged(
+            "value-not-finite", message, file=self.source.file, tensor=self.name, fix="Export it again."
+        )
+
+
+def stored_columns(scheme: Scheme, columns: int) -> int:
+    """The width of Q: a rotor pads rows to whole triples, and a codebook to whole cells."""
+    columns = round_up(columns, scheme.input_transform.size if scheme.input_transform else 1)
+    return round_up(columns, scheme.cell_columns or 1) if scheme.centered else columns
+
+
+def fitted_global_scale(scheme: Scheme, peak: float) -> float:
+    """The multiplier under which the largest E4M3 scale just covers `peak`. Other scales need none."""
+    if scheme.scale_dtype != "F8_E4M3" or not 2.0**-100 < peak < math.inf:
+        return 1.0
+    return peak / (_LARGEST_E4M3 * largest_level(scheme.element))
+
+
+def _repeated(parameters: CellParameters, count: int) -> CellParameters:
+    zeros = None if parameters.zeros is None else np.repeat(parameters.zeros, count)
+    return CellParameters(np.repeat(parameters.scales, count), np.repeat(parameters.steps, count), zeros)

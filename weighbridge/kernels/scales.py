@@ -1,0 +1,60 @@
+"""Scales in another dtype, or over smaller cells."""
+
+from functools import partial
+
+import numpy as np
+
+from weighbridge.ir.dtypes import Array, round_to, to_float
+from weighbridge.ir.scheme import Scheme
+from weighbridge.ir.tensor import Computed, Tensor
+
+# Half a step of bfloat16. A coarser change of a scale is a new quantization, not a rounding.
+_COARSEST_ROUNDING = 2.0**-8
+# A scale that underflows may change by more, while that is nothing beside the largest scale near it.
+_NEGLIGIBLE = 2.0**-16
+
+
+def round_scales(wanted: Array, dtype: str) -> tuple[Array, float | None]:
+    """The nearest scales of `dtype`, and the largest relative change: None if it is more than rounding."""
+    stored = round_to(wanted, dtype)
+    found = to_float(stored, dtype, np.float64)
+    if np.array_equal(found, wanted, equal_nan=True):
+        return stored, 0.0
+    with np.errstate(all="ignore"):
+        error, size = np.abs(found - wanted), np.abs(wanted)
+        relative = np.where(error == 0, 0, error / size)
+        coarse = ~(relative <= _COARSEST_ROUNDING)
+        if dtype.startswith("F8_"):
+            coarse = relative != 0
+        beside_largest = error[coarse] / size.max()
+    if not (beside_largest <= _NEGLIGIBLE).all():
+        return stored, None
+    return stored, float(max(relative[~coarse].max(initial=0), beside_largest.max(initial=0)))
+
+
+def refines(fine: Scheme, coarse: Scheme, shape: tuple[int, int]) -> bool:
+    """Whether each cell of `fine` lies within one cell of `coarse`."""
+    sizes = zip(
+        (fine.cell_rows, fine.cell_columns), (coarse.cell_rows, coarse.cell_columns), shape, strict=True
+    )
+    return all(
+        not large or large >= extent or (small and large % small == 0) for small, large, extent in sizes
+    )
+
+
+def spread_cells(cells: Tensor, coarse: Scheme, fine: Scheme, shape: tuple[int, int]) -> Tensor:
+    """One value for each cell of `fine`, repeated from the cell of `coarse` that holds it."""
+    grid = fine.grid(*shape)
+    if grid == cells.shape and (fine.cell_rows, fine.cell_columns) == (coarse.cell_rows, coarse.cell_columns):
+        return cells
+    return Computed(cells.dtype, grid, partial(_spread_rows, cells, coarse, fine, shape))
+
+
+def _spread_rows(
+    cells: Tensor, coarse: Scheme, fine: Scheme, shape: tuple[int, int], start: int, stop: int
+) -> Array:
+    rows = np.arange(start, stop) * fine.cell_rows // (coarse.cell_rows or shape[0])
+    columns = np.arange(fine.grid(*shape)[1]) * fine.cell_columns // (coarse.cell_columns or shape[1])
+    band = cells.read_rows(int(rows[0]), int(rows[-1]) + 1)
+    # Columns of padding may lie past the last cell; any value serves them.
+    return np.ascontiguousarray(band[rows - rows[0]].take(columns, axis=1, mode="clip"))

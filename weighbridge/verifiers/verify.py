@@ -1,0 +1,141 @@
+"""`weighbridge.verify`: the checks, in their order."""
+
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+
+from weighbridge.execution.cluster import open_runner
+from weighbridge.formats.registry import Location, open_checkpoint, read_checkpoint, read_options
+from weighbridge.ir.findings import CheckpointError, WeighbridgeError
+from weighbridge.reports.model import Check, Report
+from weighbridge.storage.source import Source, open_source
+from weighbridge.verifiers.audit.run import audit_checks
+from weighbridge.verifiers.job import CheckOptions, Job, Outcome, compile_pattern, skipped
+from weighbridge.verifiers.reporting import ReportPaths, assemble, describe, report_paths, save
+
+CHECKS = ("audit", "weights", "forward", "model", "kv")
+BACKENDS = ("auto", "cpu", "triton", "humming")
+_NEED_A_REFERENCE = ("weights", "model")
+
+
+def verify(
+    path: Location,
+    against: Location | None = None,
+    *,
+    checks: str | Iterable[str] | None = None,
+    layers: str | None = None,
+    allow_lossy: bool = False,
+    backend: str = "auto",
+    text: Location | None = None,
+    max_tokens: int | None = None,
+    runtime: str | None = None,
+    tensor_parallel: int = 1,
+    kernel_source: Location | None = None,
+    base: Location | None = None,
+    base_biases: bool = True,
+    workers: int | None = None,
+    cluster: str | None = None,
+    report: ReportPaths = None,
+) -> Report:
+    """Check a checkpoint, on its own or against a reference. The arguments are those of `weighbridge verify`.
+
+    A failed check gives a report that has not passed. What keeps the checks from running raises an error.
+
+        report = weighbridge.verify("model-humming", against="model-w4a16")
+        assert report.passed and report.check("weights").status == "passed"
+    """
+    reports, asked = report_paths(report), _parse_checks(checks)
+    wanted = asked or [name for name in CHECKS if name != "model"]
+    _check_usage(asked, wanted, against, backend, runtime)
+    options = CheckOptions(
+        layers=compile_pattern(layers, "--layers"),
+        allow_lossy=allow_lossy,
+        backend=backend,
+        text=None if text is None else Path(text).expanduser(),
+        max_tokens=max_tokens,
+        runtime=runtime,
+        tensor_parallel=tensor_parallel,
+        kernel_source=None if kernel_source is None else Path(kernel_source).expanduser(),
+    )
+    source = open_source(path, faults=[] if "audit" in wanted else None)
+    reference = None if against is None else open_checkpoint(against, base=base, base_biases=base_biases)
+    with open_runner(workers, cluster) as runner:
+        try:
+            # A state dict or package is completed by the dense model that it is held against, if by no other.
+            fallback = (
+                reference if source.package is not None and reference and not reference.weights else None
+            )
+            checkpoint = read_checkpoint(source, read_options(base or fallback, base_biases))
+        except CheckpointError as error:
+            source.report(error)
+            outcomes, format_name = _unreadable(source), None
+        else:
+            outcomes = _run(
+                Job(source, checkpoint, reference, options, runner), wanted, bool(asked or backend != "auto")
+            )
+            format_name = checkpoint.format
+        hash_with = runner if reports else None
+        subjects = (
+            describe(source.origin, format_name, hash_with),
+            None if reference is None else describe(reference.origin, reference.format, hash_with),
+        )
+    fidelity = next((outcome.fidelity for outcome in outcomes if outcome.check.name == "weights"), None)
+    return save(assemble("verify", outcomes, *subjects, fidelity), reports)
+
+
+def _parse_checks(checks: str | Iterable[str] | None) -> list[str]:
+    if checks is None:
+        return []
+    names = [name.strip().lower() for name in (checks.split(",") if isinstance(checks, str) else checks)]
+    if not any(names) or set(names) - {*CHECKS, ""}:
+        raise WeighbridgeError(f"--checks takes some of {', '.join(CHECKS)}, not {','.join(names)!r}")
+    return [name for name in CHECKS if name in names]
+
+
+def _check_usage(
+    asked: list[str], wanted: list[str], against: object, backend: str, runtime: str | None
+) -> None:
+    for name in _NEED_A_REFERENCE:
+        if name in asked and against is None:
+            raise WeighbridgeError(f"the {name} check has nothing to compare with: pass --against REF")
+    if backend not in BACKENDS:
+        raise WeighbridgeError(f"--backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if backend != "auto" and not {"forward", "kv"} & set(wanted):
+        raise WeighbridgeError("--backend applies to the forward and kv checks: add one to --checks")
+    if runtime is not None and "audit" not in wanted:
+        raise WeighbridgeError("--runtime applies to the audit check: add it to --checks")
+
+
+def _run(job: Job, wanted: list[str], insisted: bool) -> list[Outcome]:
+    outcomes = audit_checks(job) if "audit" in wanted else [skipped("audit", "not among --checks")]
+    for name in CHECKS[1:]:
+        if name not in wanted:
+            outcomes.append(skipped(name, "not among --checks"))
+        elif job.source.faults:
+            outcomes.append(skipped(name, "the checkpoint is damaged"))
+        else:
+            outcomes.append(_run_one(name, job))
+    ran = {outcome.check.name for outcome in outcomes if outcome.check.status != "skipped"}
+    if insisted and not ran:
+        reasons = "; ".join(f"{o.check.name}: {o.check.summary}" for o in outcomes if o.check.name in wanted)
+        raise WeighbridgeError(f"no check could run ({reasons})")
+    return outcomes
+
+
+def _run_one(name: str, job: Job) -> Outcome:
+    # Each check is imported only when it runs, since some need torch.
+    check = getattr(import_module(f"{__package__}.{name}"), f"check_{name}")
+    try:
+        outcome: Outcome = check(job)
+    except CheckpointError as error:
+        return Outcome(
+            Check(name=name, status="failed", summary="the checkpoint is damaged"), [error.finding]
+        )
+    return outcome
+
+
+def _unreadable(source: Source) -> list[Outcome]:
+    audit = Outcome(
+        Check(name="audit", status="failed", summary="the checkpoint cannot be read"), source.faults or []
+    )
+    return [audit, *(skipped(name, "the checkpoint is damaged") for name in CHECKS[1:])]

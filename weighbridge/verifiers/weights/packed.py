@@ -1,0 +1,204 @@
+"""Comparing two quantized weights without multiplying them out: the same levels, under the same scales."""
+
+import numpy as np
+
+from weighbridge.ir.dtypes import Array, round_to, same_bytes, to_float
+from weighbridge.ir.tensor import Tensor, spans
+from weighbridge.ir.transform import Transform
+from weighbridge.ir.weight import Codes, Factor, Weight
+from weighbridge.kernels.codes import band_rows, read_stream, recode
+from weighbridge.kernels.decode import cell_values, load_band
+from weighbridge.kernels.fields import PackedDownColumns
+from weighbridge.kernels.scales import round_scales
+from weighbridge.verifiers.weights.values import identical
+
+_CELLS_AT_ONCE = 1 << 17
+_LEVELS_AT_ONCE = 1 << 17
+# A float32 product or quotient of two numbers that are each rounded to float32.
+_TWO_ROUNDINGS = 2.0**-22
+
+
+def comparable(found: Weight, wanted: Weight) -> bool:
+    """Whether equal levels and scales would mean equal weights."""
+    sides = (
+        (found.input_transform, wanted.input_transform),
+        (found.output_transform, wanted.output_transform),
+    )
+    factors = zip(found.residual or (None, None), wanted.residual or (None, None), strict=True)
+    same_cells = (found.scheme.cell_rows, found.scales.shape) == (
+        wanted.scheme.cell_rows,
+        wanted.scales.shape,
+    )
+    if found.centers is None or wanted.centers is None:
+        same_centers = not any(
+            side.centers is not None and side.centers.read_floats().any() for side in (found, wanted)
+        )
+    else:
+        same_centers = same_cells and _same_numbers(found.centers, wanted.centers)
+    return (
+        all(_same_transform(*pair) for pair in sides)
+        and all(_same_numbers(*pair) for pair in factors)
+        and _same_numbers(found.group_index, wanted.group_index)
+        and (same_cells or found.group_index is None)
+        and same_centers
+    )
+
+
+def same_levels(found: Weight, wanted: Weight) -> bool:
+    """Whether `level - zero` is the same for every weight."""
+    offset = _code_offset(found, wanted)
+    if offset is not None and _same_codes(found.codes, wanted.codes, offset):
+        return True
+    for start, stop in spans(0, found.shape[0], max(band_rows(found.codes), band_rows(wanted.codes))):
+        ours, theirs = (load_band(side, start, stop).unscaled() for side in (found, wanted))
+        for rows in spans(0, stop - start, _LEVELS_AT_ONCE // found.shape[1]):
+            if not np.array_equal(ours.decode(*rows), theirs.decode(*rows)):
+                return False
+    return True
+
+
+def scale_rounding(found: Weight, wanted: Weight) -> tuple[float, float] | None:
+    """The relative change of the global scale, and the largest of a cell's. None if more than rounding."""
+    gain = _gain(wanted) / _gain(found)
+    ours, theirs = found.global_scale, wanted.global_scale
+    with np.errstate(all="ignore"):
+        ratio = gain * (theirs.multipliers() if theirs else np.ones(1)) / (ours.multipliers() if ours else 1)
+        global_change = 0.0
+        if ours is not None and (theirs is None or ours.values.size == theirs.values.size):
+            # A power of two may move between the global scale and the cells' at no cost.
+            shift = np.exp2(np.rint(np.log2(ratio)))
+            if not _is_rounded(ours, theirs or Factor.of(1.0), gain, shift):
+                return None
+            global_change, ratio = float(np.abs(shift / ratio - 1).max()), shift
+    if (ratio == 1).all() and _same_layout(found, wanted) and identical(found.scales, wanted.scales):
+        return global_change, 0.0
+    cell_change = 0.0
+    ours_index, theirs_index = _common_cells(found, wanted)
+    for start, stop in spans(0, found.shape[0], _CELLS_AT_ONCE // len(ours_index)):
+        factor = ratio[start:stop, None] if ratio.size > 1 else ratio
+        with np.errstate(all="ignore"):
+            exact = cell_values(wanted, wanted.scales, start, stop)[:, theirs_index] * factor
+        nearest, change = round_scales(exact, found.scales.dtype)
+        stored = cell_values(found, found.scales, start, stop)[:, ours_index]
+        if change is None or not np.array_equal(to_float(nearest, found.scales.dtype), stored):
+            return None
+        cell_change = max(cell_change, change)
+    return global_change, cell_change
+
+
+def factor_rounding(found: Factor, wanted: Factor) -> float | None:
+    """The relative change of a scale that is the same or its rounded reciprocal, and None for any other."""
+    if found.values.size != wanted.values.size or not _is_rounded(found, wanted, 1.0, np.ones(1)):
+        return None
+    ours, theirs = found.multipliers(), wanted.multipliers()
+    with np.errstate(all="ignore"):
+        return float(np.where(ours == theirs, 0, np.abs(ours / theirs - 1)).max())
+
+
+def _is_rounded(found: Factor, wanted: Factor, gain: float, shift: Array) -> bool:
+    stored, dtype = found.values.read_floats(np.float64), found.values.dtype
+    with np.errstate(all="ignore"):
+        exact = wanted.values.read_floats(np.float64)
+        exact = exact if found.divides == wanted.divides else 1 / exact
+        exact = exact * (shift / gain if found.divides else gain / shift)
+        if np.array_equal(to_float(round_to(exact, dtype), dtype, np.float64), stored):
+            return True
+        if gain != 1:
+            return bool((np.abs(stored / exact - 1) <= _TWO_ROUNDINGS).all())
+        # Either of two reciprocals may be the one that was rounded from the other.
+        back = (shift / stored) if found.divides else 1 / (stored * shift)
+        return found.divides != wanted.divides and np.array_equal(
+            round_to(back, "F32"), wanted.values.read_floats()
+        )
+
+
+def _gain(weight: Weight) -> float:
+    transforms = (weight.input_transform, weight.output_transform)
+    return float(np.prod([t.hadamard_gain() for t in transforms if t and t.kind.name == "hadamard"]))
+
+
+def _same_transform(found: Transform | None, wanted: Transform | None) -> bool:
+    if found is None or wanted is None or found is wanted:
+        return found is wanted
+    if found.kind.name == wanted.kind.name == "hadamard":
+        return found.size == wanted.size
+    return bool(np.array_equal(found.matrices(), wanted.matrices()))
+
+
+def _same_numbers(found: Tensor | None, wanted: Tensor | None) -> bool:
+    if found is None or wanted is None:
+        return found is wanted
+    if found.shape != wanted.shape:
+        return False
+    if isinstance(found, PackedDownColumns) and isinstance(wanted, PackedDownColumns):
+        alike = (found.bits, found.padded) == (wanted.bits, wanted.padded)
+        if alike and identical(found.words, wanted.words):
+            return True
+    if found.dtype == wanted.dtype:
+        return identical(found, wanted)
+    return bool(np.array_equal(found.read_floats(np.float64), wanted.read_floats(np.float64)))
+
+
+def _same_layout(found: Weight, wanted: Weight) -> bool:
+    ours, theirs = found.scheme, wanted.scheme
+    return (ours.cell_rows, ours.cell_columns, ours.scale_dtype) == (
+        theirs.cell_rows,
+        theirs.cell_columns,
+        theirs.scale_dtype,
+    )
+
+
+def _common_cells(found: Weight, wanted: Weight) -> tuple[Array, Array]:
+    """For each run of columns that lies within one cell of both, its cell in each."""
+    columns = found.used_columns
+    ours, theirs = (side.scheme.cell_columns or columns for side in (found, wanted))
+    starts = np.union1d(np.arange(0, columns, ours), np.arange(0, columns, theirs))
+    return starts // ours, starts // theirs
+
+
+def _code_offset(found: Weight, wanted: Weight) -> int | None:
+    """The number by which every found code must exceed the wanted one, if there is such a number."""
+    ours, theirs = found.scheme.element, wanted.scheme.element
+    if found.codes.columns != wanted.codes.columns or ours.kind != theirs.kind:
+        return None
+    if ours.kind != "int":
+        return 0 if ours == theirs and _same_numbers(found.codebook, wanted.codebook) else None
+    if found.zeros is None and wanted.zeros is None:
+        return ours.midpoint - theirs.midpoint
+    if found.scheme.cell_columns == wanted.scheme.cell_columns and _same_numbers(found.zeros, wanted.zeros):
+        return 0
+    offsets: set[float] = set()
+    indices = _common_cells(found, wanted)
+    for start, stop in spans(0, found.shape[0], _CELLS_AT_ONCE // len(indices[0])):
+        first, second = (
+            side.scheme.element.midpoint
+            if side.zeros is None
+            else cell_values(side, side.zeros, start, stop)[:, index]
+            for side, index in zip((found, wanted), indices, strict=True)
+        )
+        gaps = np.subtract(first, second, dtype=np.float64)
+        offsets.update((float(gaps.min()), float(gaps.max())))
+    offset = offsets.pop()
+    return int(offset) if not offsets and offset.is_integer() else None
+
+
+def _same_codes(found: Codes, wanted: Codes, offset: int) -> bool:
+    if (found.layout, found.bits, offset) == (wanted.layout, wanted.bits, 0) and identical(
+        found.tensor, wanted.tensor
+    ):
+        return True
+    narrow, wide, offset = (wanted, found, offset) if wanted.bits <= found.bits else (found, wanted, -offset)
+    # Widening cannot overflow, whatever the codes are; narrowing could hide a difference.
+    if not 0 <= offset <= (1 << wide.bits) - (1 << narrow.bits):
+        return False
+    for start, stop in spans(
+        0, found.rows, max(band_rows(wide), band_rows(narrow) * narrow.bits // wide.bits)
+    ):
+        widened = read_stream(narrow, start, stop)
+        if narrow.bits < wide.bits:
+            widened = recode(widened, narrow.columns, narrow.bits, wide.bits, offset)
+        if not same_bytes(
+            widened[:, : wide.stream_bytes], read_stream(wide, start, stop)[:, : wide.stream_bytes]
+        ):
+            return False
+    return True

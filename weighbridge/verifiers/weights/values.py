@@ -1,0 +1,100 @@
+"""Comparing two tensors value by value."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from weighbridge.ir.dtypes import DENSE_FLOATS, Array, round_to, same_bytes, to_float
+from weighbridge.ir.tensor import TILE_BYTES, Tensor, spans
+from weighbridge.kernels.dense import Difference, convert, difference
+
+# Reads of this size stay in a core's own cache until they have been compared.
+_COMPARED_BYTES = TILE_BYTES // 2
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """The largest of `count` differences."""
+
+    index: tuple[int, ...]
+    found: float
+    wanted: float
+    count: int
+
+    def __str__(self) -> str:
+        where = (
+            "row {}, column {}".format(*self.index) if len(self.index) == 2 else f"index {list(self.index)}"
+        )
+        others = f", and {self.count - 1:,} smaller differences" if self.count > 1 else ""
+        return f"{self.found:.9g} at {where}{others}"
+
+
+def identical(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors of the same size hold the same bytes."""
+    if first is second:
+        return True
+    if first.nbytes != second.nbytes:
+        return False
+    if first.row_count != second.row_count or first.row_bytes > TILE_BYTES:
+        first, second = (tensor.view("U8", (tensor.nbytes,)) for tensor in (first, second))
+    runs = spans(0, first.row_count, _COMPARED_BYTES // max(first.row_bytes, 1))
+    return all(same_bytes(first.read_rows(*run), second.read_rows(*run)) for run in runs)
+
+
+def measure(found: Tensor, wanted: Tensor) -> Difference:
+    total = Difference()
+    for _, ours, theirs in _paired_tiles(found, wanted):
+        total += difference(ours, found.dtype, _widened(theirs, wanted.dtype))
+    return total
+
+
+def locate(found: Tensor, wanted: Tensor, noise: float = 0.0) -> Place | None:
+    """Where `found` is not the nearest number to `wanted`, give or take `noise` times the row's largest."""
+    worst, count = None, 0
+    for start, ours, theirs in _paired_tiles(found, wanted):
+        if (
+            found.dtype in DENSE_FLOATS
+            and not difference(ours, found.dtype, _widened(theirs, wanted.dtype)).not_nearest
+        ):
+            continue
+        values, exact = to_float(ours, found.dtype, np.float64), to_float(theirs, wanted.dtype, np.float64)
+        with np.errstate(invalid="ignore"):
+            if found.dtype in DENSE_FLOATS:
+                slack = noise * np.nan_to_num(np.abs(exact), posinf=0).max(axis=-1, keepdims=True)
+                low, high = (
+                    to_float(round_to(x, found.dtype), found.dtype, np.float64)
+                    for x in (exact - slack, exact + slack)
+                )
+                wrong = ~((low <= values) & (values <= high)) | (np.isinf(values) & np.isfinite(exact))
+            else:
+                wrong = ours != theirs if found.dtype == wanted.dtype else values != exact
+            wrong &= ~(np.isnan(values) & np.isnan(exact))
+            errors = np.where(wrong, np.nan_to_num(np.abs(values - exact), nan=np.inf), -1).reshape(-1)
+        if wrong.any():
+            count += int(wrong.sum())
+            at = int(errors.argmax())
+            if worst is None or errors[at] > worst[0]:
+                offset = start * (errors.size // len(values)) + at
+                worst = (errors[at], offset, float(values.reshape(-1)[at]), float(exact.reshape(-1)[at]))
+    if worst is None:
+        return None
+    return Place(tuple(map(int, np.unravel_index(worst[1], found.shape or (1,)))), worst[2], worst[3], count)
+
+
+def _paired_tiles(found: Tensor, wanted: Tensor) -> Iterator[tuple[int, Array, Array]]:
+    """The same rows of both. Each side is read in the tiles that suit it."""
+    if len(found.shape) != 2:
+        found, wanted = found.reshape(found.size), wanted.reshape(wanted.size)
+    ours, theirs = found.tiles(), wanted.tiles()
+    left = right = np.empty(0)
+    start = 0
+    while start < found.row_count and found.size:
+        left, right = left if len(left) else next(ours), right if len(right) else next(theirs)
+        rows = min(len(left), len(right))
+        yield start, left[:rows], right[:rows]
+        left, right, start = left[rows:], right[rows:], start + rows
+
+
+def _widened(values: Array, dtype: str) -> Array:
+    return values if dtype == "F64" else convert(values, dtype, "F32")
