@@ -85,11 +85,12 @@ class CpuKernel:
                 future.result()
         return outputs
 
-    def forward(self, inputs: Array) -> Array:
-        """`inputs` times the transpose of W."""
+    def forward(self, inputs: Array, bias: Array | None = None) -> Array:
+        """`inputs` times the transpose of W. A bias is added before the output transform."""
         packed = self.packed
         rotated = transform_blocks(packed, "input", fit_width(inputs, packed.geometry.columns))
-        outputs = transform_blocks(packed, "output", self.multiply(rotated))
+        products = self.multiply(rotated)
+        outputs = transform_blocks(packed, "output", products if bias is None else products + bias)
         return np.asarray(add_residual(packed, inputs, outputs))
 
 

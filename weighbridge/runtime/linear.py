@@ -53,6 +53,10 @@ class _PackedModule(torch.nn.Module):
             self._bound = codes, Packed(self._geometry, arrays), {}
         return self._bound[1:]
 
+    @property
+    def packed(self) -> Packed:
+        return self._bind()[0]
+
     def _cpu_kernel(self, dtype: str) -> CpuKernel:
         packed, kernels = self._bind()
         if dtype not in kernels:
@@ -93,11 +97,12 @@ class PackedLinear(_PackedModule):
             )
         )
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor, *, triton: bool = False) -> torch.Tensor:
+        """`triton` takes the GPU's kernel on a CPU as well, which only Triton's interpreter can run."""
         if inputs.shape[-1:] != (self.in_features,) or inputs.dtype not in _DTYPE_NAMES:
             found = f"{inputs.dtype} {list(inputs.shape)}"
             raise ValueError(f"expected floats of shape [..., {self.in_features}], not {found}")
-        packed, dtype = self._bind()[0], inputs.dtype
+        packed, dtype = self.packed, inputs.dtype
         if inputs.device != packed.arrays["codes"].device:
             raise ValueError(
                 f"the inputs are on {inputs.device}, the layer on {packed.arrays['codes'].device}"
@@ -108,7 +113,7 @@ class PackedLinear(_PackedModule):
             values = transform_blocks(packed, "input", padded).to(dtype)
         if self._round_inputs:
             values = self._round_inputs(values).to(dtype)
-        values = self._multiply(packed, values)
+        values = self._multiply(packed, values, triton or values.is_cuda)
         if self._round_outputs:
             values = self._round_outputs(values.to(dtype))
         if self.scheme.output_transform:
@@ -117,8 +122,8 @@ class PackedLinear(_PackedModule):
             values = add_residual(packed, rows.float(), values.float())
         return values.to(dtype).reshape(*inputs.shape[:-1], self.out_features)
 
-    def _multiply(self, packed: Packed, values: torch.Tensor) -> torch.Tensor:
-        if values.is_cuda:
+    def _multiply(self, packed: Packed, values: torch.Tensor, triton: bool) -> torch.Tensor:
+        if triton:
             from weighbridge.kernels.triton.launch import multiply
 
             return multiply(packed, values, self.bias)
@@ -139,7 +144,7 @@ class PackedEmbedding(_PackedModule):
         self.num_embeddings, self.embedding_dim = weight.shape
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        packed = self._bind()[0]
+        packed = self.packed
         wanted, places = ids.to(packed.arrays["codes"].device).unique(return_inverse=True)
         if not len(wanted):
             return wanted.new_empty((*ids.shape, self.embedding_dim), dtype=self.dtype)

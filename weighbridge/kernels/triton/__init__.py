@@ -1,0 +1,1 @@
+"""GPU kernels that compute straight from a `Packed` weight. `launch` is the way in."""

@@ -1,0 +1,37 @@
+"""The native CPU kernel as a candidate. It needs no torch."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from weighbridge.ir.dtypes import Array
+from weighbridge.ir.tensor import spans
+from weighbridge.ir.weight import Weight
+from weighbridge.kernels.forward import LARGEST_FUSED_BATCH, CpuKernel
+from weighbridge.kernels.packed import pack_weight
+from weighbridge.verifiers.forward.trial import Candidate, in_memory
+
+
+class CpuCandidate(Candidate):
+    dtype = "F32"
+    # One size for each of the kernel's three paths.
+    batches = (1, 4, 2 * LARGEST_FUSED_BATCH)
+
+    def __init__(self, weight: Weight, bias: Array | None) -> None:
+        super().__init__(in_memory(weight), bias)
+        self._kernel = CpuKernel(pack_weight(self.weight))
+
+    def place(self, values: Array) -> Array:
+        return values.astype(np.float64, copy=False)
+
+    def nearest(self, values: Array) -> Array:
+        return values.astype(np.float32)
+
+    def forward(self, inputs: Array, batch: int) -> Array:
+        rows = inputs.astype(np.float32)
+        return np.concatenate(
+            [self._kernel.forward(rows[start:stop], self.bias) for start, stop in spans(0, len(rows), batch)]
+        )
+
+    def read_back(self, start: int, stop: int) -> Iterator[Array]:
+        yield self._kernel.dequantize(start, stop)
