@@ -47,14 +47,18 @@ def print_findings(findings: Sequence[Finding]) -> None:
         say(f"... and {len(findings) - _MOST_FINDINGS_SHOWN:,} more findings; --report keeps them all")
 
 
-def finish(report: "Report", last_line: str | None = None) -> NoReturn:
-    """Print a report, and exit with the code for its verdict."""
+def print_report(report: "Report") -> None:
     rows = []
     for check in report.checks:
-        place = ", ".join(filter(None, (check.backend, check.device)))
+        place = ", ".join(dict.fromkeys(filter(None, (check.backend, check.device))))
         rows.append((check.name, check.status, f"{check.summary} [{place}]" if place else check.summary))
     print_table(rows)
     print_findings(report.findings)
+
+
+def finish(report: "Report", last_line: str | None = None) -> NoReturn:
+    """Print a report, and exit with the code for its verdict."""
+    print_report(report)
     fidelity = f", {report.fidelity}" if report.fidelity and report.passed else ""
     subject = report.checkpoint
     say(

@@ -53,6 +53,7 @@ def convert(
     allow_lossy: bool = False,
     exact: bool = False,
     keep_bits: bool = False,
+    symmetric: bool = False,
     base: Location | None = None,
     base_biases: bool = True,
     model_id: str | None = None,
@@ -93,6 +94,7 @@ def convert(
         allow_lossy=allow_lossy,
         exact=exact,
         keep_bits=keep_bits or stream,
+        symmetric=symmetric,
         model_id=model_id,
         sidecar=SidecarOptions(
             sidecar, kv_bits, keys_only, None if skip_layers is None else tuple(skip_layers)

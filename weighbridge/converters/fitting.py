@@ -17,9 +17,10 @@ Uses = frozenset[tuple[Scheme, Site]]
 class Fitter:
     """Answers are cached by scheme and shape: a model has thousands of modules, and few kinds of them."""
 
-    def __init__(self, adapter: Adapter, target: Target, narrow: bool) -> None:
+    def __init__(self, adapter: Adapter, target: Target, narrow: bool, symmetric: bool) -> None:
         self.adapter, self.target, self._narrow = adapter, target, narrow
-        self._objection = cache(adapter.objection)
+        self._symmetric = symmetric
+        self._objection = cache(self._find_objection)
         self._offers = cache(self._find_offers)
 
     def site(self, module: str, shape: tuple[int, ...]) -> Site:
@@ -105,6 +106,11 @@ class Fitter:
 
     def _held_near(self, source: Scheme, sites: set[Site]) -> list[Scheme]:
         return [scheme for option in nearest_first(source) if (scheme := self.spell(option, sites))]
+
+    def _find_objection(self, scheme: Scheme, site: Site) -> str | None:
+        if self._symmetric and scheme.zero:
+            return "it needs zero points, and --symmetric forbids them"
+        return self.adapter.objection(scheme, site)
 
     def _find_offers(self, uses: Uses) -> list[list[Scheme]]:
         sources = {scheme for scheme, _ in uses}

@@ -35,6 +35,7 @@ class ConvertOptions:
     allow_lossy: bool = False
     exact: bool = False
     keep_bits: bool = False
+    symmetric: bool = False
     model_id: str | None = None
     sidecar: SidecarOptions = field(default_factory=SidecarOptions)
     shard_bytes: int = DEFAULT_SHARD_BYTES

@@ -108,7 +108,12 @@ def _plan_the_rest(plan: Plan) -> None:
 class _QuantizedPlanner:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.adapter, self.source, self.options = plan, plan.adapter, plan.source, plan.options
-        self.fitter = Fitter(plan.adapter, plan.target, plan.adapter.narrows and not plan.options.keep_bits)
+        self.fitter = Fitter(
+            plan.adapter,
+            plan.target,
+            plan.adapter.narrows and not plan.options.keep_bits,
+            plan.options.symmetric,
+        )
         self.dense = set(dense_matrices(self.source))
 
     def run(self) -> None:

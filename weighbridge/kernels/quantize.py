@@ -66,7 +66,8 @@ class Rounding:
 
     def fit_codebook(self) -> Array:
         """Lloyd's algorithm on the first tile's cells, each centered and scaled, from the Gaussian table."""
-        cells = to_cells(next(self._rows())[1], 1, self.scheme.cell_columns)
+        width = self.scheme.cell_columns
+        cells = to_cells(next(self._rows())[1][:, : max(self.source.shape[1] // width, 1) * width], 1, width)
         spread = cells.std(axis=1, keepdims=True)
         with np.errstate(all="ignore"):
             sample = np.sort((cells - cells.mean(axis=1, keepdims=True)) / spread, axis=None)
@@ -116,7 +117,13 @@ class Rounding:
                     values = multiply_blocks(
                         fit_width(values, round_up(values.shape[1], inverse.shape[-1])), inverse
                     )
-            yield start, fit_width(values, columns)
+            if values.shape[1] < columns:
+                # The padding is never used, so it repeats the last cell's values and leaves its scale to them.
+                whole = values.shape[1] - values.shape[1] % self.scheme.cell_columns
+                last = values[:, whole:] if whole < values.shape[1] else values[:, -1:]
+                padding = np.pad(last, ((0, 0), (0, columns - whole - last.shape[1])), "wrap")
+                values = np.concatenate([values[:, :whole], padding], axis=1)
+            yield start, values
 
     def _not_finite(self) -> CheckpointError:
         message = "the weight holds NaN or infinite values, so it cannot be quantized"
@@ -126,9 +133,8 @@ class Rounding:
 
 
 def stored_columns(scheme: Scheme, columns: int) -> int:
-    """The width of Q: a rotor pads rows to whole triples, and a codebook to whole cells."""
-    columns = round_up(columns, scheme.input_transform.size if scheme.input_transform else 1)
-    return round_up(columns, scheme.cell_columns or 1) if scheme.centered else columns
+    """The width of Q. Codebook rows are padded to whole triples, rotated or not, and then to whole cells."""
+    return round_up(round_up(columns, 3), scheme.cell_columns or 1) if scheme.centered else columns
 
 
 def fitted_global_scale(scheme: Scheme, peak: float) -> float:

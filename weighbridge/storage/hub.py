@@ -63,6 +63,14 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
     return Snapshot(repository, folder.name, folder, files)
 
 
+def download_files(snapshot: Snapshot, names: list[str]) -> None:
+    from huggingface_hub import hf_hub_download
+
+    with hub_errors(snapshot.repository), _download_bars():
+        for name in names:
+            hf_hub_download(snapshot.repository, name, revision=snapshot.commit)
+
+
 @contextmanager
 def hub_errors(label: str) -> Iterator[None]:
     from huggingface_hub import errors

@@ -43,6 +43,7 @@ def command(
     keep_bits: Annotated[
         bool, Option("--keep-bits", help="Do not narrow codes to the bits really used.")
     ] = False,
+    symmetric: Annotated[bool, Option("--symmetric", help="Write no zero points, even if that takes more bits.")] = False,
     base: Base = None,
     base_biases: BaseBiases = True,
     model_id: Annotated[str | None, Option(metavar="ID", help="The base model that a package names.")] = None,
@@ -100,6 +101,7 @@ def command(
         allow_lossy=allow_lossy,
         exact=exact,
         keep_bits=keep_bits,
+        symmetric=symmetric,
         base=base,
         base_biases=base_biases,
         model_id=model_id,
