@@ -87,6 +87,8 @@ class Wush(Adapter):
         if target.single_file and activation_scale(weight) != global_scale(weight):
             if not input_scale.assumed:
                 loss = "the .pt form cannot hold a calibrated activation scale; a folder can"
+            elif _clips_activations(weight):
+                loss = "the .pt form uses this small global scale for the activations too, and clips them"
             input_scale = StaticScale(factor, assumed=True)
         transform = weight.input_transform and classify_stack(transform_stack(weight, target.dtype))
         kind = transform.kind if transform else None
@@ -115,6 +117,10 @@ class Wush(Adapter):
         return Output(tensors, config, notes=[Finding("loader-limit", "warning", message, fix=fix)])
 
 
+def _clips_activations(weight: Weight) -> bool:
+    return weight.scheme.is_nvfp4 and global_scale(weight) * _NVFP4_RANGE < _LEAST_USEFUL_RANGE
+
+
 def _dict_warnings(checkpoint: Checkpoint) -> Iterator[Finding]:
     use_folder = "A folder as the destination holds the whole model."
     message = (
@@ -122,10 +128,9 @@ def _dict_warnings(checkpoint: Checkpoint) -> Iterator[Finding]:
     )
     yield Finding("base-needed", "warning", message, fix=use_folder)
     for module, weight in checkpoint.weights.items():
-        largest = global_scale(weight) * _NVFP4_RANGE
-        if weight.scheme.is_nvfp4 and largest < _LEAST_USEFUL_RANGE:
+        if _clips_activations(weight):
             message = "WUSH will use this small global scale for the activations too, and clip them"
-            found = f"a largest activation of {largest:.2g}"
+            found = f"a largest activation of {global_scale(weight) * _NVFP4_RANGE:.2g}"
             yield Finding(
                 "activations-clipped", "warning", message, tensor=module, found=found, fix=use_folder
             )

@@ -55,7 +55,8 @@ def read_state_dict(source: Source, options: ReadOptions, format_name: str) -> C
 
 
 def _record_tensors(source: Source, package: dict[Any, Any]) -> dict[str, Tensor]:
-    file, tensors = source.origin.label, {}
+    file = source.origin.label
+    tensors: dict[str, Tensor] = {}
     for module, values in package.items():
         with source.surviving_damage():
             record = Settings(values, file, str(module))
