@@ -34,6 +34,7 @@ LLAMA_8B = {
 BLOCKS, BLOCKS_A_SHARD, GROUP = 32, 16, 128
 # Each timing cycles through this many weights, so that none is still in the GPU's cache.
 COPIES = 16
+BATCHES = (1, 16, 64, 256, 2048)
 
 
 def write_checkpoint(folder, blocks):
@@ -83,7 +84,7 @@ def time_kernels(folder):
     checkpoint = weighbridge.open(folder)
     names = [f"model.layers.{block}.mlp.gate_proj" for block in range(COPIES)]
     ours = [PackedLinear(checkpoint.weights[name], dtype=torch.bfloat16, device="cuda") for name in names]
-    humming = [HummingKernel(folder, name) for name in names]
+    humming = [HummingKernel(folder, name).start(BATCHES) for name in names]
     dense = [launch.dequantize(layer.packed, torch.bfloat16) for layer in ours]
 
     spare = torch.empty_like(dense[0])
@@ -98,7 +99,7 @@ def time_kernels(folder):
     )
 
     print("14336 x 4096, us   Triton  bf16 matmul  Humming")
-    for tokens in (1, 16, 64, 256, 2048):
+    for tokens in BATCHES:
         inputs = torch.randn(tokens, 4096, dtype=torch.bfloat16, device="cuda")
         matmuls = [partial(torch.nn.functional.linear, weight=matrix) for matrix in dense]
         wanted = matmuls[0](inputs).float()

@@ -79,7 +79,7 @@ def assert_humming_runs(source, folder, **options):
     assert outcome.check.status == "passed", outcome.findings
     original = weighbridge.open(source, base=options.get("base"))
     for name, weight in weighbridge.open(folder).weights.items():
-        kernel = HummingKernel(folder, name)
+        kernel = HummingKernel(folder, name).start([16])
         inputs = torch.randn(16, weight.shape[1], generator=torch.Generator().manual_seed(0)).to(kernel.dtype)
         if weight.input_scale:
             inputs *= 64 * weight.input_scale.scale.multipliers()[0]

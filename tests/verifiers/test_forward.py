@@ -165,9 +165,9 @@ def test_a_weight_that_only_the_decode_kernel_gets_wrong_is_found(monkeypatch):
     launch = pytest.importorskip("weighbridge.kernels.triton.launch")
     sound = launch.multiply
 
-    def faulty(packed, inputs, bias=None):
-        outputs = sound(packed, inputs, bias)
-        outputs[:, 5] += 0.002 * inputs[:, 20] * (len(inputs) <= 16)
+    def faulty(packed, inputs, bias=None, tiling=None):
+        outputs = sound(packed, inputs, bias, tiling)
+        outputs[:, 5] += 0.002 * inputs[:, 20] * ((tiling.batch if tiling else len(inputs)) <= 16)
         return outputs
 
     monkeypatch.setattr(launch, "multiply", faulty)

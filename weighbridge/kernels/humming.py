@@ -1,9 +1,10 @@
 """A layer of the real Humming kernel, loaded from a checkpoint's files by Humming's own loader."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 import torch
 from humming.layer import HummingLayer
@@ -14,31 +15,38 @@ _PADDING = (256, 128)
 
 
 class HummingKernel:
-    """Nothing of Weighbridge's reader reaches it: the settings, too, are those that Humming parsed."""
+    """Nothing of Weighbridge's reader reaches it: the settings, too, are those that Humming parsed.
+
+    Building one reads the files, on any thread. `start` then moves it to the GPU.
+    """
 
     def __init__(self, folder: Path, module: str) -> None:
-        self._layer = HummingLayer.from_safetensors(str(folder), module, *_PADDING).cuda()
-        self._layer.transform()
+        self._layer = HummingLayer.from_safetensors(str(folder), module, *_PADDING)
         self.shape: tuple[int, int] = (self._layer.shape_n, self._layer.shape_k)
         self.dtype: torch.dtype = self._layer.torch_dtype
         # The layer forgets to rotate its input unless it is told again, as the servers tell it.
         self._rotation: int | None = self._layer.weight_schema.hadamard_block_size
         self._tuning: dict[int, str] = {}
 
+    def start(self, batches: Sequence[int]) -> Self:
+        """Compiles for these rising batch sizes alone. Left to itself, Humming compiles for every size."""
+        self._layer.cuda().transform()
+        configs = [get_heuristics_config(self._layer.humming_config, shape_m=batch) for batch in batches]
+        self._tuning = dict(zip(batches, map(json.dumps, configs), strict=True))
+        # Given ranges of sizes, it compiles their kernels side by side.
+        ranges = list(zip((0, *batches), batches, configs, strict=False))
+        self._layer(torch.ones((1, self.shape[1]), dtype=self.dtype, device="cuda"), tuning_config=ranges)
+        return self
+
     @property
     def rounds_scales(self) -> bool:
         """Under integer activations, Humming keeps group scales as whole 1024ths of the largest."""
         return bool(self._layer.humming_config.use_int_weight_scale)
 
-    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        tokens = len(inputs)
-        if tokens not in self._tuning:
-            # Left to itself, Humming would compile a kernel for every batch size at once.
-            self._tuning[tokens] = json.dumps(
-                get_heuristics_config(self._layer.humming_config, shape_m=tokens)
-            )
+    def __call__(self, inputs: torch.Tensor, batch: int | None = None) -> torch.Tensor:
+        """Runs the kernel that serves `batch` tokens, by default as many as there are."""
         outputs: torch.Tensor = self._layer(
-            inputs, tuning_config=self._tuning[tokens], hadamard_block_size=self._rotation
+            inputs, tuning_config=self._tuning[batch or len(inputs)], hadamard_block_size=self._rotation
         )
         return outputs
 

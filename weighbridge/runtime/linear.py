@@ -33,7 +33,7 @@ class _PackedModule(torch.nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self._bound, self.dtype = None, fn(torch.empty(0, dtype=self.dtype)).dtype
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class PackedEmbedding(_PackedModule):
         packed = self.packed
         wanted, places = ids.to(packed.arrays["codes"].device).unique(return_inverse=True)
         if not len(wanted):
-            return wanted.new_empty((*ids.shape, self.embedding_dim), dtype=self.dtype)
+            return torch.empty((*ids.shape, self.embedding_dim), dtype=self.dtype, device=wanted.device)
         if ids.is_floating_point() or wanted[0] < 0 or wanted[-1] >= self.num_embeddings:
             raise IndexError(f"token ids must be integers from 0 to {self.num_embeddings - 1}")
         if (transform := self.scheme.output_transform) is None:
@@ -161,7 +161,8 @@ class PackedEmbedding(_PackedModule):
         values = transform_blocks(packed, "input", values, transposed=False)[:, : self.embedding_dim]
         if self.scheme.residual_rank:
             values = values + packed.arrays["residual_left"][wanted] @ packed.arrays["residual_right"]
-        return values.to(self.dtype)[places]
+        rows: torch.Tensor = values.to(self.dtype)[places]
+        return rows
 
     def _rows(self, packed: Packed, rows: torch.Tensor) -> torch.Tensor:
         if rows.is_cuda:

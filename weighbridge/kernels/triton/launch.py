@@ -119,8 +119,10 @@ def choose_tiling(geometry: Geometry, tokens: int, dtype: torch.dtype, device: t
     if tokens > 64:
         return Tiling(128, 128, width, warps=8, stages=2)
     batch, height = (16 if tokens <= 16 else 64), 64
+    # K is split until the device is full. Few tokens wait on memory, which more programs can hide.
+    wanted = _multiprocessors(device) * (4 if batch == 16 else 1)
     programs, steps, parts = ceil_div(geometry.rows, height), ceil_div(geometry.columns, width), 1
-    while programs * parts < 4 * _multiprocessors(device) and steps % (2 * parts) == 0 and steps >= 8 * parts:
+    while programs * parts < wanted and steps % (2 * parts) == 0 and steps >= 8 * parts:
         parts *= 2
     return Tiling(batch, height, width, parts)
 

@@ -29,7 +29,7 @@ def choose_backend(name: str, checkpoint: Checkpoint) -> Backend:
         raise WeighbridgeError(f"--backend must be one of {', '.join(BACKENDS)}, not {name!r}")
     if name in ("triton", "humming"):
         return _triton() if name == "triton" else _humming(checkpoint)
-    reasons = []
+    reasons: list[str] = []
     if name == "auto" and _gpu_name() is not None:
         for gpu_backend in ("humming", "triton") if checkpoint.format == "humming" else ("triton",):
             try:
@@ -62,6 +62,7 @@ def _humming(checkpoint: Checkpoint) -> Backend:
         )
     backend = _on_gpu("humming")
     _require("humming", "weighbridge.kernels.humming", "humming-kernels")
+    _require("humming", "weighbridge.kernels.triton.launch", "triton")
     return backend
 
 

@@ -22,8 +22,10 @@ from weighbridge.verifiers.job import Job, Outcome, skipped
 
 _NAME = "forward"
 _WEIGHTS_A_TASK = 1 << 22
+_READERS = 2
 
 Module = tuple[Weight, Tensor | None]
+Refusals = tuple[type[Exception], ...]
 Builder = Callable[[Weight, Array | None], Candidate]
 
 
@@ -70,40 +72,46 @@ def _run(job: Job, backend: Backend, modules: list[Module]) -> Iterator[_Result]
         return
     from weighbridge.verifiers.forward.on_gpu import HummingCandidate, TritonCandidate
 
-    # The GPU is in this process, so the reference is decoded here too.
+    # The GPU is in this process, so the files are read here too, a few layers ahead of it.
     dtype, threads = job.checkpoint.dtype, Threads(None if job.runner.is_remote else job.runner.workers)
     build: Builder = partial(TritonCandidate, dtype=dtype, device=backend.device, threads=threads)
+    refusals: Refusals = ()
     if backend.name == "humming":
-        build = partial(HummingCandidate, dtype=dtype, folder=humming_folder(job.checkpoint), threads=threads)
-    for module in modules:
-        try:
-            yield _try(build, dtype, module)
-        except (WeighbridgeError, OSError):
-            raise
-        except Exception as error:  # Humming refuses by assertions and compiler errors of any type
-            if backend.name != "humming":
-                raise
-            yield _refused(module[0], error)
+        build = partial(HummingCandidate, dtype=dtype, folder=humming_folder(job.checkpoint))
+        refusals = (Exception,)  # Humming refuses by assertions and compiler errors of any type
+    for loaded in Threads(min(threads.workers, _READERS)).map(
+        partial(_load, build, dtype, refusals), modules
+    ):
+        yield _try(loaded, refusals)
 
 
 def _try_on_cpu(modules: list[Module]) -> list[_Result]:
-    return [_try(CpuCandidate, "F32", module) for module in modules]
+    return [_try(_load(CpuCandidate, "F32", (), module), ()) for module in modules]
 
 
-def _try(build: Builder, dtype: str, module: Module) -> _Result:
+def _load(build: Builder, dtype: str, refusals: Refusals, module: Module) -> Candidate | _Result:
     weight, bias = module
+    if bias is not None and bias.shape != weight.shape[:1]:
+        message, expected = "the bias does not fit its module", str([weight.shape[0]])
+        name, found = f"{weight.name}.bias", str(list(bias.shape))
+        return _failed(weight, Finding("tensor-shape", "error", message, bias.file, name, expected, found))
     try:
-        if bias is not None and bias.shape != weight.shape[:1]:
-            message, expected = "the bias does not fit its module", str([weight.shape[0]])
-            name, found = f"{weight.name}.bias", str(list(bias.shape))
-            return _failed(
-                weight, Finding("tensor-shape", "error", message, bias.file, name, expected, found)
-            )
-        with np.errstate(all="ignore"):
-            values = None if bias is None else to_float(round_to(bias.read_floats(), dtype), dtype)
-            return _judge(weight, measure(build(weight, values)))
+        return build(weight, None if bias is None else to_float(round_to(bias.read_floats(), dtype), dtype))
     except CheckpointError as error:
         return _failed(weight, error.finding)
+    except refusals as error:
+        return _refused(weight, error)
+
+
+def _try(loaded: Candidate | _Result, refusals: Refusals) -> _Result:
+    if isinstance(loaded, _Result):
+        return loaded
+    try:
+        with np.errstate(all="ignore"):
+            measured = measure(loaded)
+    except refusals as error:
+        return _refused(loaded.weight, error)
+    return _judge(loaded.weight, measured)
 
 
 def _judge(weight: Weight, measured: Measurement) -> _Result:
@@ -144,6 +152,8 @@ def _judge(weight: Weight, measured: Measurement) -> _Result:
 
 
 def _refused(weight: Weight, error: Exception) -> _Result:
+    if isinstance(error, OSError | MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        raise WeighbridgeError(f"{weight.name}: the forward check could not run: {error}") from error
     lines = str(error).strip().splitlines()
     found = f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
     message = "Humming cannot load or run the layer"

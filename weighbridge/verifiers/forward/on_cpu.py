@@ -9,7 +9,7 @@ from weighbridge.ir.tensor import spans
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.forward import LARGEST_FUSED_BATCH, CpuKernel
 from weighbridge.kernels.packed import pack_weight
-from weighbridge.verifiers.forward.trial import Candidate, in_memory
+from weighbridge.verifiers.forward.trial import Candidate, in_memory, plain_tiles
 
 
 class CpuCandidate(Candidate):
@@ -24,6 +24,9 @@ class CpuCandidate(Candidate):
     def place(self, values: Array) -> Array:
         return values.astype(np.float64, copy=False)
 
+    def zeros(self, rows: int, columns: int) -> Array:
+        return np.zeros((rows, columns))
+
     def nearest(self, values: Array) -> Array:
         return values.astype(np.float32)
 
@@ -35,3 +38,6 @@ class CpuCandidate(Candidate):
 
     def read_back(self, start: int, stop: int) -> Iterator[Array]:
         yield self._kernel.dequantize(start, stop)
+
+    def reference(self) -> Iterator[tuple[int, Array]]:
+        return plain_tiles(self.weight, 0, self.weight.shape[0])

@@ -2,83 +2,82 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from weighbridge.execution.runner import Threads
-from weighbridge.ir.dtypes import CONFIG_NAMES, Array, round_up
+from weighbridge.ir.dtypes import CONFIG_NAMES, Array
 from weighbridge.ir.tensor import spans
 from weighbridge.ir.weight import Weight
-from weighbridge.kernels.decode import load_band
+from weighbridge.kernels.packed import pack_weight
+from weighbridge.kernels.triton import launch
 from weighbridge.runtime.linear import PackedLinear
 from weighbridge.verifiers.forward.trial import Candidate, in_memory, plain_tiles
 
-_BAND_WEIGHTS = 1 << 22
-
-Product = Callable[[torch.Tensor], torch.Tensor]
+_HOST_BAND_WEIGHTS, _DEVICE_BAND_WEIGHTS = 1 << 21, 1 << 24
+_IDENTITY_ROWS = 1024
 
 
 class _TorchCandidate(Candidate):
-    # The identity is fed in slices of each size but the first, so it meets the kernels that serve them.
     batches = (1, 16, 256)
 
-    def __init__(self, weight: Weight, bias: Array | None, dtype: str, device: str, threads: Threads) -> None:
+    def __init__(self, weight: Weight, bias: Array | None, dtype: str, device: str) -> None:
         super().__init__(weight, bias)
-        self.dtype, self._device, self._threads = dtype, device, threads
+        self.dtype, self._device = dtype, device
         self._torch_dtype: torch.dtype = getattr(torch, CONFIG_NAMES[dtype])
         self._seen: list[torch.Tensor] = []
 
     @abstractmethod
     def _run(self, inputs: torch.Tensor) -> torch.Tensor: ...
 
-    @abstractmethod
-    def _decode(self, span: tuple[int, int]) -> Array: ...
-
     def place(self, values: Array) -> torch.Tensor:
-        return torch.from_numpy(np.require(values, requirements="CW")).to(self._device).double()
+        return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(self._device).double()
+
+    def zeros(self, rows: int, columns: int) -> torch.Tensor:
+        return torch.zeros((rows, columns), dtype=torch.float64, device=self._device)
 
     def nearest(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self._torch_dtype)
 
     def forward(self, inputs: torch.Tensor, batch: int) -> torch.Tensor:
-        return torch.cat([self._run(part) for part in self.nearest(inputs).split(batch)]).double()
+        return torch.cat(
+            [self._run(part) for part in self.nearest(inputs).contiguous().split(batch)]
+        ).double()
 
     def read_back(self, start: int, stop: int) -> Iterator[torch.Tensor]:
         return (matrix[start:stop] for matrix in self._seen)
 
-    def reference(self) -> Iterator[tuple[int, Array]]:
-        bands = list(spans(0, self.weight.shape[0], _BAND_WEIGHTS // self.weight.used_columns))
-        return zip((start for start, _ in bands), self._threads.map(self._decode, bands), strict=True)
-
-    def _feed_identity(self, product: Product) -> None:
-        columns = self.weight.used_columns
-        for batch in self.batches[1:]:
-            # Many slices are made at once: a decode step takes no longer than a call into torch.
-            outputs = []
-            for start, stop in spans(0, round_up(columns, batch), 128 * batch):
-                ones = torch.zeros((stop - start, columns), dtype=self._torch_dtype, device=self._device)
-                ones.diagonal(start).fill_(1)
-                outputs += [product(part) for part in ones.split(batch)]
-            self._seen.append(torch.cat(outputs)[:columns].T)
+    def _feed_identity(self, product: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        rows, columns = self.weight.shape[0], self.weight.used_columns
+        seen = torch.empty((rows, columns), dtype=self._torch_dtype, device=self._device)
+        for start, stop in spans(0, columns, _IDENTITY_ROWS):
+            ones = seen.new_zeros((stop - start, columns))
+            ones.diagonal(start).fill_(1)
+            seen[:, start:stop] = product(ones).T
+        self._seen.append(seen)
 
 
 class TritonCandidate(_TorchCandidate):
     def __init__(self, weight: Weight, bias: Array | None, dtype: str, device: str, threads: Threads) -> None:
-        from weighbridge.kernels.triton import launch
+        super().__init__(in_memory(weight), bias, dtype, device)
+        self._threads = threads
+        stored = None if bias is None else torch.tensor(bias)
+        self._layer = PackedLinear(self.weight, stored, dtype=self._torch_dtype, quantize_activations=False)
 
-        super().__init__(in_memory(weight), bias, dtype, device, threads)
-        self._layer = PackedLinear(
-            self.weight,
-            None if bias is None else self.place(bias),
-            dtype=self._torch_dtype,
-            device=device,
-            quantize_activations=False,
-        )
-        packed = self._layer.packed
-        self._seen.append(launch.dequantize(packed, self._torch_dtype))
-        self._feed_identity(lambda inputs: launch.multiply(packed, inputs))
+    def start(self) -> None:
+        packed, dtype = self._layer.to(self._device).packed, self._torch_dtype
+        self._seen.append(launch.dequantize(packed, dtype))
+        device = self._seen[0].device
+        for tiling in {launch.choose_tiling(packed.geometry, batch, dtype, device) for batch in self.batches}:
+            self._feed_identity(partial(launch.multiply, packed, tiling=tiling))
+
+    def reference(self) -> Iterator[tuple[int, torch.Tensor]]:
+        bands = list(spans(0, self.weight.shape[0], _HOST_BAND_WEIGHTS // self.weight.used_columns))
+        for (start, _), band in zip(bands, self._threads.map(self._decode, bands), strict=True):
+            yield start, self.place(band)
 
     def _run(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._layer.forward(inputs, triton=True)
@@ -90,30 +89,35 @@ class TritonCandidate(_TorchCandidate):
 class HummingCandidate(_TorchCandidate):
     quantizes_inputs = True
 
-    def __init__(
-        self, weight: Weight, bias: Array | None, dtype: str, folder: Path, threads: Threads
-    ) -> None:
+    def __init__(self, weight: Weight, bias: Array | None, dtype: str, folder: Path) -> None:
         from weighbridge.kernels.humming import HummingKernel
 
-        super().__init__(weight, bias, dtype, "cuda", threads)
-        self._kernel = HummingKernel(folder, weight.name)
+        super().__init__(weight, bias, dtype, "cuda")
+        self._packed, self._kernel = pack_weight(weight), HummingKernel(folder, weight.name)
         if (self._kernel.shape, self._kernel.dtype) != (weight.shape, self._torch_dtype):
             found = f"{self._kernel.dtype} {list(self._kernel.shape)}"
             raise ValueError(f"it loads {found} in place of {self._torch_dtype} {list(weight.shape)}")
         scheme = weight.scheme
-        wide_scales = scheme.scale_dtype not in (dtype, "F8_E4M3", "F8_E5M2", "F8_E5M3", "F8_E8M0")
+        wide_scales = scheme.scale_dtype != dtype and not scheme.scale_dtype.startswith("F8_")
         causes = (scheme.zero == "float", wide_scales, scheme.global_scale, scheme.activations)
         self.extra_roundings = sum(map(bool, causes))
-        if self._kernel.rounds_scales:
+
+    def start(self) -> None:
+        weight = self.weight
+        if self._kernel.start(self.batches).rounds_scales:
             factor = np.abs(weight.global_scale.multipliers()).max() if weight.global_scale else 1
             largest = np.abs(weight.scales.read_floats()).max() * factor
-            self.weight_slack = float(scheme.element.midpoint * largest / 2048)
+            self.weight_slack = float(weight.scheme.element.midpoint * largest / 2048)
         with self._kernel.bare():
-            self._feed_identity(self._kernel)
+            for batch in self.batches:
+                self._feed_identity(partial(self._kernel, batch=batch))
+
+    def reference(self) -> Iterator[tuple[int, torch.Tensor]]:
+        # Humming shares no code with any decoder here, so the fastest one can be the witness.
+        packed = self._packed.moved(lambda array: torch.from_numpy(array).to(self._device))
+        for start, stop in spans(0, self.weight.shape[0], _DEVICE_BAND_WEIGHTS // self.weight.used_columns):
+            rows = torch.arange(start, stop, device=self._device)
+            yield start, launch.dequantize(packed, torch.float32, rows).double()
 
     def _run(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._kernel(inputs)
-
-    def _decode(self, span: tuple[int, int]) -> Array:
-        # Humming shares no code with any decoder here, so the fast one can be the witness.
-        return load_band(self.weight, *span).decode(0, span[1] - span[0])

@@ -10,9 +10,8 @@ import numpy as np
 
 from weighbridge.ir.dtypes import MANTISSA_BITS, Array, round_to, to_float
 from weighbridge.ir.reference import decode_stored, levels
-from weighbridge.ir.scheme import Element, integer
+from weighbridge.ir.scheme import Element
 from weighbridge.ir.tensor import InMemory, Tensor, spans
-from weighbridge.ir.transform import Transform
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.fields import fit_width
 from weighbridge.kernels.packed import Matrix
@@ -37,10 +36,17 @@ class Candidate(ABC):
     quantizes_inputs = False
 
     def __init__(self, weight: Weight, bias: Array | None) -> None:
+        """Reads the files, on any thread."""
         self.weight, self.bias = weight, bias
+
+    def start(self) -> None:  # noqa: B027
+        """Takes the layer to its device, on the thread that measures it."""
 
     @abstractmethod
     def place(self, values: Array) -> Matrix: ...
+
+    @abstractmethod
+    def zeros(self, rows: int, columns: int) -> Matrix: ...
 
     @abstractmethod
     def nearest(self, values: Matrix) -> Matrix:
@@ -54,9 +60,9 @@ class Candidate(ABC):
     def read_back(self, start: int, stop: int) -> Iterator[Matrix]:
         """Rows of Q as the kernel sees them, once for each way that it has of reading them."""
 
-    def reference(self) -> Iterator[tuple[int, Array]]:
+    @abstractmethod
+    def reference(self) -> Iterator[tuple[int, Matrix]]:
         """Bands of Q with their first rows, from a decoder that shares no code with the kernel."""
-        return plain_tiles(self.weight, 0, self.weight.shape[0])
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,31 +97,31 @@ def rounding_unit(dtype: str, columns: int) -> float:
 
 
 def measure(candidate: Candidate) -> Measurement:
+    candidate.start()
     weight, place = candidate.weight, candidate.place
-    inputs = _probes(candidate)
-    rotated = place(fit_width(inputs, weight.used_columns))
-    if weight.input_transform:
-        rotated = _times_transpose(rotated, place(weight.input_transform.matrices()))
+    rotated = place(fit_width(_probes(candidate), weight.used_columns))
+    inputs = rotated[:, : weight.shape[1]]
     # Rounding errors add up like the terms' squares, which a transform can make far larger than the output.
-    powers = rotated**2 if weight.input_transform else (rotated**2).mean(0)[None]
+    powers = (rotated**2).mean(0)[None]
+    if weight.input_transform:
+        blocks = place(weight.input_transform.matrices())
+        rotated, powers = _times_transpose(rotated, blocks), _times_transpose(powers, blocks**2)
     unit = rounding_unit(candidate.dtype, weight.used_columns)
     floor = _SMALLEST_NORMAL[candidate.dtype] + candidate.weight_slack / unit
-    expected, variance = (
-        place(np.zeros((len(part), 1))) + place(np.zeros(weight.shape[0])) for part in (rotated, powers)
-    )
+    expected, variance = (candidate.zeros(len(part), weight.shape[0]) for part in (rotated, powers))
     wrong_weights, first_wrong = 0, None
-    for start, band in candidate.reference():
-        exact, stop = place(band), start + len(band)
+    for start, exact in candidate.reference():
+        stop = start + len(exact)
         expected[:, start:stop] = rotated @ exact.T
         variance[:, start:stop] = powers @ (exact * exact).T
         count, example = _compare_weights(candidate, exact, start)
         wrong_weights, first_wrong = wrong_weights + count, first_wrong or example
-    variance = variance + floor**2 * (powers.sum(1)[:, None] + 1)
-    expected, variance = _finish(candidate, place(inputs), expected, variance)
+    variance = variance + floor**2 * (powers.sum() + 1)
+    expected, variance = _finish(candidate, inputs, expected, variance)
     errors = {}
     for batch in candidate.batches:
         tokens = max(batch, _FEWEST_TOKENS)
-        squares = (candidate.forward(place(inputs[:tokens]), batch) - expected[:tokens]) ** 2
+        squares = (candidate.forward(inputs[:tokens], batch) - expected[:tokens]) ** 2
         sizes = variance[:tokens]
         errors[batch] = _root(squares.mean() / sizes.mean()), _root((squares / sizes).max())
     return Measurement(unit, errors, wrong_weights, first_wrong)
@@ -184,32 +190,28 @@ def _probes(candidate: Candidate) -> Array:
     """Inputs of `dtype`. A kernel that quantizes them gets ones that come through all but unchanged."""
     weight = candidate.weight
     scheme = weight.scheme.activations if candidate.quantizes_inputs else None
-    element = scheme.element if scheme else integer(8)
-    values, top_level = _grid_values(element, max(candidate.batches), weight.shape[1])
-    if scheme is None:
-        return values
-    if weight.input_scale is not None:
+    values, top_level = _random_inputs(scheme and scheme.element, max(candidate.batches), weight.shape[1])
+    if scheme and weight.input_scale:
         values = values * (top_level / abs(values[0, 0]) * weight.input_scale.scale.multipliers()[0])
-    if weight.input_transform is not None:
-        values = _unrotated(values, weight.input_transform)
+    if scheme and weight.input_transform:
+        values = _times_transpose(values, np.linalg.inv(weight.input_transform.matrices()))
     return to_float(round_to(values, candidate.dtype), candidate.dtype)
 
 
-def _unrotated(values: Array, transform: Transform) -> Array:
-    return np.asarray(_times_transpose(values, np.linalg.inv(transform.matrices())))
-
-
 @lru_cache(maxsize=8)
-def _grid_values(element: Element, tokens: int, columns: int) -> tuple[Array, float]:
-    """Levels of `element` near its top, scaled to about 1, and that top level, which every group holds.
+def _random_inputs(element: Element | None, tokens: int, columns: int) -> tuple[Array, float]:
+    """Values of about 1 in size, so that every weight bears on every output.
 
-    No value is small, so that every weight bears on every output.
+    For an element they are its levels, scaled, and each group holds the top level, which is also returned.
     """
-    positive = levels(element)[: element.midpoint]
-    top = float(np.nanmax(positive))
     rng = np.random.default_rng(columns)
-    values = rng.choice(positive[positive >= top / 4], (tokens, columns))
-    values[:, ::16] = top
+    if element is None:
+        top, values = 1.0, rng.uniform(0.5, 1.5, (tokens, columns))
+    else:
+        positive = levels(element)[: element.midpoint]
+        top = float(np.nanmax(positive))
+        values = rng.choice(positive[positive >= top / 4], (tokens, columns))
+        values[:, ::16] = top
     values *= rng.choice([-1, 1], values.shape) / 2.0 ** math.floor(math.log2(top))
     return values.astype(np.float32), top
 
