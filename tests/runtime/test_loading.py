@@ -200,6 +200,16 @@ def test_generation_settings_are_read(llama, tmp_path):
     assert load_model(folder).generation_config.eos_token_id == [5, 6]
 
 
+def test_generate_uses_a_sidecars_cache_unless_told_not_to(tmp_path):
+    weighbridge.convert(save_model(tmp_path / "model", head_dim=64), tmp_path / "packed", to="turboquant")
+    caches = []
+    for wanted in (True, False):
+        model = load_model(tmp_path / "packed", device="cpu", sidecar_cache=wanted)
+        output = model.generate(some_tokens(), max_new_tokens=2, return_dict_in_generate=True)
+        caches.append({type(value).__name__ for value in output.values()})
+    assert "TurboQuantCache" in caches[0] - caches[1]
+
+
 def test_unapplied_kv_scales_give_a_warning():
     with pytest.warns(UserWarning, match="KV cache are not applied"):
         load_model(fixtures.fixture("compressed-tensors/fp8-static-kv"))

@@ -11,6 +11,7 @@ from torch import nn
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded
 from weighbridge.runtime.architecture import empty_model
@@ -56,7 +57,7 @@ class Assembly:
                 continue
             if owner in placement.packed:
                 if leaf == "weight":
-                    self.pack(owner, self.checkpoint.weights[placement.packed[owner]])
+                    self.pack(owner, self.checkpoint.weights[placement.packed[owner]], self._bias(owner))
                 continue
             blank = self._blank_values[name]
             widened = blank.is_floating_point() and any(re.search(pattern, name) for pattern in self._float32)
@@ -78,7 +79,7 @@ class Assembly:
                 owner, _, leaf = name.rpartition(".")
                 setattr(self._blank_modules[owner], leaf, self._nothing(blank.dtype))
 
-    def pack(self, part: str, weight: Weight) -> None:
+    def pack(self, part: str, weight: Weight, bias: Tensor | None) -> None:
         """Put a module that runs on `weight` in the place of a Linear or an Embedding."""
         blank = self._blank_modules[part]
         module: nn.Module
@@ -87,17 +88,18 @@ class Assembly:
             if is_scaled_embedding(blank):
                 module = ScaledEmbedding(module, torch.as_tensor(blank.embed_scale, device=self.device))
         else:
-            module = PackedLinear(weight, self._bias(part), dtype=self.dtype, device=self.device)
+            values = None if bias is None else to_torch(bias.read())
+            module = PackedLinear(weight, values, dtype=self.dtype, device=self.device)
         # Some models ask a layer's weight for its dtype or its device.
         module.weight = nn.Buffer(self._nothing(self.dtype).data, persistent=False)
         self.model.set_submodule(part, module)
         blank.weight = self._nothing(self.dtype)
 
-    def _bias(self, part: str) -> torch.Tensor | None:
+    def _bias(self, part: str) -> Tensor | None:
         """A Linear's stored bias. One that the config does not know of counts too."""
         sources = self._placement.sources
         name = sources.get(f"{part}.bias") or str(sources[f"{part}.weight"]).removesuffix("weight") + "bias"
-        return to_torch(self.checkpoint.tensors[name].read()) if name in self.checkpoint.tensors else None
+        return self.checkpoint.tensors.get(name)
 
     def linears(self, part: str) -> dict[str, str]:
         """The Linears in a part: the model's name for each, by the checkpoint's."""

@@ -108,14 +108,14 @@ class BlockRunner:
                 "The tokenizer is another model's."
             )
         self.batches = _stack(windows, batch_tokens)
-        self._blocks = list(_find_blocks(model))
+        self.block_names = list(_find_blocks(model))
         tables = [
             name
             for name, module in model.named_modules()
             if isinstance(module, nn.Embedding) or module is model.get_output_embeddings()
         ]
-        inside = tuple(f"{block}." for block in self._blocks)
-        self._stages = [*self._blocks, *(name for name in tables if not name.startswith(inside))]
+        inside = tuple(f"{block}." for block in self.block_names)
+        self._stages = [*self.block_names, *(name for name in tables if not name.startswith(inside))]
         self._head = next(
             (n for n in tables if model.get_submodule(n) is model.get_output_embeddings()), None
         )
@@ -149,13 +149,13 @@ class BlockRunner:
 
     def blocks(self) -> Iterator[str]:
         """The name of each block, while it is loaded. The next one gets its outputs as it then is."""
-        with progress(self._label, len(self._blocks), "block") as count:
+        with progress(self._label, len(self.block_names), "block") as count:
             while (call := self._forwards[0].call) is not None and call.stage != self._head:
                 stage = call.stage
                 del call
                 self._load(stage)
                 self._passage = self._pass_through(stage)
-                if stage in self._blocks:
+                if stage in self.block_names:
                     yield stage
                     count(1)
                 for _ in self._passage:

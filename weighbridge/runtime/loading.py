@@ -12,6 +12,7 @@ from weighbridge.ir.dtypes import CONFIG_NAMES, MODEL_DTYPES
 from weighbridge.ir.findings import Finding, WeighbridgeError
 from weighbridge.reports.model import fold_findings
 from weighbridge.runtime.assembly import Assembly, choose_device
+from weighbridge.runtime.kv_cache import attach_sidecar_cache
 from weighbridge.storage.text import read_json
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -48,6 +49,8 @@ def load_model(
             model.generation_config = transformers.GenerationConfig.from_dict(read_json(file))
         except (TypeError, ValueError) as error:
             raise WeighbridgeError(f"{file}: transformers rejects these settings: {error}") from error
+    if sidecar_cache:
+        attach_sidecar_cache(model, checkpoint)
     if checkpoint.weights:
         model.save_pretrained = _refuse_to_save
     return model
