@@ -10,7 +10,7 @@ from weighbridge.reports.wording import figure_text, layer_error, worst_first
 
 SHADES = 6
 _MOST_COLUMNS, _MOST_ROWS = 24, 400
-_IN_LAYER = re.compile(r"(.*?)\.(\d{1,9})\.(.+)", re.ASCII)
+_IN_LAYER = re.compile(r"(.*?)\.(\d{1,9})\.(.+)", re.ASCII | re.DOTALL)
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 

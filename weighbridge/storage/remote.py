@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -33,16 +34,20 @@ class _RemoteFile:
     size: int
 
     def fetch(self, offset: int, length: int) -> bytes:
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+        utils = import_module("huggingface_hub.utils")  # it is public, but its exports are not typed
 
         if length == 0:
             return b""
         headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
-        request = http_stream_backoff(
-            "GET", self.url, headers=build_hf_headers() | headers, timeout=_TIMEOUT_SECONDS, max_retries=2
+        request = utils.http_stream_backoff(
+            "GET",
+            self.url,
+            headers=utils.build_hf_headers() | headers,
+            timeout=_TIMEOUT_SECONDS,
+            max_retries=2,
         )
         with hub_errors(self.label), request as response:
-            hf_raise_for_status(response)
+            utils.hf_raise_for_status(response)
             # A server that ignores the range sends the whole file: only its beginning is read.
             unwanted = 0 if response.status_code == 206 else offset
             if unwanted > limits.HEADER_BYTES:

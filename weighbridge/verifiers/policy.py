@@ -49,20 +49,26 @@ class Policy(_Table):
 
     schema_version: Literal[1] = 1
     required_checks: list[CheckName] = Field(
-        ["audit", "weights"], min_length=1, description="The checks that must have run and passed."
+        default=["audit", "weights"], min_length=1, description="The checks that must have run and passed."
     )
     min_fidelity: Literal["exact", "rounded", "lossy"] = Field(
-        "rounded", description="The least fidelity to the reference."
+        default="rounded", description="The least fidelity to the reference."
     )
     min_coverage: dict[CheckName, Annotated[float, Field(ge=0, le=1)]] = Field(
-        {}, description="By check, the share of its layers that it must have judged. Default: 1."
+        default={}, description="By check, the share of its layers that it must have judged. Default: 1."
     )
-    backends: dict[CheckName, Text] = Field({}, description="By check, the backend that it must have run on.")
-    limits: dict[CheckName, dict[str, Limit]] = Field({}, description="By check and figure, the bounds.")
-    fail_on_warnings: bool = Field(False, description="Whether a warning that is not waived fails the gate.")
-    waivers: list[Waiver] = Field([], description="Findings to accept, each with its reason.")
+    backends: dict[CheckName, Text] = Field(
+        default={}, description="By check, the backend that it must have run on."
+    )
+    limits: dict[CheckName, dict[str, Limit]] = Field(
+        default={}, description="By check and figure, the bounds."
+    )
+    fail_on_warnings: bool = Field(
+        default=False, description="Whether a warning that is not waived fails the gate."
+    )
+    waivers: list[Waiver] = Field(default=[], description="Findings to accept, each with its reason.")
     editable_files: list[Text] = Field(
-        ["README.md", ".gitattributes"],
+        default=["README.md", ".gitattributes"],
         description="Shell patterns for files that may be added, edited or removed after the report.",
     )
 

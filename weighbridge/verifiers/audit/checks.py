@@ -18,10 +18,11 @@ from weighbridge.verifiers.audit.fused import check_fused_scales, check_fused_sc
 from weighbridge.verifiers.audit.ignores import check_ignore_list
 from weighbridge.verifiers.audit.loaders import judge_note, runtime_name
 from weighbridge.verifiers.audit.misreadings import check_misreadings
-from weighbridge.verifiers.audit.needs import check_needs, check_zero_point_storage
+from weighbridge.verifiers.audit.needs import check_needs
 from weighbridge.verifiers.audit.parallel import check_parallel
 from weighbridge.verifiers.audit.structure import check_names, check_structure
 from weighbridge.verifiers.audit.values import scan_values
+from weighbridge.verifiers.audit.zero_points import check_wrapped_zeros, check_zero_point_storage
 from weighbridge.verifiers.job import Job, Outcome
 
 # The format of a checkpoint whose config no reader could make sense of.
@@ -106,6 +107,7 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
     if not source.headers_only:
         scan = scan_values(checkpoint, unread, job.runner)
         yield scan.findings
+        yield check_wrapped_zeros(source, checkpoint, job.runner)
         yield check_fused_scales(checkpoint, scan.global_scales, runtime)
         if compare_values and reference is not None:
             yield check_misreadings(checkpoint, reference, job.runner)

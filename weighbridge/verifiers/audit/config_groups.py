@@ -1,4 +1,4 @@
-"""Rules for a compressed-tensors config: which releases accept it, and whether loaders agree on its groups."""
+"""Rules for `config_groups`: which releases accept them, and whether loaders agree on what they say."""
 
 import re
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ _ARGUMENT_KEYS = (
 
 def check_config_groups(source: Source, checkpoint: Checkpoint, runtime: str | None) -> Iterator[Finding]:
     settings = find_quantization(source.config, source.config_file)
+    if checkpoint.format == "modelopt" and settings is not None:
+        yield from _check_label(settings)
     if checkpoint.format != "compressed-tensors" or settings is None:
         return
     needs = set(_layout_needs(checkpoint))
@@ -47,6 +49,17 @@ def check_config_groups(source: Source, checkpoint: Checkpoint, runtime: str | N
     yield from _check_overlaps(settings, checkpoint, runtime)
 
 
+def _check_label(settings: Settings) -> Iterator[Finding]:
+    """ModelOpt says twice whether activations are quantized, and loaders read one or the other."""
+    label = settings.text("quant_algo", "").upper()
+    groups = settings.section("config_groups")
+    for name in groups.values if label in ("NVFP4", "W4A16_NVFP4") else ():
+        if groups.section(name).has("input_activations") != (label == "NVFP4"):
+            message = "quant_algo and a config group disagree on whether activations are quantized"
+            fix = "Weight-only NVFP4 is labelled W4A16_NVFP4, and has no input_activations or input scales."
+            yield Finding("config-conflict", "error", message, settings.file, name, found=label, fix=fix)
+
+
 def _keys(settings: Settings) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
     for name, group in settings.section("config_groups").values.items():
         for key, value in group.items() if isinstance(group, dict) else ():
@@ -67,7 +80,7 @@ def _layout_needs(checkpoint: Checkpoint) -> Iterator[tuple[int, str]]:
 
 
 def _check_overlaps(settings: Settings, checkpoint: Checkpoint, runtime: str | None) -> Iterator[Finding]:
-    """The library ranks names before patterns, and patterns by alphabet. Servers take the first in the file."""
+    """The library ranks names before patterns, and patterns by alphabet. Servers go by the file's order."""
     config = parse_config(settings)
     entries = [entry for entry in config.groups if entry not in config.targets.classes]
     if len({config.groups[entry] for entry in entries}) < 2:

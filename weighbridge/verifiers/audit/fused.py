@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from weighbridge.formats.naming import dense_matrices
-from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.modules import fused_name, serving_unit
 from weighbridge.ir.scheme import Scheme
@@ -21,7 +21,9 @@ def check_fused_schemes(checkpoint: Checkpoint, runtime: str | None) -> Iterator
     if checkpoint.format in _NEVER_SERVED or not checkpoint.weights:
         return
     units: dict[str, dict[Scheme | None, str]] = defaultdict(dict)
-    served = cache(lambda scheme: replace(scheme, scale_dtype="", reordered=False))
+    # These two always store zero points, and a scheme says only whether they are all the midpoint.
+    unseen: Json = {"zero": None} if checkpoint.format in ("gptq", "awq") else {}
+    served = cache(lambda scheme: replace(scheme, scale_dtype="", reordered=False, **unseen))
     for module, weight in checkpoint.weights.items():
         units[serving_unit(module)].setdefault(served(weight.scheme), module)
     for module in dense_matrices(checkpoint):

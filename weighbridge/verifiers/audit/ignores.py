@@ -49,7 +49,7 @@ class _Fragments:
 class _IgnoreList:
     def __init__(self, entries: list[str], file: str) -> None:
         plain = [entry for entry in entries if not entry.startswith("re:")]
-        globs = [entry for entry in plain if "*" in entry or "?" in entry]
+        globs = [entry for entry in plain if any(mark in entry for mark in "*?[")]
         stems = {entry: entry[:-1] for entry in globs if re.fullmatch(r"[^*?[]+\*", entry)}
         self._fragments, self._stems = _Fragments(plain), _Fragments(stems.values())
         self._globs = Patterns((fnmatch.translate(entry) for entry in globs if entry not in stems), file)

@@ -15,7 +15,7 @@ RELEASES = {
 SERVERS = ("vllm", "sglang")
 
 # Warnings of the readers that are fatal to some loaders.
-_FATAL_NOTES = {
+FATAL_NOTES = {
     "legacy-config-key": ("transformers",),
     "humming-stacked-experts": (*SERVERS, "humming"),
 }
@@ -38,4 +38,4 @@ def for_loaders(finding: Finding, affected: Collection[str], runtime: str | None
 
 
 def judge_note(note: Finding, runtime: str | None) -> Finding:
-    return for_loaders(note, _FATAL_NOTES.get(note.code, ()), runtime)
+    return for_loaders(note, FATAL_NOTES.get(note.code, ()), runtime)

@@ -17,6 +17,7 @@ from weighbridge.ir.weight import Weight
 from weighbridge.kernels.fields import INTERLEAVE
 
 _ROWS = 16
+_LEAST_WEIGHTS = 64
 # Relative L2 errors. Three-bit codes stay below the first; unrelated weights are at 1.41.
 _NOTICEABLE, _UNRELATED = 0.25, 0.9
 _ORDERS = {
@@ -96,14 +97,12 @@ def _diagnose(name: str, part: Weight | Tensor, found: Array, wanted: Array) -> 
 
     if not (size > 0 and np.isfinite(size) and np.isfinite(found).all()) or (error := error_of(found)) == 0:
         return None
-    if isinstance(part, Weight) and (steps := _error_in_steps(part, found - wanted)) is not None:
-        # Rounding errors average to nothing. A zero point that is off moves every weight by a whole step.
-        if 0.8 < abs(np.median(steps)) < 1.2 and np.mean(np.sign(steps) == np.sign(np.median(steps))) > 0.9:
-            message = "the weights are one step away from the reference's, so the zero points are off by one"
-            fix = "In GPTQ, correct checkpoint_format: `gptq` stores the zero point minus one, `gptq_v2` as it is."
-            return Finding(
-                "zero-point-off-by-one", "error", message, None, name, None, f"{steps.mean():+.2f} steps", fix
-            )
+    if isinstance(part, Weight) and (shift := _shift_in_steps(part, found - wanted)):
+        message = "the weights are one step away from the reference's, so the zero points are off by one"
+        fix = "In GPTQ, correct checkpoint_format: only `gptq`, not `gptq_v2`, stores zero points less one."
+        return Finding(
+            "zero-point-off-by-one", "error", message, None, name, None, f"{shift:+.2f} steps", fix
+        )
     if error < _NOTICEABLE:
         return None
     ratio = float(np.linalg.norm(found)) / size
@@ -131,7 +130,8 @@ def _has_single_scale(part: Weight | Tensor) -> bool:
     return isinstance(part, Weight) and (part.global_scale is not None or part.scales.size == 1)
 
 
-def _error_in_steps(weight: Weight, error: Array) -> Array | None:
+def _shift_in_steps(weight: Weight, error: Array) -> float | None:
+    """Rounding errors average to nothing. A zero point that is off moves every weight by a whole step."""
     scheme = weight.scheme
     if scheme.element.kind != "int" or not weight.is_plain or scheme.cell_rows != 1 or weight.global_scale:
         return None
@@ -143,7 +143,10 @@ def _error_in_steps(weight: Weight, error: Array) -> Array | None:
     )
     scales = to_float(weight.scales.read_rows(0, len(error)), scheme.scale_dtype)[:, cells]
     steps: Array = error[scales != 0] / scales[scales != 0]
-    return steps if steps.size >= 64 else None
+    if steps.size < _LEAST_WEIGHTS:
+        return None
+    shift = float(np.median(steps))
+    return shift if 0.8 < abs(shift) < 1.2 and np.mean(steps * shift > 0) > 0.9 else None
 
 
 def _reorderings(values: Array) -> Iterator[tuple[str, Array]]:

@@ -89,7 +89,7 @@ def _weight_demands(format_name: str, weight: Weight, headers_only: bool) -> Ite
     if scheme.reordered and not headers_only:
         message = "g_idx really reorders the columns, and the loader has no activation order"
         fix = "Requantize with --allow-lossy. Dropping g_idx would pair columns with the wrong scales."
-        affected = ("transformers", *SERVERS, "humming") if format_name == _CT else ("vllm", "humming")
+        affected = ("transformers", "vllm", "humming") if format_name == _CT else ("vllm", "humming")
         yield Finding("activation-order-unsupported", "warning", message, tensor=module, fix=fix), affected
     if scheme.granularity == "group" and weight.shape[1] % scheme.cell_columns:
         message = "the group size does not divide the layer's columns"
@@ -104,23 +104,11 @@ def _weight_demands(format_name: str, weight: Weight, headers_only: bool) -> Ite
         message = "the loader skips transforms, and gives wrong logits without an error"
         fix = "Serve it with vLLM, or fold the transforms in with `weighbridge convert SRC DST --to dense`."
         finding = Finding("transform-ignored-by-loader", "warning", message, tensor=module, fix=fix)
-        yield finding, ("transformers", "sglang")
+        yield finding, ("transformers", "sglang", "humming")
     if weight.codes.layout is Layout.PADDED_WORDS:
         message = "the codes are in the padded packing, which compressed-tensors 0.18 replaced"
         finding = Finding("layout-outdated", "warning", message, tensor=module, fix=_REWRITE)
         yield finding, ("transformers", "vllm", "humming")
-
-
-def check_zero_point_storage(
-    source: Source, checkpoint: Checkpoint, runtime: str | None
-) -> Iterator[Finding]:
-    for module, weight in checkpoint.weights.items() if checkpoint.format == _CT else ():
-        stored = source.tensors.get(f"{module}.weight_zero_point") if weight.scheme.zero else None
-        is_packed = f"{module}.weight_packed" in source.tensors and weight.scheme.cell_rows == 1
-        if stored is not None and stored.dtype != "I32" and is_packed:
-            message = "the zero points are unpacked, as they were before compressed-tensors 0.9.4"
-            finding = Finding("layout-outdated", "warning", message, stored.file, module, fix=_REWRITE)
-            yield for_loaders(finding, ("transformers", *SERVERS), runtime)
 
 
 def _limit(
@@ -163,7 +151,7 @@ def _limit(
 
 def _humming_limit(runtime: str, format_name: str, scheme: Scheme, site: Site) -> str | None:
     if format_name != "humming":
-        # Humming converts the scales of other formats as it loads them, so only the shape can stand in the way.
+        # Humming converts the scales of other formats as it loads them, so only the shape matters.
         return "Humming needs a multiple of 8 rows" if site.rows % 8 else None
     if runtime in SERVERS and scheme.zero and site.expert:
         return "the MoE loader rejects Humming zero points"

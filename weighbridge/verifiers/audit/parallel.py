@@ -13,8 +13,22 @@ from weighbridge.verifiers.audit.loaders import RELEASES, SERVERS
 _USUAL_SIZES = (1, 2, 4, 8, 16)
 _KEY_VALUE = ("k_proj", "v_proj", "wk", "wv")
 # Servers cut the first of these along their rows, and the second along their columns.
-_BY_ROWS = (*_KEY_VALUE, "q_proj", "wq", "qkv_proj", "query_key_value", "q_b_proj", "kv_b_proj")
-_BY_ROWS += ("gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1", "dense_h_to_4h")
+_BY_ROWS = (
+    *_KEY_VALUE,
+    "q_proj",
+    "wq",
+    "qkv_proj",
+    "query_key_value",
+    "q_b_proj",
+    "kv_b_proj",
+    "gate_proj",
+    "up_proj",
+    "gate_up_proj",
+    "w1",
+    "w3",
+    "fc1",
+    "dense_h_to_4h",
+)
 _BY_COLUMNS = ("o_proj", "wo", "out_proj", "dense", "down_proj", "w2", "fc2", "dense_4h_to_h")
 
 # A module's last name, its shape and its scheme: all that the cut depends on.

@@ -1,12 +1,13 @@
 """`audit`: what is wrong with a checkpoint, from its own files."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from weighbridge.execution.runner import Threads
 from weighbridge.formats.adapter import ReadOptions
-from weighbridge.formats.registry import Location, read_checkpoint, read_options
+from weighbridge.formats.registry import Location, read_checkpoint
 from weighbridge.formats.settings import without_quantization
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
@@ -37,7 +38,7 @@ def audit(
     `against` adds what was lost or changed since a reference. `runtime` and `tensor_parallel` add what a
     loader needs. `headers_only` reads no values, and of a Hub model downloads only headers and configs.
     """
-    paths, runner, reading = report_paths(report), Threads(workers), read_options(base)
+    paths, runner = report_paths(report), Threads(workers)
     if tensor_parallel < 1:
         raise WeighbridgeError(f"--tensor-parallel must be at least 1, not {tensor_parallel}")
     options = CheckOptions(
@@ -47,22 +48,21 @@ def audit(
     )
     hash_with = runner if paths and not headers_only else None
     with ExitStack() as stack:
-        reference = against if isinstance(against, Checkpoint) else None
-        if against is not None and not isinstance(against, Checkpoint):
-            reference = read_checkpoint(stack.enter_context(_opened(against, headers_only, None)), reading)
+        opener = _Opener(stack, headers_only)
+        reference = None if against is None else opener.checkpoint(against, opener.reading(base, []))
         if is_sidecar_input(path):
             outcomes = audit_sidecar_input(path, options, reference)
             subject = describe(Origin(str(path), Path(path).expanduser().absolute()), "sidecar", hash_with)
         else:
-            source = stack.enter_context(_opened(path, headers_only, []))
+            source = opener.source(path, faults=[])
             # As in `verify`, a dense reference completes a state dict or a package that has no other base.
             if base is None and source.package is not None and reference and not reference.weights:
-                reading = read_options(reference)
-            checkpoint = read_despite_damage(source, reading)
+                base = reference
+            checkpoint = read_despite_damage(source, opener.reading(base, source.notes))
             outcomes = _outcomes(Job(source, checkpoint, reference, options, runner), compare_values=True)
             format_name = None if checkpoint.format == UNKNOWN else checkpoint.format
             subject = describe(source.origin, format_name, hash_with)
-        compared = reference and describe(reference.origin, reference.format, hash_with)
+        compared = describe(reference.origin, reference.format, hash_with) if reference else None
     return save(assemble("audit", outcomes, subject, compared), paths)
 
 
@@ -80,7 +80,9 @@ def read_despite_damage(source: Source, options: ReadOptions) -> Checkpoint:
     except UnsupportedError as error:
         if not source.faults:
             raise
-        source.notes.append(Finding("format-unreadable", "error", str(error)))
+        source.notes.append(
+            Finding("format-unreadable", "error", "what is left cannot be read", found=str(error))
+        )
     config = without_quantization(source.config)
     return Checkpoint(
         UNKNOWN, source.origin, config, {}, {}, side_files=dict(source.files), notes=source.notes
@@ -94,12 +96,37 @@ def _outcomes(job: Job, compare_values: bool) -> list[Outcome]:
     return outcomes
 
 
-@contextmanager
-def _opened(location: Location, headers_only: bool, faults: list[Finding] | None) -> Iterator[Source]:
-    if headers_only and not Path(location).expanduser().exists():
-        with open_remote(str(location), faults) as source:
-            yield source
-    else:
+@dataclass(frozen=True)
+class _Opener:
+    """Opens the checkpoint, its reference and its base alike: whole, or from their headers."""
+
+    stack: ExitStack
+    headers_only: bool
+
+    def source(self, location: Location, faults: list[Finding] | None = None) -> Source:
+        if self.headers_only and not Path(location).expanduser().exists():
+            return self.stack.enter_context(open_remote(str(location), faults))
         source = open_source(location, faults)
-        source.headers_only = headers_only
-        yield source
+        source.headers_only = self.headers_only
+        return source
+
+    def checkpoint(self, given: Location | Checkpoint, options: ReadOptions | None = None) -> Checkpoint:
+        return given if isinstance(given, Checkpoint) else read_checkpoint(self.source(given), options)
+
+    def reading(self, base: Location | Checkpoint | None, notes: list[Finding]) -> ReadOptions:
+        @cache
+        def open_base(suggested: str | None) -> Checkpoint | None:
+            if base is not None:
+                try:
+                    return self.checkpoint(base)
+                except CheckpointError as error:  # no fault of the checkpoint under audit
+                    raise WeighbridgeError(f"the base model cannot be opened: {error}") from error
+            try:
+                return None if suggested is None else self.checkpoint(suggested)
+            except WeighbridgeError as error:
+                message = "the base model that the file names cannot be opened, so the structure is unchecked"
+                fix = "Name it with --base."
+                notes.append(Finding("base-unreachable", "warning", message, found=str(error), fix=fix))
+                return None
+
+        return ReadOptions(open_base)

@@ -20,12 +20,14 @@ from weighbridge.verifiers.audit.loaders import SERVERS, for_loaders
 
 _LAYER = re.compile(r"((?:[^.]+\.)*?(?:layers|h|blocks))\.(\d{1,9})\.(.+)", re.ASCII)
 _EXPERT = re.compile(r"(.*\bexperts)\.(\d{1,9})\.(.+)", re.ASCII)
-_DECODER = re.compile(r"((model|language_model|text_model|transformer|decoder|gpt_neox|backbone)\.)*\w+")
+_DECODER = re.compile(r"((model|language_model|llm|text_model|transformer|decoder|gpt_neox|backbone)\.)*\w+")
 _PREDICTION_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
 _MISPLACED = re.compile(
     r"(^|\.)language_model\.(model\.)?(language_model|visual|vision_tower|vision_model)\."
     r"|^(_orig_mod|module|base_model\.model|model\.model)\.|\._(orig_mod|checkpoint_wrapped_module)\."
 )
+_LLAMA_NAMES = {"self_attn.q_proj", "self_attn.qkv_proj", "self_attn.o_proj"}
+_LEAST_LOOPED_LAYERS = 8
 _RESTORE = "Export the model again, or correct the config if it is the one at fault."
 
 
@@ -67,6 +69,10 @@ def check_structure(
     present.update(shapes)
     yield from _check_biases(checkpoint)
     prefix, layers = _decoder(present)
+    # A wrapper model may give its decoder's modules other names, as does Mistral's own file.
+    is_renamed = not any(_LLAMA_NAMES & layer.modules for layer in layers.values())
+    if is_renamed and (config is not checkpoint.config or prefix == "layers"):
+        family = None
     depth = count(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
     if not depth or config.get("is_encoder_decoder") or (not layers and family is None):
         return
@@ -113,8 +119,13 @@ def _check_depth(
     if missing:
         message = "the config promises this layer, but it has no tensors"
         name, *others = (f"{prefix}.{index}" for index in first)
+        # A looped model stores its layers once, and counts every pass through them.
+        is_looped = first[0] == len(layers) >= _LEAST_LOOPED_LAYERS and depth % len(layers) == 0
+        severity: Severity = (
+            "warning" if is_looped and str(config.get("model_type")) not in FAMILIES else "error"
+        )
         yield Finding(
-            "layer-missing", "error", message, None, name, expected, found, _RESTORE, missing, (*others,)
+            "layer-missing", severity, message, None, name, expected, found, _RESTORE, missing, (*others,)
         )
     predictors = count(config, *_PREDICTION_KEYS)
     if predictors and depth not in layers and not any("mtp" in name or "nextn" in name for name in present):
@@ -127,7 +138,7 @@ def _check_depth(
         if index >= depth + predictors:
             message = "the config has fewer layers, so loaders drop this one or fail on it"
             # A layer unlike the others may be an extra head, under a setting that we do not know.
-            severity: Severity = "error" if frozenset(layers[index].modules) in kinds else "warning"
+            severity = "error" if frozenset(layers[index].modules) in kinds else "warning"
             yield Finding(
                 "layer-unexpected", severity, message, None, f"{prefix}.{index}", expected, found, _RESTORE
             )

@@ -1,0 +1,63 @@
+"""A stand-in for the Hub on 127.0.0.1, which serves one folder and counts what it sends."""
+
+import json
+import re
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+REPOSITORY = "acme/quantized"
+COMMIT = "c0ffee" + "0" * 34
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        hub, path = self.server, unquote(self.path.partition("?")[0])
+        if path.startswith(f"/api/models/{REPOSITORY}"):
+            files = [{"rfilename": file.name, "size": file.stat().st_size} for file in hub.folder.iterdir()]
+            self._send(200, json.dumps({"id": REPOSITORY, "sha": COMMIT, "siblings": files}).encode())
+        elif path.startswith(f"/{REPOSITORY}/resolve/{COMMIT}/"):
+            # The real Hub sends every request for content on to another address.
+            self._send(302, b"", Location="/blob/" + self.path.rpartition("/")[2])
+        elif path.startswith("/blob/"):
+            data = (hub.folder / path.removeprefix("/blob/")).read_bytes()
+            wanted = hub.answers_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"])
+            data = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
+            data = data[: hub.most_bytes]
+            hub.sent.append(len(data))
+            self._send(206 if wanted else 200, data)
+        else:
+            self._send(404, b"{}", **{"X-Error-Code": "RepoNotFound"})
+
+    def _send(self, status, body, **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(body)
+
+
+@contextmanager
+def serving(folder, monkeypatch):
+    from huggingface_hub import constants
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
+        hub.folder, hub.sent, hub.answers_ranges, hub.most_bytes = folder, [], True, None
+        address = f"http://127.0.0.1:{hub.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()

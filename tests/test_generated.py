@@ -1,0 +1,68 @@
+"""The schemas and the table of finding codes are those of the source."""
+
+import json
+import re
+import tomllib
+
+import jsonschema
+import pytest
+
+import weighbridge
+from scripts.generate import FINDINGS_PAGE, ROOT, Module, finding_uses, schema_files
+from tests.support.fixtures import fixture
+from weighbridge.verifiers.policy import Policy
+
+STALE = "run `python -m scripts.generate`"
+
+
+def test_the_schemas_are_current():
+    assert {path: path.read_text() for path in (ROOT / "schemas").iterdir()} == schema_files(), STALE
+
+
+def test_the_command_prints_each_schema(cli):
+    for name in cli("schema")[1].split():
+        code, out, _ = cli("schema", name)
+        assert (code, out) == (0, (ROOT / "schemas" / f"{name}.schema.json").read_text())
+        jsonschema.Draft202012Validator.check_schema(json.loads(out))
+    assert "Did you mean policy?" in cli("schema", "polcy")[2]
+
+
+def test_what_we_write_fits_its_schema(cli, tmp_path):
+    source = fixture("compressed-tensors/nvfp4-w4a4")
+    weighbridge.convert(source, tmp_path / "out", to="dense", report=tmp_path / "report.json")
+    for name, path in (("report", "report.json"), ("provenance", "out/weighbridge.json")):
+        schema, document = json.loads(cli("schema", name)[1]), json.loads((tmp_path / path).read_text())
+        jsonschema.validate(document, schema)
+        del document["schema_version"]
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(document, schema)
+
+
+def test_the_policies_in_the_docs_are_valid(cli):
+    policies = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / "gate.md").read_text(), re.DOTALL)
+    assert policies
+    for policy in map(tomllib.loads, policies):
+        Policy.model_validate(policy)
+        jsonschema.validate(policy, json.loads(cli("schema", "policy")[1]))
+
+
+def test_every_finding_code_is_in_the_docs():
+    documented = set(re.findall(r"^\| `(.+?)` \|", FINDINGS_PAGE.read_text(encoding="utf-8"), re.MULTILINE))
+    sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "weighbridge").rglob("*.py"))
+    literals = set(re.findall(r'(?:\bFinding|\bdamaged|\.fault|\.note)\(\s*"([^"]+)"', sources))
+    assert literals <= documented, STALE
+    assert documented == set(finding_uses()), STALE
+
+
+def test_a_code_is_followed_through_a_variable_or_a_helper():
+    source = """
+def helper(code, text):
+    return damaged(code, text)
+
+def rule():
+    message = f"{size} is odd"
+    yield Finding("direct", "warning", message)
+    yield helper("indirect", "passed on")
+"""
+    found = {(use.code, *use.severities, use.message) for use in Module(source).uses()}
+    assert found == {("direct", "warning", "… is odd"), ("indirect", "error", "passed on")}
