@@ -1,5 +1,6 @@
 """A transformers cache that stores keys and values as packed TurboQuant records."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -87,6 +88,8 @@ class PackedLayer(DynamicLayer):  # type: ignore[misc]
             stream.reset()
 
     def crop(self, tokens_to_remove: int) -> None:
+        if not self.is_initialized:
+            return
         before = self.get_seq_length()
         super().crop(tokens_to_remove)
         removed = before - self.get_seq_length()
@@ -123,7 +126,7 @@ class TurboQuantCache(DynamicCache):  # type: ignore[misc]
     rotation, tables and packing. Fewer than `residual_length` of the newest tokens are also kept exact.
 
         cache = TurboQuantCache(model.config, bits=4)
-        tokens = model.generate(input_ids, past_key_values=cache, max_new_tokens=100)
+        tokens = model.generate(input_ids, cache=cache)  # in older transformers: past_key_values=cache
     """
 
     def __init__(
@@ -193,9 +196,7 @@ class TurboQuantCache(DynamicCache):  # type: ignore[misc]
     @property
     def nbytes(self) -> int:
         """The memory that all layers' keys and values take, dense ones included."""
-        held = [getattr(layer, name, None) for layer in self.layers for name in ("keys", "values")]
-        held += [stream.recent for layer in self.layers for stream in getattr(layer, "streams", ())]
-        return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
+        return held_bytes(self)
 
     def scores(self, queries: Tensor, layer_idx: int, scale: float = 1.0) -> Tensor:
         """`scale * queries @ keys.T` for `[batch, heads, queries, dim]`, straight from a layer's records."""
@@ -203,6 +204,17 @@ class TurboQuantCache(DynamicCache):  # type: ignore[misc]
         if not isinstance(layer, PackedLayer) or layer.streams[0].codec is None:
             raise WeighbridgeError(f"layer {layer_idx} holds no packed keys")
         return layer.streams[0].codec.scores(queries, layer.keys, scale)
+
+
+def cache_keyword(model: Any) -> str:
+    """The name under which this version of transformers takes a cache."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def held_bytes(cache: Any) -> int:
+    held = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
+    held += [stream.recent for layer in cache.layers for stream in getattr(layer, "streams", ())]
+    return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
 
 
 def cache_maker(config: Any, sidecar: Sidecar) -> Callable[[], TurboQuantCache]:

@@ -230,3 +230,15 @@ def test_misshapen_tensors_never_reach_a_kernel():
         codec.decode(torch.zeros(2, 34, dtype=torch.uint8))
     with pytest.raises(ValueError, match="do not fit"):
         codec.scores(torch.ones(1, 3, 1, 64), torch.zeros(1, 2, 5, 36, dtype=torch.uint8))
+
+
+@pytest.mark.gpu
+def test_many_programs_at_once_and_a_misaligned_input():
+    flat = gaussian(20_001 * 128 + 1).to(DEVICE, torch.bfloat16)
+    codec = make_codec(flat[:128], 4, library=FUSED)
+    assert codec.kernels(DEVICE).name == "triton"
+    for vectors in (flat[:-1].view(-1, 128), flat[1:].view(-1, 128)):
+        records = codec.encode(vectors)
+        stored = records.cpu().numpy()
+        assert reference.count_wrong_records(codec.quantizer, vectors.float().cpu().numpy(), stored) == 0
+        assert relative_rows(codec.decode(records), reference.decode(codec.quantizer, stored)) < 1e-5

@@ -117,7 +117,7 @@ def _require_expressible(recipe: Recipe, geometry: Geometry, bits_inherited: boo
     if kind is FUSED and skipped:
         raise RefusedError(
             f"{kind.file} cannot leave the layers {skipped} dense. "
-            "Pass --skip-layers none, or use --sidecar turbokv."
+            "Pass --skip-layers '' to compress them too, or use --sidecar turbokv."
         )
     if outside := [layer for layer in skipped if not 0 <= layer < geometry.layers]:
         raise RefusedError(

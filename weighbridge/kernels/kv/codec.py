@@ -60,7 +60,7 @@ class Codec(ABC):
         self._check_records(records)
         batch, query_heads, count, dim = queries.shape
         key_batch, heads, tokens, width = records.shape
-        if batch != key_batch or query_heads % heads or dim != self.dim:
+        if batch != key_batch or query_heads % heads or dim != self.dim or queries.device != records.device:
             raise ValueError(f"queries {list(queries.shape)} do not fit records {list(records.shape)}")
         grouped = queries.reshape(batch * heads, query_heads // heads * count, dim)
         result = self._scores(grouped, records.reshape(batch * heads, tokens, width), scale)

@@ -1,34 +1,23 @@
 """Launching the codec's Triton kernels."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from weighbridge.ir.dtypes import Array, ceil_div
 from weighbridge.kernels.kv.quantizer import Quantizer
-from weighbridge.kernels.kv.triton_source import decode_kernel, encode_kernel, scores_kernel
-from weighbridge.kernels.kv.vectorised import TorchKernels, product
+from weighbridge.kernels.kv.triton_source import decode_kernel, encode_kernel, rotate_kernel, scores_kernel
+from weighbridge.kernels.kv.vectorised import TorchKernels
 
-# Up to this many queries a head, plain sums beat a product that is padded to 16.
-_FEW_QUERIES = 2
-
-
-class Code(NamedTuple):
-    """What the kernels are compiled for. `width` is `dim`, padded to a size that Triton can multiply."""
-
-    dim: int
-    width: int
-    bits: int
-    index_bytes: int
-    msb_first: bool
-    norm_bytes: int
-    norm_is_half: bool
-    norm_floor: float
-    norm_offset: float
-    has_remainder: bool
-    decode_gain: float
+# Up to this many queries a head, plain sums beat a product that is padded to a tile.
+_FEW_QUERIES = 8
+_QUERY_TILE = 16
+# The widest load that addresses allow, by their last two bits.
+_UNITS = (tl.uint32, tl.uint8, tl.uint16, tl.uint8)
+_NORM_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 class TritonKernels(TorchKernels):
@@ -36,6 +25,7 @@ class TritonKernels(TorchKernels):
 
     def __init__(self, quantizer: Quantizer, device: torch.device) -> None:
         super().__init__(quantizer, device)
+        # Triton multiplies only tiles whose sides are powers of two.
         width = max(1 << (self.dim - 1).bit_length(), 32)
         # Both factors are scaled to a peak of one, where float16 is precise and a Hadamard matrix exact.
         matrix_peak = float(np.abs(quantizer.matrix).max())
@@ -45,29 +35,32 @@ class TritonKernels(TorchKernels):
         self._forward = self._backward.mT.contiguous()
         self._scaled_edges = self._edges / matrix_peak
         self._scaled_levels = self._levels / self._level_peak
-        self._transposed = self.matrix.T
-        self._code = Code(
-            self.dim,
-            width,
+        self._compiled: dict[tuple[object, ...], Any] = {}
+        self._rows = min(64, 8192 // width)
+        layout = (
             quantizer.bits,
             quantizer.index_bytes,
             quantizer.msb_first,
-            quantizer.norm_dtype.itemsize,
-            quantizer.norm_dtype == torch.float16,
-            quantizer.norm_floor,
-            quantizer.norm_offset,
-            has_remainder=bool(halves[1].any()),
-            decode_gain=matrix_peak * self._level_peak,
+            _NORM_TYPES[quantizer.norm_dtype],
         )
-        self._rows = 64 if width <= 128 else 8192 // width
-        self._columns = min(width, 8192 // width)
+        # What the kernels are compiled for, in the order of their parameters.
+        self._code = (self.dim, width, *layout, self._rows)
+        self._rotation = (min(width, 8192 // width), bool(halves[1].any()))
+        self._gain = matrix_peak * self._level_peak
+        self._query_code = (self.dim, width, _QUERY_TILE, *self._rotation, matrix_peak)
+        self._alignment = quantizer.bits | quantizer.index_bytes
 
     def encode(self, vectors: Tensor) -> Tensor:
-        count = vectors.numel() // self.dim
+        vectors, count = vectors.contiguous(), vectors.numel() // self.dim
         records = vectors.new_empty((*vectors.shape[:-1], self.record_bytes), dtype=torch.uint8)
-        tables = (self._forward, self._scaled_edges)
-        programs = ceil_div(count, self._rows)
-        self._launch(encode_kernel, programs, self._columns, vectors.contiguous(), records, *tables, count)
+        self._launch(
+            encode_kernel,
+            ("encode", vectors.dtype, vectors.data_ptr() % 16),
+            ceil_div(count, self._rows),
+            *(vectors, records, self._forward, self._scaled_edges, count),
+            *(*self._code, _UNITS[self._misalignment(self.record_bytes)], *self._rotation),
+            *(self.quantizer.norm_floor, self.quantizer.norm_offset),
+        )
         return records
 
     def decode(self, records: Tensor, dtype: torch.dtype) -> Tensor:
@@ -76,35 +69,58 @@ class TritonKernels(TorchKernels):
         if not records.is_contiguous():
             records = _with_adjacent_bytes(records.reshape(-1, self.record_bytes))
             stride = records.stride(0)
-        count = vectors.numel() // self.dim
-        tables = (self._backward, self._scaled_levels)
-        programs = ceil_div(count, self._rows)
-        self._launch(decode_kernel, programs, self._columns, records, vectors, *tables, count, stride)
+        count, misalignment = vectors.numel() // self.dim, self._misalignment(records.data_ptr() | stride)
+        self._launch(
+            decode_kernel,
+            ("decode", dtype, misalignment),
+            ceil_div(count, self._rows),
+            *(records, vectors, self._backward, self._scaled_levels, count, stride),
+            *(*self._code, _UNITS[misalignment], *self._rotation, self._gain),
+        )
         return vectors
 
     def scores(self, queries: Tensor, records: Tensor, scale: float) -> Tensor:
-        records = _with_adjacent_bytes(records)
-        heads, tokens, _ = records.shape
+        queries, records = queries.contiguous(), _with_adjacent_bytes(records)
+        (heads, tokens, _), (head_stride, stride, _) = records.shape, records.stride()
         count = queries.shape[1]
-        rotated = product(queries.detach().float(), self._transposed)
+        rotated = torch.empty_like(queries, dtype=torch.float32)
+        self._launch(
+            rotate_kernel,
+            ("rotate", queries.dtype, queries.data_ptr() % 16),
+            ceil_div(heads * count, _QUERY_TILE),
+            *(queries, rotated, self._forward, heads * count, *self._query_code),
+        )
         result = rotated.new_empty((heads, count, tokens))
+        misalignment = self._misalignment(records.data_ptr() | head_stride | stride)
+        query_tile = 1 if count <= _FEW_QUERIES else _QUERY_TILE
         self._launch(
             scores_kernel,
+            ("scores", misalignment, query_tile),
             heads * ceil_div(tokens, self._rows),
-            1 if count <= _FEW_QUERIES else 16,
             *(rotated, records, result, self._scaled_levels),
-            *(count, tokens, records.stride(0), records.stride(1), scale * self._level_peak),
+            *(count, tokens, head_stride, stride, float(scale) * self._level_peak),
+            *(*self._code, _UNITS[misalignment], query_tile),
         )
         return result
 
-    def _launch(self, kernel: Any, programs: int, tile: int, *arguments: object) -> None:
+    def _misalignment(self, address_bits: int) -> int:
+        return (address_bits | self._alignment) & 3
+
+    def _launch(self, kernel: Any, variant: tuple[object, ...], programs: int, *arguments: object) -> None:
+        """`variant` must hold whatever differs between calls and changes the compiled code.
+
+        For one token, Triton takes longer to find that out from the arguments than the kernel takes to run.
+        """
         if not programs:
             return
         # Triton launches on the current device, wherever the tensors are.
         if self.device.type == "cuda" and self.device.index != torch.cuda.current_device():
             with torch.cuda.device(self.device):
-                return self._launch(kernel, programs, tile, *arguments)
-        kernel[(programs,)](*arguments, self._code, self._rows, tile, num_stages=1)
+                self._launch(kernel, variant, programs, *arguments)
+        elif (compiled := self._compiled.get(variant)) is not None:
+            compiled[programs, 1, 1](*arguments)
+        else:
+            self._compiled[variant] = kernel[programs, 1, 1](*arguments, num_stages=1)
 
 
 def _padded_halves(matrix: Array, width: int) -> Array:

@@ -2,7 +2,8 @@
 """The Triton kernels. Every rotation is a matrix product on the tensor cores, for a tile of vectors at once.
 
 A float32 factor is split into a float16 and its float16 remainder, which together keep 22 bits. A Hadamard
-matrix has no remainder. Eight indices fill BITS bytes, and are handled as one word.
+matrix has no remainder. Eight indices fill BITS bytes, and are handled as one word, which is moved in
+pieces of the type UNIT.
 """
 
 import triton
@@ -26,51 +27,62 @@ def _rotate(high, low, matrix, columns, WIDTH: tl.constexpr, HAS_REMAINDER: tl.c
 
 
 @triton.jit
-def _places(order, COUNT: tl.constexpr, MSB_FIRST: tl.constexpr):
-    return COUNT - 1 - order if MSB_FIRST else order
+def _index_shifts(BITS: tl.constexpr, MSB_FIRST: tl.constexpr):
+    """Where a little-endian word holds its indices. With MSB_FIRST, those of each byte are in reverse."""
+    return tl.arange(0, 8) * BITS ^ (8 - BITS if MSB_FIRST else 0)
 
 
 @triton.jit
-def _load_levels(records, present, levels, CODE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+def _load_levels(
+    records,
+    present,
+    levels,
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    INDEX_BYTES: tl.constexpr,
+    MSB_FIRST: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNIT: tl.constexpr,
+):
     """`[ROWS, WIDTH]` levels. Those past the dimension are arbitrary, and meet zeros in the other factor."""
-    BITS: tl.constexpr = CODE.bits
     word_type: tl.constexpr = tl.uint32 if BITS <= 4 else tl.uint64
-    first_bytes = tl.arange(0, WIDTH // 8)[None, :] * BITS
+    size: tl.constexpr = UNIT.primitive_bitwidth // 8
+    places = tl.arange(0, WIDTH // 8)[None, :] * (BITS // size)
     words = tl.zeros((ROWS, WIDTH // 8), word_type)
-    for byte in tl.static_range(BITS):
-        inside = present[:, None] & (first_bytes + byte < CODE.index_bytes)
-        loaded = tl.load(records[:, None] + first_bytes + byte, inside, other=0)
-        words |= loaded.to(word_type) << (8 * (BITS - 1 - byte if CODE.msb_first else byte))
-    shifts = (BITS * _places(tl.arange(0, 8), 8, CODE.msb_first)).to(word_type)
+    units = records.to(tl.pointer_type(UNIT))[:, None]
+    for unit in tl.static_range(BITS // size):
+        inside = present[:, None] & (places + unit < INDEX_BYTES // size)
+        words |= tl.load(units + places + unit, inside, other=0).to(word_type) << (8 * size * unit)
+    shifts = _index_shifts(BITS, MSB_FIRST).to(word_type)
     indices = (words[:, :, None] >> shifts[None, None, :]).to(tl.int32) & ((1 << BITS) - 1)
     return tl.reshape(tl.load(levels + indices), (ROWS, WIDTH))
 
 
 @triton.jit
-def _load_norms(records, present, CODE: tl.constexpr):
+def _load_norms(places, present, NORM_TYPE: tl.constexpr):
     # Byte by byte, since a record can start at any address.
-    word = tl.zeros(records.shape, tl.uint32)
-    for byte in tl.static_range(CODE.norm_bytes):
-        word |= tl.load(records + CODE.index_bytes + byte, present, other=0).to(tl.uint32) << (8 * byte)
-    if CODE.norm_is_half:
+    word = tl.zeros(places.shape, tl.uint32)
+    for byte in tl.static_range(NORM_TYPE.primitive_bitwidth // 8):
+        word |= tl.load(places + byte, present, other=0).to(tl.uint32) << (8 * byte)
+    if NORM_TYPE == tl.float16:
         norms = word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     else:
-        norms = (word << (32 - 8 * CODE.norm_bytes)).to(tl.float32, bitcast=True)
+        norms = (word << (32 - NORM_TYPE.primitive_bitwidth)).to(tl.float32, bitcast=True)
     return norms
 
 
 @triton.jit
-def _store_norms(records, present, norms, CODE: tl.constexpr):
-    if CODE.norm_is_half:
+def _store_norms(places, present, norms, NORM_TYPE: tl.constexpr):
+    if NORM_TYPE == tl.float16:
         saturated = tl.where(norms > 65504.0, 65504.0, norms)
         word = saturated.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)
     else:
         word = norms.to(tl.uint32, bitcast=True)
-        if CODE.norm_bytes == 2:
+        if NORM_TYPE == tl.bfloat16:
             # To the nearest bfloat16, ties to even.
             word = tl.where(norms == norms, word + 0x7FFF + ((word >> 16) & 1), word) >> 16
-    for byte in tl.static_range(CODE.norm_bytes):
-        tl.store(records + CODE.index_bytes + byte, (word >> (8 * byte)).to(tl.uint8), present)
+    for byte in tl.static_range(NORM_TYPE.primitive_bitwidth // 8):
+        tl.store(places + byte, (word >> (8 * byte)).to(tl.uint8), present)
 
 
 @triton.jit
@@ -88,33 +100,48 @@ def _find_cells(coordinates, edges, BITS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def encode_kernel(
-    vectors, output, matrix, edges, count, CODE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    vectors,
+    output,
+    matrix,
+    edges,
+    count: tl.int64,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    INDEX_BYTES: tl.constexpr,
+    MSB_FIRST: tl.constexpr,
+    NORM_TYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNIT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HAS_REMAINDER: tl.constexpr,
+    NORM_FLOOR: tl.constexpr,
+    NORM_OFFSET: tl.constexpr,
 ):
-    BITS: tl.constexpr = CODE.bits
-    WIDTH: tl.constexpr = CODE.width
     word_type: tl.constexpr = tl.uint32 if BITS <= 4 else tl.uint64
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present = rows < count
     channels = tl.arange(0, WIDTH)[None, :]
-    inside = present[:, None] & (channels < CODE.dim)
-    values = tl.load(vectors + rows[:, None] * CODE.dim + channels, inside, other=0).to(tl.float32)
+    inside = present[:, None] & (channels < DIM)
+    values = tl.load(vectors + rows[:, None] * DIM + channels, inside, other=0).to(tl.float32)
     norms = tl.sqrt_rn(tl.sum(values * values, 1))
-    records = output + rows * (CODE.index_bytes + CODE.norm_bytes)
-    _store_norms(records, present, norms, CODE)
-    high, low = _halves(values * (1 / (tl.maximum(norms, CODE.norm_floor) + CODE.norm_offset))[:, None])
-    shifts = (BITS * _places(tl.arange(0, 8), 8, CODE.msb_first)).to(word_type)
+    records = output + rows * (INDEX_BYTES + NORM_TYPE.primitive_bitwidth // 8)
+    _store_norms(records + INDEX_BYTES, present, norms, NORM_TYPE)
+    high, low = _halves(values * (1 / (tl.maximum(norms, NORM_FLOOR) + NORM_OFFSET))[:, None])
+    shifts = _index_shifts(BITS, MSB_FIRST).to(word_type)
+    size: tl.constexpr = UNIT.primitive_bitwidth // 8
+    units = records.to(tl.pointer_type(UNIT))[:, None]
     for start in range(0, WIDTH, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
-        indices = _find_cells(_rotate(high, low, matrix, columns, WIDTH, CODE.has_remainder), edges, BITS)
-        if CODE.dim < WIDTH:
-            indices = tl.where(columns[None, :] < CODE.dim, indices, 0)
+        indices = _find_cells(_rotate(high, low, matrix, columns, WIDTH, HAS_REMAINDER), edges, BITS)
+        if DIM < WIDTH:
+            indices = tl.where(columns[None, :] < DIM, indices, 0)
         groups = tl.reshape(indices, (ROWS, COLUMNS // 8, 8)).to(word_type)
         words = tl.sum(groups << shifts[None, None, :], 2)
-        first_bytes = (start // 8 + tl.arange(0, COLUMNS // 8))[None, :] * BITS
-        for byte in tl.static_range(BITS):
-            packed = (words >> (8 * (BITS - 1 - byte if CODE.msb_first else byte))).to(tl.uint8)
-            fits = present[:, None] & (first_bytes + byte < CODE.index_bytes)
-            tl.store(records[:, None] + first_bytes + byte, packed, fits)
+        places = (start // 8 + tl.arange(0, COLUMNS // 8))[None, :] * (BITS // size)
+        for unit in tl.static_range(BITS // size):
+            fits = present[:, None] & (places + unit < INDEX_BYTES // size)
+            tl.store(units + places + unit, (words >> (8 * size * unit)).to(UNIT), fits)
 
 
 @triton.jit(do_not_specialize=["count", "stride"], do_not_specialize_on_alignment=["packed"])
@@ -123,23 +150,59 @@ def decode_kernel(
     output,
     matrix,
     levels,
-    count,
+    count: tl.int64,
     stride,
-    CODE: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    INDEX_BYTES: tl.constexpr,
+    MSB_FIRST: tl.constexpr,
+    NORM_TYPE: tl.constexpr,
     ROWS: tl.constexpr,
+    UNIT: tl.constexpr,
     COLUMNS: tl.constexpr,
+    HAS_REMAINDER: tl.constexpr,
+    GAIN: tl.constexpr,
 ):
-    WIDTH: tl.constexpr = CODE.width
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present = rows < count
     records = packed + rows * stride
-    high, low = _halves(_load_levels(records, present, levels, CODE, ROWS, WIDTH))
-    norms = _load_norms(records, present, CODE) * CODE.decode_gain
+    high, low = _halves(
+        _load_levels(records, present, levels, WIDTH, BITS, INDEX_BYTES, MSB_FIRST, ROWS, UNIT)
+    )
+    norms = _load_norms(records + INDEX_BYTES, present, NORM_TYPE) * GAIN
     for start in range(0, WIDTH, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
-        values = _rotate(high, low, matrix, columns, WIDTH, CODE.has_remainder) * norms[:, None]
-        inside = present[:, None] & (columns[None, :] < CODE.dim)
-        tl.store(output + rows[:, None] * CODE.dim + columns[None, :], values, inside)
+        values = _rotate(high, low, matrix, columns, WIDTH, HAS_REMAINDER) * norms[:, None]
+        inside = present[:, None] & (columns[None, :] < DIM)
+        tl.store(output + rows[:, None] * DIM + columns[None, :], values, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def rotate_kernel(
+    vectors,
+    output,
+    matrix,
+    count: tl.int64,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HAS_REMAINDER: tl.constexpr,
+    GAIN: tl.constexpr,
+):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    channels = tl.arange(0, WIDTH)[None, :]
+    values = tl.load(vectors + rows * DIM + channels, (rows < count) & (channels < DIM), other=0).to(
+        tl.float32
+    )
+    # A query can have any magnitude, and float16 cannot.
+    peaks = tl.maximum(tl.max(tl.abs(values), 1), 1e-30)[:, None]
+    high, low = _halves(values * (1 / peaks))
+    for start in range(0, WIDTH, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        rotated = _rotate(high, low, matrix, columns, WIDTH, HAS_REMAINDER) * (peaks * GAIN)
+        tl.store(output + rows * DIM + columns[None, :], rotated, (rows < count) & (columns[None, :] < DIM))
 
 
 @triton.jit(
@@ -153,27 +216,32 @@ def scores_kernel(
     levels,
     query_count,
     tokens,
-    head_stride,
+    head_stride: tl.int64,
     stride,
     scale,
-    CODE: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    INDEX_BYTES: tl.constexpr,
+    MSB_FIRST: tl.constexpr,
+    NORM_TYPE: tl.constexpr,
     ROWS: tl.constexpr,
+    UNIT: tl.constexpr,
     QUERIES: tl.constexpr,
 ):
     """A tile of keys is unpacked once, for all the queries that share its head."""
-    WIDTH: tl.constexpr = CODE.width
     tiles = tl.cdiv(tokens, ROWS)
     head = (tl.program_id(0) // tiles).to(tl.int64)
     rows = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     present = rows < tokens
     records = packed + head * head_stride + rows.to(tl.int64) * stride
-    keys = _load_levels(records, present, levels, CODE, ROWS, WIDTH)
-    norms = _load_norms(records, present, CODE) * scale
+    keys = _load_levels(records, present, levels, WIDTH, BITS, INDEX_BYTES, MSB_FIRST, ROWS, UNIT)
+    norms = _load_norms(records + INDEX_BYTES, present, NORM_TYPE) * scale
     channels = tl.arange(0, WIDTH)
     if QUERIES == 1:
         for query in range(query_count):
             row = head * query_count + query
-            values = tl.load(rotated + row * CODE.dim + channels, channels < CODE.dim, other=0)
+            values = tl.load(rotated + row * DIM + channels, channels < DIM, other=0)
             tl.store(output + row * tokens + rows, tl.sum(keys * values[None, :], 1) * norms, present)
     else:
         high, low = _halves(keys)
@@ -181,9 +249,8 @@ def scores_kernel(
             queries = start + tl.arange(0, QUERIES)
             wanted = (queries < query_count)[None, :]
             places = (head * query_count + queries)[None, :]
-            inside = wanted & (channels[:, None] < CODE.dim)
-            tile = tl.load(rotated + places * CODE.dim + channels[:, None], inside, other=0)
-            # A query can have any magnitude, and float16 cannot.
+            inside = wanted & (channels[:, None] < DIM)
+            tile = tl.load(rotated + places * DIM + channels[:, None], inside, other=0)
             peaks = tl.maximum(tl.max(tl.abs(tile), 0), 1e-30)[None, :]
             leading, remainder = _halves(tile * (1 / peaks))
             total = tl.dot(high, leading, tl.dot(high, remainder, tl.dot(low, leading)))
