@@ -56,7 +56,7 @@ SCHEMES = [
 NATIVE_SCHEMES = [
     replace(INT4, zero="float"),
     Scheme(FP6, 1, 32, "BF16"),
-    Scheme(FP8_E5M2, 1, 0, "BF16"),
+    Scheme(FP8_E5M2, 1, 128, "BF16"),
     replace(NVFP4, global_scale="row"),
     rotated(INT4, 64),
     rotated(INT4, 512),
@@ -149,6 +149,13 @@ def test_one_flipped_bit_in_what_humming_loads_is_always_found(tmp_path):
         values[torch.randint(len(values), ())] ^= 1 if trial % 2 else 1 << trial // 2 % 8
         save_file(tensors, folder / "model.safetensors")
         assert "forward-wrong-weights" in codes_of(run_check(checkpoint, "humming"))
+
+
+def test_an_overflow_inside_humming_is_found(tmp_path):
+    # Humming rounds a row's sum to float16 before it applies the row's scale.
+    checkpoint = checkpoint_of([Scheme(FP8_E5M2, 1, 0, "F16")], (384, 1024), "F16")
+    (finding,) = run_check(save_as("humming", checkpoint, tmp_path / "humming"), "humming").findings
+    assert (finding.code, "overflows" in finding.fix) == ("forward-not-finite", True)
 
 
 def test_a_rotation_that_humming_is_not_told_of_is_found(tmp_path):

@@ -122,6 +122,8 @@ def _judge(weight: Weight, measured: Measurement) -> _Result:
     if math.isinf(largest):
         message = "the layer's output is not finite"
         fix = "Look for NaN or infinite scales and codes with `weighbridge audit`."
+        if wrong is None:
+            fix = "Unless the bias is to blame, the kernel overflows: convert with --dtype bfloat16."
         findings.append(Finding("forward-not-finite", "error", message, tensor=weight.name, fix=fix))
     elif failed := measured.failed_batches():
         expected = f"at most {tolerance:.2g} overall and {max_tolerance:.2g} in one output"

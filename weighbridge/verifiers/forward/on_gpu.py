@@ -103,11 +103,9 @@ class HummingCandidate(_TorchCandidate):
         self.extra_roundings = sum(map(bool, causes))
 
     def start(self) -> None:
-        weight = self.weight
-        if self._kernel.start(self.batches).rounds_scales:
-            factor = np.abs(weight.global_scale.multipliers()).max() if weight.global_scale else 1
-            largest = np.abs(weight.scales.read_floats()).max() * factor
-            self.weight_slack = float(weight.scheme.element.midpoint * largest / 2048)
+        self.weight_slack = _humming_slack(
+            self.weight, self.dtype, self._kernel.start(self.batches).rounds_scales
+        )
         with self._kernel.bare():
             for batch in self.batches:
                 self._feed_identity(partial(self._kernel, batch=batch))
@@ -121,3 +119,15 @@ class HummingCandidate(_TorchCandidate):
 
     def _run(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._kernel(inputs)
+
+
+def _humming_slack(weight: Weight, dtype: str, rounds_scales: bool) -> float:
+    """How far Humming's own shortcuts can move a weight, however small that weight is."""
+    element, slack = weight.scheme.element, 0.0
+    if rounds_scales:
+        slack = element.midpoint * float(np.abs(weight.scales.read_floats()).max()) / 2048
+    elif dtype == "F16" and element.exponent_bits and weight.scheme.cell_columns:
+        # It holds minifloats a few binades too low until the end, so they turn subnormal that much sooner.
+        binades = max(element.bits - (1 << (element.exponent_bits - 1)), 0)
+        slack = 2.0 ** (binades + (8 if weight.scheme.scale_dtype == "F8_E4M3" else 0) - 25)
+    return slack * float(np.abs(weight.global_scale.multipliers()).max()) if weight.global_scale else slack
