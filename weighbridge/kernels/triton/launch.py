@@ -26,6 +26,8 @@ _FIRST_NAN = {FP8: 0x7F, FP8_E5M2: 0x7C}
 _FIELD_DTYPES = {1: torch.uint8, 2: torch.int16}
 _SUM_BLOCK = 512
 _REGROUP_FIELDS = 128
+# The default, which newer Triton warns about unless it is stated.
+_OPTIONS = {"enable_fp_fusion": True}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,7 @@ def dequantize(
             tiling.height,
             tiling.width,
             num_warps=tiling.warps,
+            **_OPTIONS,
         )
     return target
 
@@ -88,7 +91,7 @@ def multiply(
     regrouped = inputs.new_empty((tokens, form.codes_per_field, row_fields))
     with _on(inputs.device):
         regroup_program[tokens, ceil_div(row_fields, _REGROUP_FIELDS)](
-            inputs.contiguous(), regrouped, row_fields, form, _REGROUP_FIELDS
+            inputs.contiguous(), regrouped, row_fields, form, _REGROUP_FIELDS, **_OPTIONS
         )
         product_program[programs, tiling.parts](
             *_pointers(packed),
@@ -103,11 +106,14 @@ def multiply(
             tiling.width,
             steps,
             num_warps=tiling.warps,
+            **_OPTIONS,
             num_stages=tiling.stages,
         )
         if tiling.parts > 1:
             size = target.numel()
-            sum_program[(ceil_div(size, _SUM_BLOCK),)](partial, target, size, form, tiling.parts, _SUM_BLOCK)
+            sum_program[(ceil_div(size, _SUM_BLOCK),)](
+                partial, target, size, form, tiling.parts, _SUM_BLOCK, **_OPTIONS
+            )
     return target
 
 
