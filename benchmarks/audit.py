@@ -19,7 +19,7 @@ import numpy as np
 from weighbridge.ir.tensor import InMemory, Tensor
 from weighbridge.storage.safetensors import lay_out
 
-RUNS = 3
+RUNS = 2
 SCHEMES = {
     "w4a16-g128": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128},
     "nvfp4a16": {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16},
@@ -108,7 +108,7 @@ def many_tensors(folder: Path) -> None:
         print(f"{tensors:,} tensors, {'headers' if options else 'full'}: {wall:.2f} s ({cpu:.2f} s of CPU)")
 
 
-def against_reading(folder: Path, scheme: str, gigabytes: float) -> None:
+def against_reading(folder: Path, scheme: str, gigabytes: float, start_up: float) -> None:
     shapes = {"self_attn.q": (4096, 4096), "self_attn.k": (1024, 4096), "self_attn.v": (1024, 4096)}
     shapes |= {"self_attn.o": (4096, 4096), "mlp.gate": (14336, 4096), "mlp.up": (14336, 4096)}
     layer = {
@@ -123,7 +123,7 @@ def against_reading(folder: Path, scheme: str, gigabytes: float) -> None:
         (read, _), (wall, cpu) = measure(["cat", *shards], evict), measure(audit(folder), evict)
         print(
             f"{scheme}, {layers * size / 1e9:.1f} GB, {cache} cache: audit {wall:.2f} s ({cpu:.2f} s CPU), "
-            f"cat {read:.2f} s, ratio {wall / read:.2f}"
+            f"cat {read:.2f} s, ratio {wall / read:.2f} ({(wall - start_up) / read:.2f} without start-up)"
         )
 
 
@@ -133,10 +133,14 @@ def main() -> None:
     parser.add_argument("--folder", help="where to write them; default: the temporary folder")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        write(Path(folder), "dense", {"mlp.up_proj": module("dense", 8, 8)}, 1)
+        start_up, cpu = measure(audit(Path(folder)), [])
+        print(f"start-up, as the audit of one tensor: {start_up:.2f} s ({cpu:.2f} s of CPU)")
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         many_tensors(Path(folder))
     for scheme in SCHEMES:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            against_reading(Path(folder), scheme, arguments.gigabytes)
+            against_reading(Path(folder), scheme, arguments.gigabytes, start_up)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ def test_the_extent_of_random_bits_is_that_of_their_numbers(dtype):
     for length in rng.integers(2, 9, 300):
         values = rng.integers(0, 256, length * ITEM_BYTES[dtype], np.uint8).view(NUMPY[dtype])
         numbers = to_float(values, dtype, np.float64)
-        found = sum((extent(part, dtype) for part in (values[:1], values[1:], values[:0])), Extent())
+        found = extent((values[:1], values[1:], values[:0]), dtype)
         assert found.is_finite == np.isfinite(numbers).all()
         if found.is_finite:
             assert found == Extent(np.abs(numbers).min(), np.abs(numbers).max(), (numbers < 0).any())
@@ -21,4 +21,4 @@ def test_the_extent_of_random_bits_is_that_of_their_numbers(dtype):
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, -np.nan])
 def test_one_value_that_is_not_finite_shows(dtype, value):
     values = np.array([1, -2, value, -0.0], NUMPY[dtype])
-    np.testing.assert_equal(extent(values, dtype, with_smallest=False).largest, abs(value))
+    np.testing.assert_equal(extent([values], dtype, with_smallest=False).largest, abs(value))

@@ -230,7 +230,7 @@ def test_zero_denormal_infinite_or_nan_scale(copy, name, part, value, code):
         tensors[f"{DOWN}.{part}"].reshape(-1)[-1] = value
     report = audit(folder)
     assert codes_of(report) == {code}
-    assert only(report, code).tensor.startswith(DOWN)
+    assert only(report, code).tensor == f"{DOWN}.{part}"
 
 
 @pytest.mark.parametrize("parts", [("q_proj", "k_proj", "v_proj"), ("to_q", "to_k", "to_v")])

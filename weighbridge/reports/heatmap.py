@@ -9,7 +9,7 @@ from weighbridge.reports.model import Check, Layer
 from weighbridge.reports.wording import figure_text, layer_error, worst_first
 
 SHADES = 6
-_MOST_COLUMNS, _MOST_ROWS = 24, 400
+_MOST_STACKS, _MOST_COLUMNS, _MOST_ROWS = 4, 24, 400
 _IN_LAYER = re.compile(r"(.*?)\.(\d{1,9})\.(.+)", re.ASCII | re.DOTALL)
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -40,14 +40,16 @@ def heat_maps(check: Check) -> list[HeatMap]:
         if match := _IN_LAYER.fullmatch(layer.module):
             stacks[match[1]][int(match[2]), _INDEX.sub("*", match[3])].append(layer)
     ranked = sorted(stacks, key=lambda stack: -len(stacks[stack]))
-    return [_heat_map(stack, stacks[stack]) for stack in ranked[:4]]
+    return [_heat_map(stack, stacks[stack]) for stack in ranked[:_MOST_STACKS]]
 
 
 def _heat_map(stack: str, groups: dict[tuple[int, str], list[Layer]]) -> HeatMap:
     worst = {place: worst_first(layers)[0] for place, layers in groups.items()}
     passed = (layer_error(layer) for layer in worst.values() if layer.status == "passed")
     errors = [error for error in passed if error and 0 < error < math.inf]
-    least, most = min(errors, default=0.0), max(errors, default=0.0)
+    least = min(errors, default=0.0)
+    # Errors that are nearly alike should look it.
+    most = max([2 * least, *errors])
     columns = sorted(name for name, _ in Counter(name for _, name in groups).most_common(_MOST_COLUMNS))
 
     def cell(place: tuple[int, str]) -> Cell | None:
@@ -65,6 +67,8 @@ def _shade(layer: Layer, least: float, most: float) -> str:
     error = layer_error(layer)
     if layer.status != "passed":
         return layer.status
+    if error is None and layer.fidelity != "exact":
+        return "skipped"
     if not error or error < 0:
         return "zero"
     if error == math.inf:

@@ -51,7 +51,8 @@ def gate(
         saved_as = Path(report).expanduser()
         report = read_report(saved_as)
     root = Path(checkpoint).expanduser()
-    if not (str(checkpoint) and root.is_dir()):
+    is_sidecar = report.checkpoint.format == "sidecar" and root.is_file()
+    if not (str(checkpoint) and root.is_dir()) and not is_sidecar:
         root = open_source(checkpoint, faults=[]).origin.root
     now = digest_files(root, Threads())
     findings = [
@@ -159,7 +160,14 @@ def _judge_fidelity(report: Report, check: Check, least: Fidelity) -> Iterator[F
         message = "the weights are less faithful to the reference than the policy demands"
         fix = 'If new codes are intended, set min_fidelity = "lossy" in a policy, with limits on the error.'
         yield Finding(
-            "fidelity-too-low", "error", message, None, None, f"{least} or better", fidelity or "none", fix
+            "fidelity-too-low",
+            "error",
+            message,
+            None,
+            None,
+            f"{least} or better",
+            str(fidelity or "none"),
+            fix,
         )
 
 

@@ -39,6 +39,21 @@ _TELLTALES = {
     "weight_scale_inv": "block FP8",
     "absmax": "bitsandbytes",
 }
+# The value scan names a module's part by its role. These are the names that formats store it under.
+_STORED_AS = {
+    "weight scales": ("weight_scale", "scales", "scale_quant"),
+    "global scale": ("weight_global_scale", "weight_scale_2"),
+    "input scale": (
+        "input_scale",
+        "input_global_scale",
+        "input_scale_2",
+        "act_global_scale",
+        "activation_global_scale",
+    ),
+    "output scale": ("output_scale", "output_global_scale"),
+    "codes": ("weight", "weight_packed"),
+    "zero points": ("zero_point", "weight_zero_point"),
+}
 
 
 def run_rules(job: Job, compare_values: bool = False) -> Outcome:
@@ -106,7 +121,7 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
         yield check_against(checkpoint, reference, damaged, job.options.allow_lossy)
     if not source.headers_only:
         scan = scan_values(checkpoint, unread, job.runner)
-        yield scan.findings
+        yield (_with_stored_name(finding, source) for finding in scan.findings)
         yield check_wrapped_zeros(source, checkpoint, job.runner)
         yield check_fused_scales(checkpoint, scan.global_scales, runtime)
         if compare_values and reference is not None:
@@ -134,6 +149,14 @@ def _explained(faults: list[Finding], source: Source, is_understood: bool) -> It
             guesses = (name for part, name in _TELLTALES.items() if f"{module}.{part}" in source.tensors)
             guess = next(guesses, None)
             yield replace(fault, found=f"the tensors of {guess}") if guess else fault
+
+
+def _with_stored_name(finding: Finding, source: Source) -> Finding:
+    module, _, role = (finding.tensor or "").removesuffix(")").rpartition(" (")
+    for part in _STORED_AS.get(role, ()):
+        if stored := source.tensors.get(name := f"{module}.{part}"):
+            return replace(finding, tensor=name, file=stored.file)
+    return finding
 
 
 def _with_relative_files(findings: list[Finding], source: Source) -> Iterator[Finding]:

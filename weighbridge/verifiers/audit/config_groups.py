@@ -43,7 +43,7 @@ def check_config_groups(source: Source, checkpoint: Checkpoint, runtime: str | N
         minor = max(needs)[0]
         reasons = " and ".join(sorted(reason for version, reason in needs if version == minor))
         message = "older releases of compressed-tensors reject or misread this checkpoint"
-        fix = "Upgrade the reader. `weighbridge convert` omits the optional keys that a scheme does not need."
+        fix = "Load it with that release or a later one."
         expected = f"compressed-tensors 0.{minor} or later"
         yield Finding("reader-version-needed", "info", message, settings.file, None, expected, reasons, fix)
     yield from _check_overlaps(settings, checkpoint, runtime)

@@ -1,5 +1,6 @@
 """`audit`: what is wrong with a checkpoint, from its own files."""
 
+import gc
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -48,6 +49,7 @@ def audit(
     )
     hash_with = runner if paths and not headers_only else None
     with ExitStack() as stack:
+        _collect_seldom(stack)
         opener = _Opener(stack, headers_only)
         reference = None if against is None else opener.checkpoint(against, opener.reading(base, []))
         if is_sidecar_input(path):
@@ -87,6 +89,13 @@ def read_despite_damage(source: Source, options: ReadOptions) -> Checkpoint:
     return Checkpoint(
         UNKNOWN, source.origin, config, {}, {}, side_files=dict(source.files), notes=source.notes
     )
+
+
+def _collect_seldom(stack: ExitStack) -> None:
+    """Headers become millions of objects without cycles, which the collector would walk again and again."""
+    young, *older = gc.get_threshold()
+    stack.callback(gc.set_threshold, young, *older)
+    gc.set_threshold(young and max(young, 1_000_000), *older)
 
 
 def _outcomes(job: Job, compare_values: bool) -> list[Outcome]:

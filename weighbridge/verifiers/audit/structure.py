@@ -22,10 +22,8 @@ _LAYER = re.compile(r"((?:[^.]+\.)*?(?:layers|h|blocks))\.(\d{1,9})\.(.+)", re.A
 _EXPERT = re.compile(r"(.*\bexperts)\.(\d{1,9})\.(.+)", re.ASCII)
 _DECODER = re.compile(r"((model|language_model|llm|text_model|transformer|decoder|gpt_neox|backbone)\.)*\w+")
 _PREDICTION_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
-_MISPLACED = re.compile(
-    r"(^|\.)language_model\.(model\.)?(language_model|visual|vision_tower|vision_model)\."
-    r"|^(_orig_mod|module|base_model\.model|model\.model)\.|\._(orig_mod|checkpoint_wrapped_module)\."
-)
+_MISPLACED = re.compile(r"language_model\.(model\.)?(language_model|visual|vision_tower|vision_model)\.")
+_WRAPPER_PREFIXES = ("module.", "model.model.", "base_model.model.")
 _LLAMA_NAMES = {"self_attn.q_proj", "self_attn.qkv_proj", "self_attn.o_proj"}
 _LEAST_LOOPED_LAYERS = 8
 _RESTORE = "Export the model again, or correct the config if it is the one at fault."
@@ -45,10 +43,16 @@ class _Layer:
 
 def check_names(names: Iterable[str]) -> Iterator[Finding]:
     for name in names:
-        if _MISPLACED.search(name):
+        is_misplaced = _MISPLACED.search(name) is not None
+        if (
+            is_misplaced
+            or name.startswith(_WRAPPER_PREFIXES)
+            or "_orig_mod." in name
+            or "_wrapped_module." in name
+        ):
             message = "the name repeats a prefix, or keeps one from a wrapper, so loaders will not find it"
             fix = "Rename the tensors as in the original model."
-            severity: Severity = "error" if "language_model" in name else "warning"
+            severity: Severity = "error" if is_misplaced else "warning"
             yield Finding("tensor-name-malformed", severity, message, tensor=name, fix=fix)
 
 

@@ -19,6 +19,7 @@ from weighbridge.ir.weight import Factor, Layout, Weight
 from weighbridge.kernels.decode import read_group_index
 from weighbridge.kernels.extent import FLOAT_DTYPES, Extent, extent
 from weighbridge.kernels.fields import PackedDownColumns
+from weighbridge.storage.sequential import runs_of
 
 _TASK_BYTES = 32 << 20
 # What opening a tensor costs, as bytes read in the same time.
@@ -97,7 +98,7 @@ def _scan_batch(items: list[Weight | _Piece]) -> Scan:
 
 
 def _extent(tensor: Tensor, with_smallest: bool = False) -> Extent:
-    return sum((extent(tile, tensor.dtype, with_smallest) for tile in tensor.tiles()), Extent())
+    return extent(runs_of(tensor), tensor.dtype, with_smallest)
 
 
 def _not_finite(found: Extent) -> str:
@@ -109,8 +110,7 @@ def _scan_piece(piece: _Piece) -> Iterator[Finding]:
     if piece.is_static_scale:
         yield from _single_scale_faults(name, tensor, _extent(tensor, with_smallest=True), _CALIBRATE_AGAIN)
         return
-    tiles = tensor.tiles(piece.start, piece.stop)
-    found = sum((extent(tile, tensor.dtype, with_smallest=False) for tile in tiles), Extent())
+    found = extent(runs_of(tensor, piece.start, piece.stop), tensor.dtype, with_smallest=False)
     leaf = name.rpartition(".")[2]
     if not found.is_finite and "scale" in leaf:
         yield _scale_not_finite(name, tensor, found, _QUANTIZE_AGAIN)
@@ -256,7 +256,7 @@ def _activation_faults(weight: Weight, scan: Scan) -> Iterator[Finding]:
 def _code_faults(weight: Weight, scales: Extent) -> Iterator[Finding]:
     scheme, tensor = weight.scheme, weight.codes.tensor
     if dtype := _CODE_DTYPES.get(scheme.element):
-        found = sum((extent(tile, dtype, with_smallest=False) for tile in tensor.tiles()), Extent())
+        found = extent(runs_of(tensor), dtype, with_smallest=False)
         if not found.is_finite:
             yield _value_not_finite(f"{weight.name} (codes)", tensor, found)
     if scales.largest == 0 or not _has_blank_tile(tensor):
