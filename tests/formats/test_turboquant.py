@@ -173,5 +173,6 @@ def test_absent_keys_mean_what_they_mean_to_transformers(model_type):
 
 
 def test_the_adapter_imports_nothing_heavy():
-    script = "import sys, weighbridge.formats.turboquant.adapter; print({'torch', 'numba', 'pydantic'} & set(sys.modules))"
+    script = "import sys, weighbridge.formats.turboquant.adapter\n"
+    script += "print({'torch', 'numba', 'pydantic'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

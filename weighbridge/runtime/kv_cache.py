@@ -57,6 +57,8 @@ class Stream:
 class PackedLayer(DynamicLayer):  # type: ignore[misc]
     """`keys` and `values` are uint8 `[batch, heads, tokens, record bytes]`, which the parent manages."""
 
+    keys: Any
+    values: Any
     supports_early_init = False
 
     def __init__(self, keys: Stream, values: Stream, residual_length: int, **parent_arguments: Any) -> None:
@@ -81,7 +83,7 @@ class PackedLayer(DynamicLayer):  # type: ignore[misc]
         )
 
     def reset(self) -> None:
-        self.keys = self.values = None  # type: ignore[assignment]
+        self.keys = self.values = None
         self.is_initialized = False
         super().reset()
         for stream in self.streams:
@@ -267,7 +269,7 @@ def _prepare_cache(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Let transformers decide whether a cache is wanted, and under which keyword; then replace its default."""
+    """Let transformers decide whether a cache is wanted, and under which name; then replace its default."""
     given = {name for name, value in model_kwargs.items() if value is not None}
     result = type(model)._prepare_cache_for_generation(
         model, generation_config, model_kwargs, *args, **kwargs

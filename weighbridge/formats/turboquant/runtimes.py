@@ -63,6 +63,8 @@ def _fused(geometry: Geometry, bits: int) -> Iterator[Finding]:
     if values.get("sliding_window") and values.get("use_sliding_window") is not False:
         window = settings.integer("sliding_window", least=-1)
         yield _rejects("fused-turboquant has no sliding window", window)
+    elif geometry.model_type == "qwen2_moe":
+        yield _rejects("fused-turboquant takes the window of 0 that this class reports for a sliding one")
     if settings.has("attn_logit_softcapping"):
         yield _rejects("fused-turboquant has no softcap on attention logits")
     positions = values.get("position_embedding_type")

@@ -44,7 +44,7 @@ def converged_levels(dim: int, bits: int) -> Array:
 
 @cache
 def fused_table(dim: int, bits: int) -> tuple[Array, Array]:
-    """The levels and edges of fused-turboquant 0.1.0: 300 rounds on a grid, up to 4e-4 short of the optimum."""
+    """The levels and edges of fused-turboquant 0.1.0: 300 rounds on a grid, up to 4e-4 off the optimum."""
     reach = min(1.0, 6 / math.sqrt(dim))
     grid = np.linspace(-reach, reach, 50_000)
     weights = np.maximum(1 - grid**2, 0) ** ((dim - 3) / 2)

@@ -36,7 +36,8 @@ class TritonKernels(TorchKernels):
         self._scaled_edges = self._edges / matrix_peak
         self._scaled_levels = self._levels / self._level_peak
         self._compiled: dict[tuple[object, ...], Any] = {}
-        self._rows = min(64, 8192 // width)
+        # Hopper's fast product needs 64 rows, which for the widest heads no longer fit.
+        self._rows = 64 if width <= 256 else 16
         layout = (
             quantizer.bits,
             quantizer.index_bytes,

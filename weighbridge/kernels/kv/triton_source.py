@@ -1,4 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+# ruff: noqa: SIM300
 """The Triton kernels. Every rotation is a matrix product on the tensor cores, for a tile of vectors at once.
 
 A float32 factor is split into a float16 and its float16 remainder, which together keep 22 bits. A Hadamard

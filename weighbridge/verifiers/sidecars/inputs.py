@@ -13,9 +13,10 @@ from weighbridge.reports.model import Check
 from weighbridge.storage import inventory
 from weighbridge.storage.source import Source, open_source
 from weighbridge.storage.text import parse_json, read_json, read_text
-from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
+from weighbridge.verifiers.job import CheckOptions, Job, Outcome
 from weighbridge.verifiers.sidecars.checks import check_sidecars
 from weighbridge.verifiers.sidecars.model import Model
+from weighbridge.verifiers.sidecars.weights import compare_weights
 
 _WEIGHT_ENDINGS = (".safetensors", ".index.json", ".pt", ".pth")
 
@@ -59,19 +60,14 @@ def audit_sidecar_input(
         check = Check(name="sidecar-model", status="failed", summary="the model's own files are damaged")
         outcomes.append(Outcome(check, faults))
     if reference is not None:
-        outcomes.append(_compare_weights([] if faults else opened, reference, options))
+        # The model in `mtp/` is a draft model, not the one that the reference is the source of.
+        jobs = [
+            Job(*pair, reference, options)
+            for pair in opened
+            if pair[0].origin.root != root.absolute() / "mtp"
+        ]
+        outcomes.append(compare_weights(next(iter(jobs), None), [kind for kind, _ in sidecars]))
     return outcomes
-
-
-def _compare_weights(
-    opened: list[tuple[Source, Checkpoint]], reference: Checkpoint, options: CheckOptions
-) -> Outcome:
-    text_models = [pair for pair in opened if pair[0].origin.root.name != "mtp"] or opened
-    if not text_models:
-        return skipped("weights", "there are no readable weights to compare with the reference")
-    from weighbridge.verifiers.weights import check_weights
-
-    return check_weights(Job(*text_models[0], reference, options))
 
 
 def _sidecars_at(path: Path) -> list[tuple[Kind, Path]]:
