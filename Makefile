@@ -31,7 +31,8 @@ demo: install
 	rm -rf $(DEMO)
 	$(BIN)/weighbridge convert $(MODEL) $(DEMO)/w4a16 --to compressed-tensors --scheme w4a16-g64
 	$(BIN)/weighbridge convert $(DEMO)/w4a16 $(DEMO)/humming --to humming
-	$(BIN)/weighbridge verify $(DEMO)/humming --against $(DEMO)/w4a16
+	$(BIN)/weighbridge verify $(DEMO)/humming --against $(DEMO)/w4a16 --report $(DEMO)/report.json --report $(DEMO)/report.html
+	$(BIN)/weighbridge gate $(DEMO)/report.json --checkpoint $(DEMO)/humming
 
 benchmark: install
 	$(BIN)/python -m benchmarks.speed

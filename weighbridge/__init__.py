@@ -21,6 +21,11 @@ if TYPE_CHECKING:
     )
     from weighbridge.ir.scheme import Fidelity
     from weighbridge.reports.model import Check, Layer, Report
+    from weighbridge.runtime.kv_cache import TurboQuantCache
+    from weighbridge.runtime.loading import load_model
+    from weighbridge.verifiers.audit.run import audit
+    from weighbridge.verifiers.documents import read_report
+    from weighbridge.verifiers.gate import GateResult, gate
     from weighbridge.verifiers.verify import verify
 
 # Each name is imported on first use: a command then pays only for the libraries that it needs.
@@ -31,6 +36,9 @@ _HOMES = {
     "audit": "verifiers.audit.run:audit",
     "gate": "verifiers.gate:gate",
     "load_model": "runtime.loading:load_model",
+    "read_report": "verifiers.documents:read_report",
+    "TurboQuantCache": "runtime.kv_cache:TurboQuantCache",
+    "GateResult": "verifiers.gate:GateResult",
     "Checkpoint": "ir.checkpoint:Checkpoint",
     "Fidelity": "ir.scheme:Fidelity",
     "Report": "reports.model:Report",
@@ -49,14 +57,20 @@ __all__ = [
     "CheckpointError",
     "Fidelity",
     "Finding",
+    "GateResult",
     "Layer",
     "RefusedError",
     "Report",
+    "TurboQuantCache",
     "UnsupportedError",
     "WeighbridgeError",
     "__version__",
+    "audit",
     "convert",
+    "gate",
+    "load_model",
     "open",
+    "read_report",
     "verify",
 ]
 

@@ -29,6 +29,9 @@ _INTEGER_TRANSFORM_SIZE = 32
 
 
 def make_plan(source: Checkpoint, adapter: Adapter, options: ConvertOptions, single_file: bool) -> Plan:
+    missing = next((note for note in source.notes if note.code == "base-missing"), None)
+    if missing and not (single_file and adapter.name == source.format):
+        raise RefusedError(str(missing))
     target = _target(source, adapter, options, single_file)
     config = (
         source.config
@@ -64,7 +67,9 @@ def _target(source: Checkpoint, adapter: Adapter, options: ConvertOptions, singl
     dtype = options.dtype or (
         source.dtype if source.dtype in adapter.model_dtypes else adapter.model_dtypes[0]
     )
-    model_id = options.model_id or (source.base and source.base.hub_id) or source.origin.hub_id
+    model_id = (
+        options.model_id or source.model_id or (source.base and source.base.hub_id) or source.origin.hub_id
+    )
     return Target(dtype, single_file, model_id or None, options.sidecar)
 
 
@@ -97,8 +102,11 @@ def _plan_the_rest(plan: Plan) -> None:
             if bias is not None:
                 result.left_out[f"{module}.bias"] = objection
     for module, reason in source.altered.items():
-        if module in plan.steps and f"{module}.bias" in result.tensors:
+        if module in plan.steps:
             plan.steps[module] = replace(plan.steps[module], fidelity=Fidelity.LOSSY, note=reason)
+        # A restored bias is what the user asked for, and a dense model needs no consent to lose activations.
+        if f"{module}.bias" not in source.tensors and not adapter.stores_dense_only:
+            plan.lose(module, f"the layer {reason}")
     if source.format != adapter.name:
         for name in ADAPTERS[source.format].own_files:
             if result.side_files.pop(name, None):

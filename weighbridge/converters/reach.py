@@ -88,11 +88,16 @@ class Reachable:
         return Reached(moved, bound)
 
     @cached_property
+    def _rough_range(self) -> tuple[int, int]:
+        """The lowest and highest code; or, soon found, two that are too far apart for fewer bits."""
+        return code_range(self.weight.codes, enough=self.weight.scheme.element.midpoint)
+
+    @cached_property
     def _code_range(self) -> tuple[int, int]:
-        """The lowest and highest code; the element's own where the codes need all its bits anyway."""
-        element = self.weight.scheme.element
-        low, high = code_range(self.weight.codes, enough=element.midpoint)
-        return (low, high) if high - low < element.midpoint else (0, (1 << element.bits) - 1)
+        low, high = self._rough_range
+        return (
+            (low, high) if high - low < self.weight.scheme.element.midpoint else code_range(self.weight.codes)
+        )
 
     @cached_property
     def _zero_range(self) -> tuple[float, float, bool]:
@@ -125,7 +130,7 @@ class Reachable:
         centering = element.midpoint - int(least_zero) if is_constant else 0
         low, high = 0, (1 << source.element.bits) - 1
         if not (low + centering >= 0 and high + centering <= top):
-            low, high = self._code_range
+            low, high = self._rough_range if element.bits < source.element.bits else self._code_range
         if scheme.zero == "int":
             low, high = min(low, int(least_zero)), max(high, int(most_zero))
         for offset in (centering,) if scheme.zero is None else (centering, -low):

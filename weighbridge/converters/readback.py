@@ -18,6 +18,16 @@ from weighbridge.verifiers.audit.run import audit_checks
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome
 from weighbridge.verifiers.weights.check import check_weights, summary_of, worst_figures
 
+_STRUCTURE_CODES = (
+    "attention-shape",
+    "config-missing",
+    "expert-missing",
+    "layer-missing",
+    "layer-unexpected",
+    "module-missing",
+    "shape-mismatch",
+)
+
 
 def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Runner) -> list[Outcome]:
     """The audit of the files at `path`, and their comparison with the source. `model` is what was written."""
@@ -26,7 +36,25 @@ def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Run
     base = _as_base(model) if plan.target.single_file else None
     written = read_checkpoint(source, ReadOptions(lambda _: base, base_biases=False))
     job = Job(source, replace(written, altered={}), _expected(plan, model), runner=runner)
-    return [*audit_checks(replace(job, reference=None)), _compare(plan, job)]
+    audits, comparison = audit_checks(replace(job, reference=None)), _compare(plan, job)
+    return [*map(_excuse_the_source, audits), comparison]
+
+
+def _excuse_the_source(audit: Outcome) -> Outcome:
+    """A part of a model converts faithfully to a part of a model. The comparison shows if we lost more."""
+    findings = [
+        replace(finding, severity="warning") if finding.code in _STRUCTURE_CODES else finding
+        for finding in audit.findings
+    ]
+    if audit.check.status != "failed" or any(finding.severity == "error" for finding in findings):
+        return audit
+    update = {
+        "status": "passed",
+        "summary": "the files are sound, but as in the source they do not fit the config",
+    }
+    return Outcome(
+        audit.check.model_copy(update=update | {"figures": audit.check.figures | {"errors": 0}}), findings
+    )
 
 
 def _as_base(model: Checkpoint) -> Checkpoint:

@@ -59,6 +59,8 @@ class Checkpoint:
     notes: list[Finding] = field(default_factory=list)
     # The checkpoint that supplied what this one's files lack.
     base: Origin | None = None
+    # The base model that the files themselves name.
+    model_id: str | None = None
 
     @property
     def dtype(self) -> str:

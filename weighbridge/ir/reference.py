@@ -6,7 +6,7 @@ from weighbridge.ir.dtypes import Array, round_up, to_float
 from weighbridge.ir.scheme import FP8, FP8_E5M2, Element
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.transform import Transform
-from weighbridge.ir.weight import Codes, Layout, Weight
+from weighbridge.ir.weight import Codes, Layout, Weight, code_out_of_range
 
 
 def decode_reference(weight: Weight, start: int = 0, stop: int | None = None) -> Array:
@@ -36,15 +36,18 @@ def decode_stored(weight: Weight, start: int, stop: int) -> Array:
 
     def per_weight(cells: Tensor) -> Array:
         band = _rows(cells, int(cell_row[0]), int(cell_row[-1]) + 1)
-        return np.asarray(band[cell_row - cell_row[0]][:, cell_column])
+        return np.asarray(band[cell_row - cell_row[0]].take(cell_column, axis=1))
 
     table = levels(scheme.element) if weight.codebook is None else weight.codebook.read_floats(np.float64)
-    values: Array = table[unpack_reference(weight.codes, start, stop)]
+    codes = unpack_reference(weight.codes, start, stop)
+    if codes.min() < 0 or codes.max() >= len(table):
+        raise code_out_of_range(weight.codes)
+    values: Array = codes.astype(np.float64) if scheme.element.kind == "int" else table.take(codes)
     if weight.zeros is not None:
-        values = values - per_weight(weight.zeros)
+        values -= per_weight(weight.zeros)
     elif scheme.element.kind == "int":
-        values = values - scheme.element.midpoint
-    values = values * per_weight(weight.scales)
+        values -= scheme.element.midpoint
+    values *= per_weight(weight.scales)
     if weight.centers is not None:
         values = values + per_weight(weight.centers)
     if weight.global_scale is not None:
@@ -99,11 +102,11 @@ def unpack_reference(codes: Codes, start: int, stop: int) -> Array:
             words = codes.tensor.read_columns(start // 8, (stop + 7) // 8).view(np.uint32)
             nibble = np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)[row % 8]
             return np.asarray((words[:, row // 8 - start // 8] >> 4 * nibble) & 15).T
-    bits = np.unpackbits(np.ascontiguousarray(stored).view(np.uint8), axis=1, bitorder="little")
-    result = np.zeros((stop - start, codes.columns), np.uint8)
-    for bit in range(codes.bits):
-        result |= bits[:, position + bit] << bit
-    return result
+    # A code lies within two neighbouring bytes.
+    data = np.ascontiguousarray(stored).view(np.uint8)
+    pairs = data.astype(np.uint16)
+    pairs[:, :-1] |= pairs[:, 1:] << 8
+    return (pairs.take(position >> 3, axis=1) >> (position & 7).astype(np.uint16)) & ((1 << codes.bits) - 1)
 
 
 def apply_input_transform(transform: Transform, values: Array) -> Array:

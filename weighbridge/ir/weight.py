@@ -6,6 +6,7 @@ from enum import Enum
 import numpy as np
 
 from weighbridge.ir.dtypes import Array, ceil_div, round_to, round_up
+from weighbridge.ir.findings import CheckpointError, damaged
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import InMemory, Tensor
 from weighbridge.ir.transform import Transform
@@ -172,6 +173,15 @@ class Weight:
     def is_plain(self) -> bool:
         """Whether W is Q itself."""
         return not (self.input_transform or self.output_transform or self.residual)
+
+
+def code_out_of_range(codes: Codes) -> CheckpointError:
+    return damaged(
+        "code-out-of-range",
+        f"an int8 weight holds values outside the {codes.bits} bits that the config declares",
+        file=codes.tensor.file,
+        fix="Correct num_bits in the config, or quantize again.",
+    )
 
 
 def _shape(tensor: Tensor | None) -> tuple[int, ...] | None:

@@ -6,9 +6,8 @@ from functools import partial
 import numpy as np
 
 from weighbridge.ir.dtypes import NUMPY, Array, ceil_div, round_up
-from weighbridge.ir.findings import damaged
 from weighbridge.ir.tensor import TILE_BYTES, Computed, ComputedByColumns, RangeReader, Tensor, spans
-from weighbridge.ir.weight import Codes, Layout
+from weighbridge.ir.weight import Codes, Layout, code_out_of_range
 from weighbridge.kernels.fields import INTERLEAVE, fit_width, pack_fields, unpack_fields
 
 # Reading rows of a transposed layout touches the whole stored tensor, so it is done in few, large bands.
@@ -176,12 +175,7 @@ def _from_signed_bytes(codes: Codes, stored: Array) -> Array:
     if codes.bits == 8:
         return unsigned
     if int(unsigned.max()) >> codes.bits:
-        raise damaged(
-            "code-out-of-range",
-            f"an int8 weight holds values outside the {codes.bits} bits that the config declares",
-            file=codes.tensor.file,
-            fix="Correct num_bits in the config, or quantize again.",
-        )
+        raise code_out_of_range(codes)
     return recode(unsigned, codes.columns, 8, codes.bits, 0)
 
 

@@ -11,7 +11,16 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import CONFIG_NAMES, DENSE_FLOATS
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.modules import expert_bank, fused_name, serving_unit
-from weighbridge.ir.scheme import FP4, FP8, FP8_DYNAMIC, FP8_STATIC, INT8_DYNAMIC, Activations, Scheme
+from weighbridge.ir.scheme import (
+    FP4,
+    FP8,
+    FP8_DYNAMIC,
+    FP8_STATIC,
+    INT8_DYNAMIC,
+    Activations,
+    Scheme,
+    integer,
+)
 from weighbridge.ir.tensor import Tensor, cast
 from weighbridge.ir.transform import hadamard
 from weighbridge.ir.weight import Codes, Layout, StaticScale, Weight
@@ -67,11 +76,17 @@ class Humming(Adapter):
         if activations.element == FP4:
             return "Humming runs FP4 activations only on Blackwell GPUs, and Weighbridge does not write them"
         if activations == INT8_DYNAMIC:
-            fits = element.kind == "int" and not scheme.zero and scheme.cell_columns % 32 == 0
+            zeros_fit = not scheme.zero or (scheme.zero, element.bits) == ("int", 4)
+            fits = element.kind == "int" and zeros_fit and scheme.cell_columns % 32 == 0
+        elif element == FP8:
+            widths = {Activations(FP8, "group", 128): (0, 128), FP8_DYNAMIC: (0, 128), FP8_STATIC: (0,)}
+            fits = scheme.cell_columns in widths.get(activations, ())
         else:
-            in_groups = activations == Activations(FP8, "group", 128) and scheme.cell_columns in (0, 128)
-            fits = element == FP8 and (
-                in_groups or (activations in (FP8_DYNAMIC, FP8_STATIC) and not scheme.cell_columns)
+            fits = (activations, element, scheme.cell_columns, scheme.zero) == (
+                FP8_DYNAMIC,
+                integer(4),
+                128,
+                None,
             )
         return None if fits else f"Humming is not known to run {activations} activations on these weights"
 
@@ -82,7 +97,7 @@ class Humming(Adapter):
         # Humming's own loader reads only `torch_dtype`, and assumes bfloat16 without it.
         dtypes = dict.fromkeys(("dtype", "torch_dtype"), CONFIG_NAMES[target.dtype])
         config = checkpoint.config | dtypes | {"quantization_config": write_config(checkpoint)}
-        return Output(tensors, config, notes=list(_loader_warnings(checkpoint)))
+        return Output(tensors, config, notes=list(_loader_warnings(checkpoint, target)))
 
 
 def _stored_codes(parts: dict[str, Tensor]) -> Tensor | None:
@@ -184,10 +199,9 @@ def _shape_objection(scheme: Scheme, site: Site) -> str | None:
         return (
             f"Humming computes wrong results where groups of {width} do not divide the {site.columns} columns"
         )
-    if scheme.granularity == "block" and (
-        not height or not width or height % 64 or site.rows % height or width % 64
-    ):
-        return f"Humming needs blocks of a multiple of 64 that divide the {site.rows} rows"
+    sides_fit = all(side >= 64 and side.bit_count() == 1 for side in (height, width))
+    if scheme.granularity == "block" and (not sides_fit or site.rows % height):
+        return f"Humming needs blocks whose sides are powers of two from 64, and divide the {site.rows} rows"
     if scheme.input_transform and scheme.input_transform.size > _LARGEST_HADAMARD:
         return f"Humming rotates at most {_LARGEST_HADAMARD} columns together"
     return None
@@ -214,7 +228,7 @@ def _scale_objection(scheme: Scheme, site: Site) -> str | None:
     return None
 
 
-def _loader_warnings(checkpoint: Checkpoint) -> Iterator[Finding]:
+def _loader_warnings(checkpoint: Checkpoint, target: Target) -> Iterator[Finding]:
     for module, weight in checkpoint.weights.items():
         scheme = weight.scheme
         if scheme.zero and expert_bank(module):
@@ -224,6 +238,12 @@ def _loader_warnings(checkpoint: Checkpoint) -> Iterator[Finding]:
             message = "vLLM has room for one per-tensor Humming scale in a fused layer; SGLang has one for each part"
             fix = "For vLLM, convert with --to compressed-tensors."
             yield Finding("loader-limit", "warning", message, tensor=module, fix=fix)
+        if target.dtype == "F16" and scheme.element.exponent_bits >= 4 and scheme.granularity == "channel":
+            message = "in float16, Humming rounds a row's sum before scaling it, so FP8 weights can overflow"
+            yield Finding("loader-limit", "warning", message, tensor=module, fix="Add --dtype bfloat16.")
+        if scheme.activations == INT8_DYNAMIC and scheme.granularity == "group":
+            message = "under INT8 activations, Humming rounds group scales to 1024ths of the largest"
+            yield Finding("loader-limit", "warning", message, tensor=module)
         if scheme.input_transform:
             message = "HummingLayer.forward rotates its input only if given hadamard_block_size; the servers pass it"
             yield Finding("transform-ignored-by-loader", "warning", message, tensor=module)

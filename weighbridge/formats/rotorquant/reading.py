@@ -61,6 +61,7 @@ def read_package(source: Source, options: ReadOptions, format_name: str) -> Chec
         source.report(damaged("rotorquant-bit-order", message, file=package.file, found=order, fix=fix))
 
     checkpoint = reader.finish()
+    checkpoint.model_id = package.values["model_id"]
     checkpoint.tensors |= records.dense
     checkpoint.derived |= records.dense.keys()
     if base is None:

@@ -1,0 +1,44 @@
+"""What Weighbridge is timed against. Each runs in a process of its own."""
+
+import hashlib
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def compressed_tensors(kind: str, source: str, destination: str) -> None:
+    import torch
+    from compressed_tensors.entrypoints import convert
+
+    if kind == "dense":
+        ignore = ["re:.*embed_tokens", "re:.*norm"]
+        converter = convert.CompressedTensorsDequantizer(source, ignore=ignore, dtype=torch.bfloat16)
+    elif kind == "awq":
+        converter = convert.AutoAWQConverter.from_pretrained(source)
+    else:
+        converter = convert.ModelOptNvfp4Converter(
+            targets=["Linear"], ignore=["lm_head", "re:.*embed_tokens"]
+        )
+    convert.convert_checkpoint(source, destination, converter, max_workers=os.cpu_count(), device="cpu")
+
+
+def write(count: str, destination: str) -> None:
+    block = os.urandom(1 << 20)
+    os.mkdir(destination)
+    with open(Path(destination, "bytes"), "wb", buffering=0) as file:
+        for _ in range(int(count) >> 20):
+            file.write(block)
+
+
+def sha256(*folders: str) -> None:
+    def digest(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(digest, (path for folder in folders for path in Path(folder).iterdir())))
+
+
+if __name__ == "__main__":
+    {"compressed-tensors": compressed_tensors, "write": write, "sha256": sha256}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,195 @@
+"""Time and peak memory of conversions and checks, each beside its baseline.
+
+    python -m benchmarks.speed [--gigabytes 4] [--repeats 3] [--folder DIR] [SECTION ...]
+
+Every row is a fresh process, with its input in the page cache, timed until `sync` has returned.
+This process imports nothing large: a child's peak memory starts at its parent's.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+PYTHON = sys.executable
+OURS = (PYTHON, "-m", "weighbridge")
+BASELINE = (PYTHON, "-m", "benchmarks.baselines")
+SHARDS = 8
+
+
+@dataclass
+class Bench:
+    folder: Path
+    gigabytes: float
+    repeats: int
+
+    @property
+    def output(self) -> Path:
+        return self.folder / "output"
+
+    def generate(self, kind: str, amount: float | None = None, shards: int = SHARDS) -> Path:
+        path = self.folder / "input"
+        shutil.rmtree(path, ignore_errors=True)
+        arguments = map(str, (kind, amount or self.gigabytes, path, shards))
+        subprocess.run([PYTHON, "-m", "benchmarks.inputs", *arguments], check=True)
+        return path
+
+    def convert(self, to: str, *options: str) -> tuple[object, ...]:
+        return (*OURS, "convert", self.folder / "input", self.output, "--to", to, *options)
+
+    def compare(self, title: str, commands: dict[str, tuple[object, ...]]) -> None:
+        """The first command is the baseline. The commands take turns, so that drift hits them alike."""
+        results: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
+        for repeat in range(self.repeats):
+            for name, command in commands.items():
+                # The library's runs take minutes, and one shows their order of magnitude.
+                if repeat == 0 or "convert_checkpoint" not in name:
+                    results[name].append(self.run(command))
+        baseline = statistics.median(seconds for seconds, _ in next(iter(results.values())))
+        for name, runs in results.items():
+            seconds, memory = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
+            print(
+                f"| {title} | {name} | {seconds:.2f} | {seconds / baseline:.2f} | {memory:,.0f} |", flush=True
+            )
+            title = ""
+
+    def run(self, command: tuple[object, ...]) -> tuple[float, float]:
+        shutil.rmtree(self.output, ignore_errors=True)
+        for file in (self.folder / "input").iterdir():
+            subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
+        os.sync()
+        with tempfile.TemporaryFile("w+") as log:
+            start = time.perf_counter()
+            process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+            os.sync()
+            seconds = time.perf_counter() - start
+            if status:
+                log.seek(0)
+                sys.exit(f"{command} failed:\n{log.read()[-2000:]}")
+        return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+    def copy(self) -> dict[str, tuple[object, ...]]:
+        return {"`cp -r`": ("cp", "-r", self.folder / "input", self.output)}
+
+    def both_ways(self, to: str) -> dict[str, tuple[object, ...]]:
+        return {f"to {to}": self.convert(to, "--no-verify"), f"to {to}, with read-back": self.convert(to)}
+
+    def library(self, kind: str) -> dict[str, tuple[object, ...]]:
+        command = (*BASELINE, "compressed-tensors", kind, self.folder / "input", self.output)
+        return {"compressed-tensors' `convert_checkpoint`": command}
+
+
+def copies(bench: Bench) -> None:
+    bench.generate("w4", shards=1)
+    bench.compare("W4, one shard", bench.copy() | bench.both_ways("humming"))
+    bench.generate("w2-in-w4")
+    bench.compare("2-bit codes in W4", bench.copy() | bench.both_ways("humming"))
+    bench.generate("modelopt")
+    bench.compare(
+        "ModelOpt NVFP4", bench.copy() | bench.both_ways("compressed-tensors") | bench.library("modelopt")
+    )
+
+
+def repacking(bench: Bench) -> None:
+    for title, kind in (("GPTQ", "gptq"), ("AWQ", "awq"), ("Padded 3-bit", "old-w3")):
+        bench.generate(kind)
+        library = bench.library(kind) if kind == "awq" else {}
+        bench.compare(title, bench.copy() | bench.both_ways("compressed-tensors") | library)
+    bench.generate("w4")
+    bench.compare("W4", bench.copy() | bench.both_ways("gptq") | bench.both_ways("awq"))
+
+
+def dense(bench: Bench) -> None:
+    size = sum(file.stat().st_size for file in bench.generate("w4").iterdir())
+    plain = {"writing as many bytes": (*BASELINE, "write", int(size * 16 / 4.125), bench.output)}
+    bench.compare("W4", plain | bench.both_ways("dense") | bench.library("dense"))
+    bench.generate("dense")
+    schemes = ("w4a16-g128", "fp8", "nvfp4a16")
+    rounding = {
+        f"`--scheme {s}`": bench.convert("compressed-tensors", "--scheme", s, "--no-verify") for s in schemes
+    }
+    checked = {
+        f"`--scheme {schemes[0]}`, with read-back": bench.convert(
+            "compressed-tensors", "--scheme", schemes[0]
+        )
+    }
+    bench.compare("bfloat16", bench.copy() | rounding | checked)
+
+
+def checks(bench: Bench) -> None:
+    for title, kind in (("Humming against W4", "w4"), ("Humming against AWQ", "awq")):
+        source, converted = bench.generate(kind), bench.folder / "converted"
+        bench.run(bench.convert("humming", "--no-verify"))
+        bench.output.rename(converted)
+        commands = {
+            "SHA-256 of both, on all cores": (*BASELINE, "sha256", source, converted),
+            "`verify --checks weights`": (
+                *OURS,
+                "verify",
+                converted,
+                "--against",
+                source,
+                "--checks",
+                "weights",
+            ),
+        }
+        if kind == "w4":
+            commands["`verify --checks forward`"] = (*OURS, "verify", converted, "--checks", "forward")
+            commands["`audit`"] = (*OURS, "audit", converted)
+        bench.compare(title, commands)
+        shutil.rmtree(converted)
+
+
+def scaling(bench: Bench) -> None:
+    for gigabytes in (1, 10):
+        bench.generate("w4", gigabytes)
+        bench.compare(
+            f"W4, {gigabytes} GB", bench.copy() | {"to humming, with read-back": bench.convert("humming")}
+        )
+    for count in (20_000, 200_000):
+        bench.generate("experts", count)
+        bench.compare(f"{count:,} tensors", bench.both_ways("humming"))
+        print(f"| | its config.json has {(bench.output / 'config.json').stat().st_size:,} bytes | | | |")
+
+
+def start_up(bench: Bench) -> None:
+    source = bench.generate("w4")
+    commands = {"`python -c pass`": (PYTHON, "-c", "pass"), "`--help`": (*OURS, "--help")}
+    bench.compare("Start-up", commands | {"`inspect`": (*OURS, "inspect", source)})
+
+
+SECTIONS = {section.__name__: section for section in (copies, repacking, dense, checks, scaling, start_up)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} or kernels")
+    parser.add_argument("--gigabytes", type=float, default=4)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--folder", help="where to work; it needs six times --gigabytes, and 22 GB for scaling"
+    )
+    arguments = parser.parse_args()
+    wanted = arguments.sections or [*SECTIONS, "kernels"]
+    if unknown := set(wanted) - {*SECTIONS, "kernels"}:
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    print("| input | work | seconds | ratio | peak MiB |\n| --- | --- | --- | --- | --- |", flush=True)
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        for name in filter(SECTIONS.__contains__, wanted):
+            SECTIONS[name](Bench(Path(folder), arguments.gigabytes, arguments.repeats))
+    if "kernels" in wanted:
+        print(flush=True)
+        subprocess.run([PYTHON, "-m", "benchmarks.decoding"], check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Every fixture, to every writable format. The reference decoder, not the product's own check, is the judge."""
+
+import numpy as np
+import pytest
+
+import weighbridge
+from tests.support.checkpoints import largest_change
+from tests.support.fixtures import base_of, checkpoints
+from weighbridge.formats.registry import ADAPTERS
+
+TARGETS = [
+    (name, "out.pt" if kind == "file" else "out")
+    for name, adapter in ADAPTERS.items()
+    for kind in adapter.destinations
+    if adapter.writable
+]
+FLOAT64_NOISE = 1e-12
+
+
+def holds(adapter, scheme):
+    """What each format can hold, stated apart from its adapter. Only a source beyond this may be refused."""
+    element, transform = scheme.element, scheme.input_transform and scheme.input_transform.name
+    is_int, is_fp4 = element.kind == "int", element.kind == "float" and element.bits == 4
+    plain = not (transform or scheme.output_transform or scheme.reordered or scheme.residual_rank)
+    return {
+        "dense": True,
+        "turboquant": True,
+        "compressed-tensors": plain
+        and not scheme.centered
+        and not (scheme.activations and scheme.activations.peak),
+        "humming": plain and not scheme.centered and not scheme.activations,
+        "gptq": is_int and not transform and not scheme.activations,
+        "awq": is_int and plain and element.bits <= 4 and not scheme.activations,
+        "modelopt": is_fp4 and plain and not (scheme.activations and scheme.is_microscaled),
+        "nvfp4": is_fp4 and scheme.is_nvfp4 and not scheme.activations and plain,
+        "rotorquant": scheme.centered or (is_int and plain and element.bits <= 3 and not scheme.zero),
+    }[adapter.name]
+
+
+@pytest.mark.parametrize("path", checkpoints(), ids=lambda path: path.name)
+def test_each_pair_is_exact_or_rounded_within_its_bound_or_refused(path, tmp_path):
+    base = base_of(path)
+    source = weighbridge.open(path, base=base)
+    for name, leaf in TARGETS:
+        output = tmp_path / name / leaf
+        options = {"base": base, "model_id": "org/base" if name == "rotorquant" else None}
+        try:
+            report = weighbridge.convert(path, output, name, **options)
+        except weighbridge.RefusedError as refusal:
+            assert not output.exists()
+            assert "--allow-lossy" in str(refusal)
+            fits = all(holds(ADAPTERS[name], weight.scheme) for weight in source.weights.values())
+            assert not fits or source.kv_cache or (name, leaf) == ("nvfp4", "out.pt"), (name, refusal)
+            report = weighbridge.convert(path, output, name, allow_lossy=True, **options)
+            assert report.fidelity == "lossy"
+        assert report.passed, (name, report.findings)
+        dense = tmp_path / "base"
+        if leaf.endswith(".pt") and not dense.exists():
+            weighbridge.convert(path, dense, "dense", base=base)
+        written = weighbridge.open(output, base=dense if leaf.endswith(".pt") else None)
+        assert written.format == name
+        if report.fidelity == "lossy":
+            for module in source.weights:
+                ours, theirs = written.dequantize(module), source.dequantize(module)
+                assert np.linalg.norm(ours - theirs) < 0.3 * np.linalg.norm(theirs), (name, module)
+        else:
+            bound = report.check("plan").figures["bound"]
+            assert (report.fidelity == "exact") == (bound == 0), name
+            assert largest_change(written, source) <= bound + FLOAT64_NOISE, name

@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+
+import weighbridge
+from tests.support.checkpoints import (
+    DOWN,
+    QKV,
+    codes_of,
+    contents,
+    dense_llama,
+    save_tensors,
+    schemes_of,
+    stored_bytes,
+)
+from weighbridge.ir.tensor import InMemory
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return dense_llama(tmp_path_factory.mktemp("dense") / "model", layers=1)
+
+
+def error_of(path, dense, module=DOWN):
+    wanted = weighbridge.open(dense).dequantize(module)
+    found = weighbridge.open(path, base=dense).dequantize(module)
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+# The limits are a little above what theory gives for Gaussian weights.
+@pytest.mark.parametrize(
+    ("to", "scheme", "stored", "limit"),
+    [
+        ("compressed-tensors", "w4a16-g64", "int4-g64", 0.105),
+        ("humming", "w3a16-g32-asym", "int3-g32-asym", 0.18),
+        ("gptq", "w8a16-channel", "int8-channel", 0.008),
+        ("awq", "w4a16-g128-asym", "int4-g128-asym", 0.105),
+        ("compressed-tensors", "w8a8", "int8-channel a:int8-token-dynamic", 0.008),
+        ("compressed-tensors", "fp8", "fp8e4m3-channel a:fp8e4m3-token-dynamic", 0.03),
+        ("humming", "fp8-block", "fp8e4m3-b128x128 a:fp8e4m3-g128-dynamic", 0.03),
+        ("compressed-tensors", "fp8a16-tensor", "fp8e4m3-tensor", 0.03),
+        ("modelopt", "nvfp4a16", "nvfp4", 0.09),
+        ("compressed-tensors", "mxfp4a16", "mxfp4", 0.12),
+        ("nvfp4", "mxfp4", "mxfp4 a:fp4e2m1-g32-static", 0.13),
+        ("rotorquant", "rotorquant", "codebook3-g128-rotor", 0.19),
+        ("rotorquant", "rotorquant-g64-rank16", "codebook3-g64-rotor-rank16", 0.16),
+    ],
+)
+def test_rounding_to_nearest_has_the_error_that_it_reports(tmp_path, dense, to, scheme, stored, limit):
+    output = tmp_path / ("out.pt" if to == "rotorquant" else "out")
+    report = weighbridge.convert(dense, output, to, scheme=scheme, model_id="org/base")
+    assert report.passed and report.fidelity == "lossy"
+    layer = next(layer for layer in report.check("weights").layers if layer.module == DOWN)
+    assert layer.scheme == stored
+    assert layer.figures["relative_error"] == pytest.approx(error_of(output, dense), rel=1e-3)
+    assert error_of(output, dense) < limit
+
+
+def test_the_scale_search_beats_the_plain_rule(tmp_path, dense):
+    weighbridge.convert(dense, tmp_path / "out", "compressed-tensors", scheme="w4a16-g64")
+    groups = weighbridge.open(dense).dequantize(DOWN).reshape(-1, 64)
+    steps = np.abs(groups).max(axis=1, keepdims=True) / 7.5
+    plain = np.linalg.norm(np.clip(np.rint(groups / steps), -8, 7) * steps - groups) / np.linalg.norm(groups)
+    assert error_of(tmp_path / "out", dense) < 0.97 * plain
+
+
+def test_fused_siblings_share_their_global_scale(tmp_path, dense):
+    report = weighbridge.convert(dense, tmp_path / "out", "compressed-tensors", scheme="nvfp4")
+    weights = weighbridge.open(tmp_path / "out").weights
+    scales = {module: weights[module].global_scale.multipliers()[0] for module in (*QKV, DOWN)}
+    assert len({scales[module] for module in QKV}) == 1 and scales[DOWN] != scales[QKV[0]]
+    assert "activation-scale-assumed" in codes_of(report, "warning")
+
+
+def test_a_hadamard_transform_is_kept_where_it_can_be_and_refused_elsewhere(tmp_path, dense):
+    options = {"scheme": "nvfp4a16", "transform": "hadamard"}
+    assert weighbridge.convert(dense, tmp_path / "out", "humming", **options).passed
+    assert schemes_of(tmp_path / "out")[DOWN] == "nvfp4-hadamard16"
+    assert error_of(tmp_path / "out", dense) < 0.09
+    with pytest.raises(weighbridge.RefusedError, match="transform"):
+        weighbridge.convert(dense, tmp_path / "other", "modelopt", **options)
+
+
+def test_the_same_input_gives_the_same_bytes(tmp_path, dense):
+    for workers in (1, 2):
+        weighbridge.convert(dense, tmp_path / str(workers), "humming", scheme="w4a16-g64", workers=workers)
+    assert contents(tmp_path / "1") == contents(tmp_path / "2")
+    assert str(dense.parent).encode() not in b"".join(contents(tmp_path / "1").values())
+
+
+def test_a_source_that_has_the_scheme_keeps_its_codes(tmp_path, dense):
+    weighbridge.convert(dense, tmp_path / "first", "compressed-tensors", scheme="w4a16-g64")
+    report = weighbridge.convert(
+        tmp_path / "first", tmp_path / "again", "compressed-tensors", scheme="w4a16-g64"
+    )
+    assert report.fidelity == "exact"
+    assert stored_bytes(tmp_path / "again") == stored_bytes(tmp_path / "first")
+
+
+def test_include_and_exclude_choose_the_layers(tmp_path, dense):
+    weighbridge.convert(
+        dense, tmp_path / "out", "compressed-tensors", scheme="w4a16", include="mlp", exclude="gate|up"
+    )
+    assert list(schemes_of(tmp_path / "out")) == [DOWN]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Name a scheme"),
+        ({"scheme": "w4a16-g96"}, "groups of 96 do not divide"),
+        ({"scheme": "int4"}, "is not a scheme"),
+        ({"scheme": "w4a16", "include": "nothing"}, "matches no matrix"),
+        ({"scheme": "w4a16", "exclude": "k_proj"}, "its siblings"),
+        ({"scheme": "w4a16", "exact": True}, "not exact"),
+        ({"scheme": "fp8-static"}, "--calibration"),
+        ({"scheme": "nvfp4"}, "a16"),
+    ],
+)
+def test_what_cannot_be_quantized_is_refused_with_a_way_out(tmp_path, dense, options, message):
+    with pytest.raises(weighbridge.WeighbridgeError, match=message):
+        weighbridge.convert(dense, tmp_path / "out", "humming", **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("scheme", ["w4a16-g32", "nvfp4a16", "fp8a16-tensor"])
+def test_a_weight_that_is_not_finite_is_named(tmp_path, scheme):
+    values = np.ones((32, 64))
+    values[31, 63] = np.nan
+    source = save_tensors(tmp_path / "in", {f"{DOWN}.weight": InMemory("BF16", values)}, {})
+    with pytest.raises(weighbridge.CheckpointError, match=f"{DOWN}: the weight holds NaN"):
+        weighbridge.convert(source, tmp_path / "out", "compressed-tensors", scheme=scheme)
+
+
+def test_groups_of_zeros_stay_zero(tmp_path):
+    values = np.random.default_rng(0).normal(size=(32, 64))
+    values[3] = 0
+    source = save_tensors(tmp_path / "in", {f"{DOWN}.weight": InMemory("BF16", values)}, {})
+    for scheme in ("w4a16-g32-asym", "nvfp4a16", "mxfp4a16"):
+        assert weighbridge.convert(source, tmp_path / scheme, "compressed-tensors", scheme=scheme).passed
+        assert not weighbridge.open(tmp_path / scheme).dequantize(DOWN)[3].any()

@@ -1,0 +1,49 @@
+import logging
+import os
+import signal
+
+import pytest
+
+import weighbridge
+from tests.support.checkpoints import contents, dense_llama
+from weighbridge.storage.staging import Staging
+
+distributed = pytest.importorskip("distributed")
+OPTIONS = {"to": "humming", "scheme": "w4a16-g64", "max_shard_size": "10kB"}
+
+
+@pytest.fixture
+def cluster():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+    scheduler = {"dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, scheduler_kwargs=scheduler, **options
+    ) as local:
+        yield local
+
+
+def test_the_output_is_that_of_a_local_run_though_a_worker_is_killed(tmp_path, cluster, monkeypatch):
+    source = dense_llama(tmp_path / "in", layers=12)
+    weighbridge.convert(source, tmp_path / "local", **OPTIONS)
+    mark, killed = Staging.mark_finished, []
+
+    def mark_and_kill(staging, name, receipt):
+        mark(staging, name, receipt)
+        if name.startswith("model-00003"):
+            killed.append(cluster.workers[0].pid)
+            os.kill(killed[0], signal.SIGKILL)
+
+    monkeypatch.setattr(Staging, "mark_finished", mark_and_kill)
+    report = weighbridge.convert(source, tmp_path / "remote", cluster=cluster.scheduler_address, **OPTIONS)
+    assert killed and report.passed
+    assert contents(tmp_path / "remote") == contents(tmp_path / "local")
+    checked = weighbridge.verify(tmp_path / "remote", source, cluster=cluster.scheduler_address)
+    assert checked.passed and checked.check("forward").status == "passed"
+
+
+def test_a_local_cluster_is_started_on_request(cli, tmp_path):
+    source = dense_llama(tmp_path / "in", layers=1)
+    code, output, _ = cli(
+        "convert", source, tmp_path / "out", "--to", "dense", "--cluster", "local", "--workers", 1
+    )
+    assert code == 0 and "PASS" in output
