@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from huggingface_hub import constants
 
 
 def _has_gpu():
@@ -20,6 +21,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _offline_unless_marked(request, monkeypatch):
+    """A package names its base model, and a test that forgets to give one must not go looking for it."""
+    if not request.node.get_closest_marker("network"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture

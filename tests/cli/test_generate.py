@@ -4,7 +4,7 @@ import transformers
 
 from tests.support import fixtures
 from tests.support.models import save_model, save_tokenizer
-from weighbridge.cli.output import printable
+from weighbridge.reports.printable import printable
 
 TEMPLATE = "{% for message in messages %}[{{ message.content }}]{% endfor %}>"
 SHORT = ("--max-new-tokens", 12, "--dtype", "float32")

@@ -11,11 +11,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.planting import save_tensors
-from weighbridge.ir.findings import Finding, WeighbridgeError
+from weighbridge.ir.findings import Finding, WeighbridgeError, fold_findings
 from weighbridge.reports.files import RENDERERS, write_report
 from weighbridge.reports.heatmap import heat_maps
-from weighbridge.reports.model import Check, Layer, Report, Subject, fold_findings
-from weighbridge.reports.wording import printable
+from weighbridge.reports.model import Check, Layer, Report, Subject
+from weighbridge.reports.printable import printable
 from weighbridge.verifiers.documents import read_report
 
 MARKUP = (

@@ -1,5 +1,6 @@
 """A stand-in for the Hub on 127.0.0.1, which serves one folder and counts what it sends."""
 
+import hashlib
 import json
 import re
 import threading
@@ -11,13 +12,27 @@ REPOSITORY = "acme/quantized"
 COMMIT = "c0ffee" + "0" * 34
 
 
+def _etag(file):
+    return hashlib.sha1(file.read_bytes()).hexdigest()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
 
     def do_GET(self):
         hub, path = self.server, unquote(self.path.partition("?")[0])
-        if path.startswith(f"/api/models/{REPOSITORY}"):
+        if "/gated" in path:
+            self._send(403, b"{}", **{"X-Error-Code": "GatedRepo"})
+        elif path.startswith(f"/api/models/{REPOSITORY}/revision/") and not path.endswith((COMMIT, "main")):
+            self._send(404, b"{}", **{"X-Error-Code": "RevisionNotFound"})
+        elif path.startswith(f"/api/models/{REPOSITORY}/tree/"):
+            files = [
+                {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": _etag(f)}
+                for f in hub.folder.iterdir()
+            ]
+            self._send(200, json.dumps(files).encode())
+        elif path.startswith(f"/api/models/{REPOSITORY}"):
             files = [{"rfilename": file.name, "size": file.stat().st_size} for file in hub.folder.iterdir()]
             self._send(200, json.dumps({"id": REPOSITORY, "sha": COMMIT, "siblings": files}).encode())
         elif path.startswith(f"/{REPOSITORY}/resolve/{COMMIT}/"):
@@ -25,13 +40,20 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(302, b"", Location="/blob/" + self.path.rpartition("/")[2])
         elif path.startswith("/blob/"):
             data = (hub.folder / path.removeprefix("/blob/")).read_bytes()
-            wanted = hub.answers_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"])
+            wanted = hub.answers_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
             data = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
             data = data[: hub.most_bytes]
+            hub.asked_for.add(path.removeprefix("/blob/"))
             hub.sent.append(len(data))
             self._send(206 if wanted else 200, data)
         else:
             self._send(404, b"{}", **{"X-Error-Code": "RepoNotFound"})
+
+    def do_HEAD(self):
+        file = self.server.folder / unquote(self.path.partition("?")[0].rpartition("/")[2])
+        self._send(
+            200, b"", **{"X-Repo-Commit": COMMIT, "ETag": _etag(file), "Content-Length": file.stat().st_size}
+        )
 
     def _send(self, status, body, **headers):
         self.send_response(status)
@@ -48,6 +70,7 @@ def serving(folder, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.folder, hub.sent, hub.answers_ranges, hub.most_bytes = folder, [], True, None
+        hub.asked_for = set()
         address = f"http://127.0.0.1:{hub.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(

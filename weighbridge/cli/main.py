@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and how errors become exit codes."""
 
+import gc
 import os
 import pkgutil
 import signal
@@ -81,6 +82,8 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # Our own threads already fill the cores; BLAS starting as many again only adds start-up time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A large model is a million small objects that all stay alive, and collecting them again and again is waste.
+    gc.set_threshold(100_000)
     # A scheduler's request to stop is treated like Ctrl-C, which keeps the finished shards.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(run(sys.argv[1:]))

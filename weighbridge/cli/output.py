@@ -7,19 +7,13 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 import typer
 
 from weighbridge.ir.findings import Finding
+from weighbridge.reports.printable import printable
 
 if TYPE_CHECKING:
     from weighbridge.reports.model import Report
 
 FAILED, COULD_NOT_RUN = 1, 2
 _MOST_FINDINGS_SHOWN = 40
-
-
-def printable(text: str) -> str:
-    """Control characters as escapes, so that no name can move the cursor or forge a line."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def say(text: str = "", stream: TextIO | None = None) -> None:

@@ -10,7 +10,8 @@ from markupsafe import Markup
 
 from weighbridge.reports.heatmap import SHADES, heat_maps
 from weighbridge.reports.model import Check, Report
-from weighbridge.reports.wording import figure_text, place_of, printable, subjects_of, worst_first
+from weighbridge.reports.printable import printable
+from weighbridge.reports.wording import figure_text, place_of, subjects_of, worst_first
 
 
 def render_html(report: Report) -> str:

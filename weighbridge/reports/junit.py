@@ -3,7 +3,8 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from weighbridge.reports.model import Report, Status
-from weighbridge.reports.wording import figures_text, location_of, printable, subjects_of
+from weighbridge.reports.printable import printable
+from weighbridge.reports.wording import figures_text, location_of, subjects_of
 
 
 def render_junit(report: Report) -> str:

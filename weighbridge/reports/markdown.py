@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from weighbridge.ir.findings import Finding
 from weighbridge.reports.model import Check, Report
+from weighbridge.reports.printable import printable
 from weighbridge.reports.wording import (
     figures_text,
     layer_error,
     location_of,
     place_of,
-    printable,
     subjects_of,
     worst_first,
 )

@@ -1,8 +1,5 @@
 """The one report that `convert`, `verify` and `audit` return."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import replace
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -13,11 +10,6 @@ from weighbridge.ir.scheme import Fidelity
 Status = Literal["passed", "failed", "skipped"]
 # A figure that is NaN or infinite is stored as null, since JSON has no such numbers.
 Figures = dict[str, float | None]
-
-_EXAMPLES_KEPT = 8
-_SEVERITY_ORDER = {"error": 0, "warning": 1, "info": 2}
-# Some messages name a shard or a size, and are alike all the same.
-_NUMBER = re.compile(r"\d+")
 
 
 class _Record(BaseModel):
@@ -79,21 +71,3 @@ class Report(_Record):
 
     def check(self, name: str) -> Check | None:
         return next((check for check in self.checks if check.name == name), None)
-
-
-def fold_findings(findings: Iterable[Finding]) -> list[Finding]:
-    """Merge findings that differ only in where they are, and put the gravest first."""
-    alike: dict[tuple[str, str, str], list[Finding]] = {}
-    distinct = dict.fromkeys(findings)
-    errors = {(each.code, each.tensor) for each in distinct if each.severity == "error" and each.tensor}
-    for finding in distinct:
-        if finding.severity != "error" and (finding.code, finding.tensor) in errors:
-            continue  # another check found the same, and holds it graver
-        wording = _NUMBER.sub("#", finding.message)
-        alike.setdefault((finding.code, finding.severity, wording), []).append(finding)
-    folded = []
-    for first, *others in alike.values():
-        places = (*first.examples, *(other.tensor or other.file or "" for other in others[:_EXAMPLES_KEPT]))
-        count = first.count + sum(other.count for other in others)
-        folded.append(replace(first, count=count, examples=tuple(filter(None, places))[:_EXAMPLES_KEPT]))
-    return sorted(folded, key=lambda finding: _SEVERITY_ORDER[finding.severity])

@@ -6,13 +6,6 @@ from weighbridge.ir.findings import Finding
 from weighbridge.reports.model import Check, Figures, Layer, Report, Subject
 
 
-def printable(text: str) -> str:
-    """Control characters as escapes, so that no name can move the cursor or forge a line."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def figure_text(value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return "not finite"

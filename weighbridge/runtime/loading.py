@@ -9,8 +9,7 @@ import transformers
 from weighbridge.formats.registry import Location, open_checkpoint
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import CONFIG_NAMES, MODEL_DTYPES
-from weighbridge.ir.findings import Finding, WeighbridgeError
-from weighbridge.reports.model import fold_findings
+from weighbridge.ir.findings import Finding, WeighbridgeError, fold_findings
 from weighbridge.runtime.assembly import Assembly, choose_device
 from weighbridge.runtime.kv_cache import attach_sidecar_cache
 from weighbridge.storage.text import read_json

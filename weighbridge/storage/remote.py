@@ -1,7 +1,7 @@
-"""A Hub model opened from its headers, through range requests. No weights are downloaded."""
+"""A Hub model opened from its headers, through range requests. Values are fetched only as they are read."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -26,9 +26,12 @@ _SIDE_FILE_BYTES = 1 << 20
 _CONNECTIONS = 8
 _TIMEOUT_SECONDS = 30
 
+# From an offset and a length to the bytes there.
+Fetch = Callable[[int, int], bytes]
+
 
 @dataclass(frozen=True, slots=True)
-class _RemoteFile:
+class RemoteFile:
     label: str
     url: str
     size: int
@@ -63,31 +66,27 @@ class _RemoteFile:
 
 
 class _RemoteTensor(Tensor):
-    """Readers ask for the values of a few small tensors, such as a transform's matrix."""
+    __slots__ = ("fetch", "offset", "path")
 
-    __slots__ = ("offset", "path", "remote")
-
-    def __init__(
-        self, dtype: str, shape: tuple[int, ...], path: str, remote: _RemoteFile, offset: int
-    ) -> None:
-        self.dtype, self.shape, self.path, self.remote, self.offset = dtype, shape, path, remote, offset
+    def __init__(self, dtype: str, shape: tuple[int, ...], path: str, fetch: Fetch, offset: int) -> None:
+        self.dtype, self.shape, self.path, self.fetch, self.offset = dtype, shape, path, fetch, offset
 
     @property
     def file(self) -> str:
         return self.path
 
     def read_rows(self, start: int, stop: int) -> Array:
-        data = self.remote.fetch(self.offset + start * self.row_bytes, (stop - start) * self.row_bytes)
+        data = self.fetch(self.offset + start * self.row_bytes, (stop - start) * self.row_bytes)
         return np.frombuffer(data, NUMPY[self.dtype]).reshape(stop - start, *self.shape[1:])
 
     def _window(self, dtype: str, shape: tuple[int, ...], offset: int) -> Tensor:
-        return _RemoteTensor(dtype, shape, self.path, self.remote, self.offset + offset)
+        return _RemoteTensor(dtype, shape, self.path, self.fetch, self.offset + offset)
 
 
 @contextmanager
 def open_remote(label: str, faults: list[Finding] | None = None) -> Iterator[Source]:
     """The model's configs lie in a temporary folder while the context lasts; its other files only by name."""
-    repository, commit, files = _list(label)
+    repository, commit, files = list_remote_files(label)
     top_level = [name for name in files if "/" not in name]
     shards = [name for name in top_level if name.lower().endswith(".safetensors")]
     if not shards and any(name.lower().endswith(inventory.TORCH_SUFFIXES) for name in top_level):
@@ -98,12 +97,12 @@ def open_remote(label: str, faults: list[Finding] | None = None) -> Iterator[Sou
         contents = threads.map(lambda name: files[name].fetch(0, files[name].size), texts)
         for name, content in zip(texts, contents, strict=True):
             (root / name).write_bytes(content)
-        results = threads.map(lambda name: _read_header(files[name], root / name), shards)
+        results = threads.map(lambda name: read_remote_header(files[name], root / name), shards)
         headers = dict(zip(shards, results, strict=True))
 
         def read_shard(path: Path) -> dict[str, Tensor]:
             name = path.relative_to(root).as_posix()
-            header = headers[name] if name in headers else _read_header(files[name], path)
+            header = headers[name] if name in headers else read_remote_header(files[name], path)
             if isinstance(header, CheckpointError):
                 raise header
             return header
@@ -112,7 +111,7 @@ def open_remote(label: str, faults: list[Finding] | None = None) -> Iterator[Sou
         yield read_folder(Source(origin, faults=faults, headers_only=True), sorted(files), read_shard)
 
 
-def _list(label: str) -> tuple[str, str, dict[str, _RemoteFile]]:
+def list_remote_files(label: str) -> tuple[str, str, dict[str, RemoteFile]]:
     repository, revision = parse_id(label)
     from huggingface_hub import HfApi, hf_hub_url
 
@@ -126,8 +125,8 @@ def _list(label: str) -> tuple[str, str, dict[str, _RemoteFile]]:
         if ".." in name.split("/") or name.startswith("/") or "\\" in name or inventory.is_clutter(name):
             continue
         if item.size is None:
-            raise WeighbridgeError(f"{label}: the Hub lists no size for {name}. Run without --headers-only.")
-        files[name] = _RemoteFile(label, hf_hub_url(repository, name, revision=info.sha), item.size)
+            raise WeighbridgeError(f"{label}: the Hub lists no size for {name}. Download the model first.")
+        files[name] = RemoteFile(label, hf_hub_url(repository, name, revision=info.sha), item.size)
     return repository, str(info.sha), files
 
 
@@ -141,7 +140,9 @@ def _is_worth_fetching(name: str, size: int) -> bool:
     return name.lower().endswith((".json", ".jinja")) and size <= _SIDE_FILE_BYTES
 
 
-def _read_header(remote: _RemoteFile, path: Path) -> dict[str, Tensor] | CheckpointError:
+def read_remote_header(
+    remote: RemoteFile, path: Path, fetch_values: Fetch | None = None
+) -> dict[str, Tensor] | CheckpointError:
     opening = remote.fetch(0, min(remote.size, _OPENING_BYTES))
 
     def fetch(offset: int, length: int) -> bytes:
@@ -153,7 +154,9 @@ def _read_header(remote: _RemoteFile, path: Path) -> dict[str, Tensor] | Checkpo
     except CheckpointError as error:
         return error
     return {
-        name: _RemoteTensor(tensor.dtype, tensor.shape, tensor.path, remote, tensor.offset)
+        name: _RemoteTensor(
+            tensor.dtype, tensor.shape, tensor.path, fetch_values or remote.fetch, tensor.offset
+        )
         for name, tensor in tensors.items()
         if isinstance(tensor, StoredTensor)
     }

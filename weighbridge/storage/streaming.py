@@ -4,7 +4,7 @@ import os
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from weighbridge.ir.checkpoint import Origin
 from weighbridge.ir.findings import CheckpointError, Interrupted, UnsupportedError, WeighbridgeError
 from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import hub
-from weighbridge.storage.remote import RemoteFile, list_remote_files, read_remote_header
+from weighbridge.storage.remote import Fetch, RemoteFile, list_remote_files, read_remote_header
 from weighbridge.storage.source import Source, read_folder
 
 # Weights come in large chunks; shapes and global scales, which lie scattered, in small ones.
@@ -64,7 +64,7 @@ class _ChunkCache:
 
 @contextmanager
 def open_streamed(label: str, destination: Path) -> Iterator[Source]:
-    """Side files go to the Hub cache as usual. Up to 2.4 GB of weights are kept, on the destination's disk."""
+    """Side files go to the Hub cache. Up to 2.4 GB of weights are kept, on the destination's disk."""
     if Path(label).expanduser().exists():
         raise WeighbridgeError(f"--stream reads a Hub model, and {label} is a local path")
     snapshot = hub.download(label, with_weights=False)
@@ -76,7 +76,7 @@ def open_streamed(label: str, destination: Path) -> Iterator[Source]:
         large = _ChunkCache(large_file.fileno(), _LARGE_CHUNK, _LARGE_CHUNKS_KEPT)
         small = _ChunkCache(small_file.fileno(), _SMALL_CHUNK, _SMALL_CHUNKS_KEPT)
 
-        def cached(remote: RemoteFile) -> Callable[[int, int], bytes]:
+        def cached(remote: RemoteFile) -> Fetch:
             return lambda offset, length: (small if length <= _SMALL_CHUNK // 4 else large).read(
                 remote, offset, length
             )

@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from weighbridge.execution.runner import Threads
-from weighbridge.ir.findings import Finding
+from weighbridge.ir.findings import Finding, fold_findings
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.reports.files import RENDERERS
-from weighbridge.reports.model import Check, Report, Subject, fold_findings
+from weighbridge.reports.model import Check, Report, Subject
 from weighbridge.reports.wording import figure_text
 from weighbridge.storage import inventory
 from weighbridge.storage.digests import digest_files

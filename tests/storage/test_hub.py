@@ -1,0 +1,89 @@
+"""Hub sources, downloaded or streamed, against a stand-in on 127.0.0.1."""
+
+import json
+
+import pytest
+from huggingface_hub import constants
+
+import weighbridge
+from tests.support.checkpoints import contents
+from tests.support.fixtures import writable_copy
+from tests.support.range_hub import COMMIT, REPOSITORY, serving
+from weighbridge.storage import streaming
+from weighbridge.storage.staging import Staging
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    folder = writable_copy("compressed-tensors/w4a16-g128-sharded", tmp_path)
+    (folder / "tokenizer.json").write_text("{}")
+    (folder / "pytorch_model.bin").write_text("the weights again")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    with serving(folder, monkeypatch) as server:
+        yield server
+
+
+def test_a_hub_model_converts_without_its_duplicate_weights(tmp_path, hub):
+    report = weighbridge.convert(REPOSITORY, tmp_path / "out", "humming")
+    provenance = json.loads((tmp_path / "out" / "weighbridge.json").read_text())
+    assert report.reference.hub_commit == provenance["source_commit"] == COMMIT
+    assert "pytorch_model.bin" in provenance["left_out"] and "pytorch_model.bin" not in hub.asked_for
+    assert (tmp_path / "out" / "tokenizer.json").read_text() == "{}"
+
+
+def test_without_a_network_the_cache_serves_or_the_message_says_why_not(hub, monkeypatch):
+    weighbridge.open(REPOSITORY)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert weighbridge.open(REPOSITORY).origin.commit == COMMIT
+    with pytest.raises(weighbridge.WeighbridgeError, match="no such local path, and it could not be fetched"):
+        weighbridge.open("acme/other")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("acme/gated", "is gated"),
+        ("acme/absent", "no such Hub repository"),
+        (f"{REPOSITORY}@v9", "no such revision"),
+    ],
+)
+def test_what_the_hub_refuses_is_named(hub, name, message):
+    with pytest.raises(weighbridge.WeighbridgeError, match=message):
+        weighbridge.open(name)
+
+
+@pytest.fixture
+def small_cache(monkeypatch):
+    for name, value in (("_LARGE_CHUNK", 10_000), ("_SMALL_CHUNK", 1000), ("_LARGE_CHUNKS_KEPT", 3)):
+        monkeypatch.setattr(streaming, name, value)
+
+
+@pytest.mark.parametrize("to", ["humming", "gptq", "dense"])
+def test_streaming_gives_the_same_bytes_and_stores_no_shard(tmp_path, hub, small_cache, to):
+    assert weighbridge.convert(REPOSITORY, tmp_path / "streamed", to, stream=True).passed
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    weighbridge.convert(REPOSITORY, tmp_path / "downloaded", to)
+    assert contents(tmp_path / "streamed") == contents(tmp_path / "downloaded")
+
+
+def test_a_stream_that_breaks_off_goes_on_from_its_finished_shards(tmp_path, hub, small_cache, monkeypatch):
+    options, mark = (
+        {"stream": True, "max_shard_size": "40kB", "workers": 1, "verify": False},
+        Staging.mark_finished,
+    )
+
+    def mark_and_break(staging, name, receipt):
+        mark(staging, name, receipt)
+        hub.most_bytes = 10
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(weighbridge.WeighbridgeError, match="the download broke off"),
+    ):
+        patch.setattr(Staging, "mark_finished", mark_and_break)
+        weighbridge.convert(REPOSITORY, tmp_path / "out", "humming", **options)
+    hub.most_bytes = None
+    report = weighbridge.convert(REPOSITORY, tmp_path / "out", "humming", **options)
+    assert any("went on from" in finding.message for finding in report.findings)
+    assert weighbridge.verify(tmp_path / "out", hub.folder, checks="weights").fidelity == "exact"
