@@ -81,7 +81,11 @@ def damaged(
 def fold_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Merge findings that differ only in where they are, and put the gravest first."""
     alike: dict[tuple[str, str, str], list[Finding]] = {}
-    for finding in dict.fromkeys(findings):
+    distinct = dict.fromkeys(findings)
+    errors = {(each.code, each.tensor) for each in distinct if each.severity == "error" and each.tensor}
+    for finding in distinct:
+        if finding.severity != "error" and (finding.code, finding.tensor) in errors:
+            continue  # another check found the same, and holds it graver
         wording = _NUMBER.sub("#", finding.message)
         alike.setdefault((finding.code, finding.severity, wording), []).append(finding)
     folded = []

@@ -22,6 +22,8 @@ class Snapshot:
     folder: Path
     # Every file of the repository, downloaded or not.
     files: list[str]
+    # The Hub could not be asked, so `files` are only those that the cache has.
+    from_cache: bool = False
 
 
 def parse_id(label: str) -> tuple[str, str | None]:
@@ -49,10 +51,14 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
             raise
         except Exception as error:  # the HTTP client, and so its errors, differ between releases
             try:
-                folder = Path(snapshot_download(repository, revision=revision, local_files_only=True))
+                # The cache never holds the duplicate weights, so no file can be demanded of it.
+                cached = snapshot_download(
+                    repository, revision=revision, local_files_only=True, allow_patterns=[]
+                )
             except OSError:
                 raise error from None
-            return Snapshot(repository, folder.name, folder, inventory.list_files(folder))
+            folder = Path(cached)
+            return Snapshot(repository, folder.name, folder, inventory.list_files(folder), from_cache=True)
         files = sorted(
             item.rfilename for item in info.siblings or () if not inventory.is_clutter(item.rfilename)
         )

@@ -113,21 +113,27 @@ def open_remote(label: str, faults: list[Finding] | None = None) -> Iterator[Sou
 
 def list_remote_files(label: str) -> tuple[str, str, dict[str, RemoteFile]]:
     repository, revision = parse_id(label)
-    from huggingface_hub import HfApi, hf_hub_url
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
 
     with hub_errors(label):
         info = HfApi().model_info(
             repository, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
         )
-    files = {}
-    for item in info.siblings or ():
-        name = item.rfilename
-        if ".." in name.split("/") or name.startswith("/") or "\\" in name or inventory.is_clutter(name):
-            continue
-        if item.size is None:
-            raise WeighbridgeError(f"{label}: the Hub lists no size for {name}. Download the model first.")
-        files[name] = RemoteFile(label, hf_hub_url(repository, name, revision=info.sha), item.size)
-    return repository, str(info.sha), files
+    sizes = {item.rfilename: item.size for item in info.siblings or () if _is_a_models_file(item.rfilename)}
+
+    def locate(name: str) -> RemoteFile:
+        url, size = hf_hub_url(repository, name, revision=info.sha), sizes[name]
+        # Mirrors list no sizes. Only files that may be read are worth a request each.
+        if size is None and name.lower().endswith((".safetensors", ".json", ".jinja")):
+            with hub_errors(label):
+                size = get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size
+        return RemoteFile(label, url, size or 0)
+
+    return repository, str(info.sha), dict(zip(sizes, Threads(_CONNECTIONS).map(locate, sizes), strict=True))
+
+
+def _is_a_models_file(name: str) -> bool:
+    return not (".." in name.split("/") or name.startswith("/") or "\\" in name or inventory.is_clutter(name))
 
 
 def _is_worth_fetching(name: str, size: int) -> bool:

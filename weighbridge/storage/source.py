@@ -61,7 +61,9 @@ def open_source(location: str | Path, faults: list[Finding] | None = None) -> So
     if not path.exists():
         snapshot = hub.download(label)
         origin = Origin(label, snapshot.folder, hub_id=snapshot.repository, commit=snapshot.commit)
-        return read_folder(Source(origin, faults=faults), snapshot.files)
+        message = "the Hub cannot be reached, so this is the cached copy, which may lack side files"
+        notes = [Finding("hub-unreachable", "warning", message)] if snapshot.from_cache else []
+        return read_folder(Source(origin, notes=notes, faults=faults), snapshot.files)
     path = path.absolute()
     if path.is_dir():
         return read_folder(Source(Origin(label, path), faults=faults), inventory.list_files(path))
