@@ -1,7 +1,5 @@
 """The entry point: the list of commands, and how errors become exit codes."""
 
-import gc
-import os
 import pkgutil
 import signal
 import sys
@@ -13,6 +11,7 @@ import typer
 from weighbridge._version import __version__
 from weighbridge.cli import commands
 from weighbridge.cli.output import COULD_NOT_RUN, print_error
+from weighbridge.cli.tuning import tune_process
 from weighbridge.execution.progress import show_progress
 from weighbridge.ir.findings import WeighbridgeError
 
@@ -80,10 +79,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    # Our own threads already fill the cores; BLAS starting as many again only adds start-up time.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # A large model is a million small objects that all stay alive, and collecting them again and again is waste.
-    gc.set_threshold(100_000)
+    tune_process()
     # A scheduler's request to stop is treated like Ctrl-C, which keeps the finished shards.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(run(sys.argv[1:]))
