@@ -162,8 +162,13 @@ def test_a_sidecar_selects_its_librarys_code(tmp_path):
         assert stored_dtypes(cache) == "dd pp" and cache.layers[1].residual_length == 128
         keys = states(2).bfloat16()
         assert torch.equal(cache.layers[1].keys, make_codec(keys, 4, seed=43, library="turbokv").encode(keys))
-    with pytest.raises(WeighbridgeError, match="does not match"):
-        TurboQuantCache.from_sidecar(tiny_config(num_hidden_layers=3), folder)
+    (folder / "model.safetensors").unlink()
+    for changes in ({"num_hidden_layers": 3}, {"head_dim": 32}):
+        with pytest.raises(WeighbridgeError, match="does not match"):
+            TurboQuantCache.from_sidecar(tiny_config(**changes), folder)
+    (folder / TURBOKV).write_text('{"method": "turboquant", "status": "release-sidecar", "contexts": []}')
+    with pytest.raises(WeighbridgeError, match="release record"):
+        TurboQuantCache.from_sidecar(tiny_config(), folder / TURBOKV)
     with pytest.raises(WeighbridgeError, match="has no"):
         TurboQuantCache.from_sidecar(tiny_config(), tmp_path / "dense")
 
@@ -171,6 +176,7 @@ def test_a_sidecar_selects_its_librarys_code(tmp_path):
 def test_a_loaded_model_generates_with_its_sidecars_cache(tmp_path):
     dense, folder, tokens = save_model(tmp_path / "dense"), tmp_path / "out", some_tokens(1, 5)
     weighbridge.convert(dense, folder, to="turboquant", kv_bits=3)
+    edit(folder / "generation_config.json", {"cache_implementation": "static"})
     model = weighbridge.load_model(folder)
     assert not attach_sidecar_cache(model, weighbridge.open(dense))
 
@@ -184,7 +190,8 @@ def test_a_loaded_model_generates_with_its_sidecars_cache(tmp_path):
     assert isinstance(cache_of(model, prompt_lookup_num_tokens=2), TurboQuantCache)
     own = transformers.DynamicCache(config=model.config)
     assert cache_of(model, cache=own) is own and cache_of(model, use_cache=False) is None
-    assert type(cache_of(weighbridge.load_model(folder, sidecar_cache=False))) is transformers.DynamicCache
+    assert type(cache_of(model, cache_implementation="dynamic")) is transformers.DynamicCache
+    assert type(cache_of(weighbridge.load_model(folder, sidecar_cache=False))) is transformers.StaticCache
     edit(folder / FUSED, {"recipe.bits": 9})
     with pytest.raises(WeighbridgeError, match=r"recipe\.bits"):
         weighbridge.load_model(folder)

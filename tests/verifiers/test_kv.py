@@ -3,9 +3,10 @@ import torch
 
 import weighbridge
 from tests.support.models import save_model
-from tests.support.sidecars import FUSED, edit
+from tests.support.sidecars import FUSED, TURBOKV, edit
 from weighbridge.kernels.kv.codec import MseCodec, triton_runs_on
 from weighbridge.runtime.kv_cache import Stream
+from weighbridge.verifiers.kv.probe import Probe
 
 
 def with_sidecar(tmp_path, architecture="llama", settings=None, name="out", **options):
@@ -111,6 +112,24 @@ def test_keys_that_are_not_finite_fail(model, monkeypatch):
 def test_without_a_usable_sidecar(tmp_path):
     path = with_sidecar(tmp_path)
     assert weighbridge.verify(tmp_path / "dense").check("kv").status == "skipped"
-    edit(path / FUSED, {"num_hidden_layers": 3})
+    edit(path / FUSED, {"n_kv_heads": 4})
     check, findings = run(path)
     assert check.status == "failed" and findings == {("sidecar-geometry", "error")}
+
+
+def test_a_cache_that_cannot_be_built_leaves_the_other_checks_their_report(tmp_path):
+    path = with_sidecar(tmp_path, settings={"head_dim": 24}, sidecar="turbokv")
+    edit(path / TURBOKV, {"skip_layers": [7]})
+    assert {each.code for each in weighbridge.verify(path).findings} == {
+        "sidecar-skip-layers",
+        "sidecar-unusable",
+    }
+    edit(path / TURBOKV, {"skip_layers": []})
+    edit(path / "config.json", {"model_type": "other"})
+    report = weighbridge.verify(path)
+    assert report.passed and report.check("kv").status == "skipped"
+
+
+def test_an_attention_output_that_is_not_measured_is_reported(model, monkeypatch):
+    monkeypatch.setattr(Probe, "_repeat", lambda *arguments: None)
+    assert run(model)[1] == {("kv-attention-unmeasured", "warning")}

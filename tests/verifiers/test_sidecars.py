@@ -211,6 +211,7 @@ def test_two_sidecars_of_one_folder_must_agree(tmp_path):
 
 
 REJECTS, RAISES, WRONG = ("runtime-rejects", E), ("runtime-raises", W), ("runtime-miscomputes", W)
+UNEXAMINED = ("runtime-unexamined", W)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +230,14 @@ REJECTS, RAISES, WRONG = ("runtime-rejects", E), ("runtime-raises", W), ("runtim
         ({"model_type": "qwen2_moe"}, REJECTS, None),
         ({"attn_logit_softcapping": 50.0}, REJECTS, None),
         ({"model_type": "opt", "rope_parameters": ABSENT}, REJECTS, None),
-        ({"model_type": "other", "rope_parameters": ABSENT, "rope_theta": 1e4}, None, None),
+        ({"model_type": "other", "rope_parameters": ABSENT, "rope_theta": 1e4}, UNEXAMINED, None),
+        ({"model_type": "hunyuan_v1_dense"}, WRONG, None),
+        ({"model_type": "bitnet"}, WRONG, None),
+        ({"model_type": "olmo", "clip_qkv": None}, None, None),
+        ({"model_type": "olmo", "clip_qkv": 8.0}, WRONG, None),
+        ({"model_type": "falcon_h1", "mamba_d_state": 256}, RAISES, RAISES),
+        ({"v_head_dim": 64}, REJECTS, RAISES),
+        ({"v_head_dim": 128}, None, None),
         ({"kv_lora_rank": 64}, REJECTS, RAISES),
         ({"per_layer_config": {"3": {"head_dim": 512}}}, REJECTS, RAISES),
         ({"layer_types": ["conv", "full_attention"] * 2}, RAISES, RAISES),
@@ -272,6 +280,8 @@ def test_geometry_comes_from_the_text_config_and_its_defaults(tmp_path):
         ({"model.layers.1.self_attn.o_proj": (32, 256)}, ("attention-shape", E)),
         ({"model.layers.1.self_attn.o_proj": ABSENT}, ("sidecar-geometry", E)),
         ({"model.layers.1.self_attn.k_norm": (256,)}, RAISES),
+        ({"model.layers.1.self_attn.k_norm": (128,)}, None),
+        ({"model.layers.1.self_attn.key_layernorm": (128,)}, WRONG),
         ({f"{tower}.layers.0.attn.{p}_proj": (8, 8) for tower in ("visual", "mtp") for p in "qkvo"}, None),
     ],
 )
@@ -285,7 +295,31 @@ def test_gated_queries_have_twice_the_rows(tmp_path):
     gated = {f"model.layers.{layer}.self_attn.q_proj": (1024, 32) for layer in range(4)}
     folder = add_weights(sidecar_folder(tmp_path, keep=[FUSED]), gated)
     edit(folder / "config.json", {"model_type": "qwen3_5_text", "layer_types": ["full_attention"] * 4})
-    assert found(folder / FUSED) == set()
+    assert found(folder / FUSED) == {RAISES}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"num_attention_heads_per_layer": [4, 8, 4, 4]},
+        {"per_layer_config": {"1": {"num_attention_heads": 8}}},
+    ],
+)
+def test_a_layer_may_have_its_own_head_count(tmp_path, changes):
+    wider = {"model.layers.1.self_attn.q_proj": (1024, 32), "model.layers.1.self_attn.o_proj": (32, 1024)}
+    folder = add_weights(sidecar_folder(tmp_path, keep=[TURBOKV]), wider)
+    assert found(folder / TURBOKV) == {("attention-shape", E)}
+    edit(folder / "config.json", changes)
+    assert found(folder / TURBOKV) == set()
+
+
+def test_an_option_that_cannot_apply_is_reported_as_skipped(tmp_path):
+    folder = add_weights(sidecar_folder(tmp_path, keep=[FUSED]))
+    weighbridge.convert(folder, tmp_path / "packed", to="compressed-tensors", scheme="w4a16-g32")
+    assert statuses(tmp_path / "packed", against=folder)["sidecar-weights"] == "skipped"
+    assert statuses(folder / FUSED, runtime="vllm")["audit"] == "skipped"
+    (folder / FUSED).unlink()
+    assert statuses(folder, kernel_source=tmp_path)["sidecar-pins"] == "skipped"
 
 
 def test_packed_weights_that_no_config_declares(tmp_path):

@@ -11,12 +11,13 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from weighbridge.formats.registry import Location, open_checkpoint
+from weighbridge.formats.turboquant.geometry import read_geometry
 from weighbridge.formats.turboquant.schemas import FUSED, TURBOKV, TURBOQUANT_KINDS
 from weighbridge.formats.turboquant.sidecar import Sidecar, find_recipe, read_sidecar
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.findings import UnsupportedError, WeighbridgeError, damaged
+from weighbridge.ir.findings import CheckpointError, UnsupportedError, WeighbridgeError, damaged
 from weighbridge.kernels.kv.codec import Codec, check_mode, make_codec
-from weighbridge.kernels.kv.quantizer import check_bits
+from weighbridge.kernels.kv.quantizer import check_bits, check_dim
 
 _BOUNDARY_LAYERS = 2
 
@@ -185,14 +186,16 @@ class TurboQuantCache(DynamicCache):  # type: ignore[misc]
 
     @staticmethod
     def from_sidecar(config: Any, source: Location | Checkpoint) -> "TurboQuantCache":
-        """The cache that a sidecar describes. `source` is that file, or a checkpoint that has one."""
-        name = "" if isinstance(source, Checkpoint) else Path(source).name.lower()
-        if kinds := [kind for kind in TURBOQUANT_KINDS if kind.file == name]:
-            return cache_maker(config, read_sidecar(kinds[0], Path(str(source)).expanduser()))()
-        checkpoint = open_checkpoint(source)
-        found = find_recipe(checkpoint.side_files)
+        """The cache that a sidecar describes. `source` is that file, its folder, or a checkpoint."""
+        path = None if isinstance(source, Checkpoint) else Path(source).expanduser()
+        if path and (kinds := [kind for kind in TURBOQUANT_KINDS if kind.file == path.name.lower()]):
+            return cache_maker(config, read_sidecar(kinds[0], path))()
+        # A folder need not hold the weights.
+        found = find_recipe({file.name: file for file in path.glob("*.json")}) if path else None
         if found is None:
-            raise WeighbridgeError(f"{checkpoint.origin.label} has no {FUSED.file} or {TURBOKV.file}")
+            checkpoint = open_checkpoint(source)
+            if (found := find_recipe(checkpoint.side_files)) is None:
+                raise WeighbridgeError(f"{checkpoint.origin.label} has no {FUSED.file} or {TURBOKV.file}")
         return cache_maker(config, found[0])()
 
     @property
@@ -220,22 +223,12 @@ def held_bytes(cache: Any) -> int:
 
 
 def cache_maker(config: Any, sidecar: Sidecar) -> Callable[[], TurboQuantCache]:
+    """Raises CheckpointError now, and not at the first token, if the sidecar does not fit the model."""
     recipe = sidecar.recipe()
-    layers, declared = (
-        config.get_text_config(decoder=True).num_hidden_layers,
-        sidecar.document["num_hidden_layers"],
-    )
-    if layers != declared:
-        raise damaged(
-            "sidecar-geometry",
-            "the sidecar does not match the model's config",
-            file=sidecar.file,
-            tensor="num_hidden_layers",
-            expected=layers,
-            found=declared,
-            fix="The sidecar was written for another model: delete it, or write it again.",
-        )
-    return partial(
+    geometry = read_geometry(config.get_text_config(decoder=True).to_dict(), "config.json")
+    for finding in geometry.mismatches(sidecar):
+        raise CheckpointError(finding)
+    make_cache = partial(
         TurboQuantCache,
         config,
         recipe.bits,
@@ -245,6 +238,15 @@ def cache_maker(config: Any, sidecar: Sidecar) -> Callable[[], TurboQuantCache]:
         seed=recipe.seed,
         library=recipe.kind.name,
     )
+    try:
+        make_cache()
+        if not geometry.is_latent:
+            check_dim(geometry.head_dim, recipe.bits, recipe.kind.name)
+    except WeighbridgeError as error:
+        message = "the cache that the sidecar describes cannot be built for this model"
+        fix = "Write the sidecar again or delete it. `generate --no-sidecar-cache` runs without it."
+        raise damaged("sidecar-unusable", message, file=sidecar.file, found=error, fix=fix) from error
+    return make_cache
 
 
 def attach_sidecar_cache(model: Any, checkpoint: Checkpoint) -> bool:
@@ -256,7 +258,8 @@ def attach_sidecar_cache(model: Any, checkpoint: Checkpoint) -> bool:
     if found is None:
         return False
     make_cache = cache_maker(model.config, found[0])
-    make_cache()  # so that settings which do not fit the model are refused now
+    # What generation_config.json asks for would look like the caller's choice.
+    model.generation_config.cache_implementation = None
     model._prepare_cache_for_generation = partial(_prepare_cache, model, make_cache)
     return True
 

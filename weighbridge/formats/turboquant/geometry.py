@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from weighbridge.formats.settings import Settings
-from weighbridge.formats.turboquant.schemas import MOST_LAYERS
+from weighbridge.formats.turboquant.schemas import FUSED, MOST_LAYERS
+from weighbridge.formats.turboquant.sidecar import Sidecar
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import Finding, UnsupportedError
 from weighbridge.ir.modules import natural_key
 
 Shapes = dict[str, tuple[int, ...]]
+
+STALE = "The sidecar was written for another model. `weighbridge convert SRC DST --to turboquant` renews it."
 
 _SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 # What transformers' config classes supply for an absent key. Multimodal configs rely on this heavily.
@@ -37,12 +40,15 @@ _TEXT_TYPES = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "llava": "lla
 _OLDER_NAMES = {
     "hidden_size": ("n_embd", "d_model"),
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
-    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads"),
 }
 # Without tensors, only the model type tells that the projections are fused, or go by other names.
-_OTHER_PROJECTIONS = ("phi3", "phi", "gpt2", "gpt_neox", "gpt_bigcode", "falcon", "bloom", "mpt", "codegen")
+_OTHER_PROJECTIONS = (
+    *("phi3", "phi", "gpt2", "gpt_neox", "gpt_bigcode", "falcon", "bloom", "mpt", "codegen"),
+    *("persimmon", "jetmoe"),
+)
 # These compute a gate in the second half of `q_proj`.
-_GATED_QUERIES = ("qwen3_next", "qwen3_5")
+_GATED_QUERIES = ("qwen3_next", "qwen3_5", "qwen4")
 # fused-turboquant passes over a module whose name has one of these.
 _PASSED_OVER = (
     *("encoder_attn", "crossattention", "cross_attn", "img_attn"),
@@ -72,12 +78,34 @@ class Geometry:
         return self.settings.has("kv_lora_rank")
 
     @property
+    def is_hybrid(self) -> bool:
+        """Whether a recurrent state takes the place of attention in some layers, or lies beside it."""
+        has_mamba = any(key.startswith("mamba_") for key in self.settings.values)
+        return self.attention_layers > 0 and (self.attention_layers < self.layers or has_mamba)
+
+    @property
+    def has_gated_queries(self) -> bool:
+        return self.model_type.startswith(_GATED_QUERIES)
+
+    @property
     def head_dim_varies(self) -> bool:
+        """From layer to layer, or between keys and values."""
+        keys = ("global_head_dim", "swa_head_dim", *(() if self.is_latent else ("v_head_dim",)))
+        sizes = [*self._overrides("head_dim"), *map(self.settings.values.get, keys)]
+        return any(size not in (None, self.head_dim) for size in sizes)
+
+    @property
+    def head_counts_vary(self) -> bool:
+        listed = self.settings.values.get("num_attention_heads_per_layer")
+        queries = [*self._overrides("num_attention_heads"), *(listed if isinstance(listed, list) else ())]
+        return any(count not in (None, self.query_heads) for count in queries) or any(
+            count not in (None, self.kv_heads) for count in self._overrides("num_key_value_heads")
+        )
+
+    def _overrides(self, key: str) -> list[object]:
         overrides = self.settings.values.get("per_layer_config")
         sections = overrides.values() if isinstance(overrides, dict) else ()
-        sizes = [section.get("head_dim") for section in sections if isinstance(section, dict)]
-        sizes.append(self.settings.values.get("global_head_dim"))
-        return any(size not in (None, self.head_dim) for size in sizes)
+        return [section.get(key) for section in sections if isinstance(section, dict)]
 
     @property
     def eligible_layers(self) -> int:
@@ -86,15 +114,29 @@ class Geometry:
             return len(self.modules)
         return 0 if self.is_latent or self.model_type in _OTHER_PROJECTIONS else self.attention_layers
 
+    def mismatches(self, sidecar: Sidecar, **further: int) -> Iterator[Finding]:
+        """Where the sizes that a sidecar states, and any `further` fields of it, are not this model's."""
+        expected = {"head_dim": self.head_dim, "num_hidden_layers": self.layers}
+        if sidecar.kind is FUSED:
+            expected |= {"n_q_heads": self.query_heads, "n_kv_heads": self.kv_heads}
+        for key, value in (expected | further).items():
+            if sidecar.document[key] != value:
+                message, found = "the sidecar does not match the model's config", str(sidecar.document[key])
+                yield Finding(
+                    "sidecar-geometry", "error", message, sidecar.file, key, str(value), found, STALE
+                )
+
     def projection_findings(self) -> Iterator[Finding]:
         """Where the tensors contradict the head counts and the head size."""
-        if self.head_dim_varies or self.is_latent:
+        if self.head_dim_varies or self.head_counts_vary or self.is_latent:
             return
         queries, keys = self.query_heads * self.head_dim, self.kv_heads * self.head_dim
-        gated = self.model_type.startswith(_GATED_QUERIES)
-        widths = {"q_proj": queries * (1 + gated), "k_proj": keys, "v_proj": keys}
+        widths = {"q_proj": queries * (1 + self.has_gated_queries), "k_proj": keys, "v_proj": keys}
         widths |= {"o_proj": queries, "out_proj": queries}
         for module, shapes in (self.modules or {}).items():
+            # Linear attention may use the same names for heads of its own.
+            if "linear_attn" in module:
+                continue
             for part in sorted(shapes.keys() & widths.keys()):
                 axis = int(part.startswith("o"))
                 if len(shapes[part]) != 2 or shapes[part][axis] != widths[part]:

@@ -6,6 +6,7 @@ A library rejects some models itself. It accepts others, and then raises or comp
 from collections.abc import Iterator
 from dataclasses import replace
 
+from weighbridge.formats.turboquant.fields import shown
 from weighbridge.formats.turboquant.geometry import Geometry
 from weighbridge.formats.turboquant.schemas import FUSED
 from weighbridge.formats.turboquant.sidecar import Recipe
@@ -14,15 +15,36 @@ from weighbridge.ir.findings import Finding
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "rope_type")
 # These rotate neighbouring channels together, where fused-turboquant pairs the two halves of a head.
 _INTERLEAVED_ROPE = ("cohere", "cohere2", "glm", "glm4", "ernie4_5", "ernie4_5_moe", "helium")
-_WHOLE_WIDTH_NORM = ("olmoe", "olmo2", "olmo3")
+_WHOLE_WIDTH_NORM = ("olmoe", "olmo2", "olmo3", "flex_olmo", "minimax_m2")
+# With fused-turboquant's attention, these give other logits for the reason stated.
+_OWN_STEPS = {
+    "bitnet": "the norm on its attention's output",
+    "diffllama": "its differential attention",
+    "doge": "its dynamic mask",
+    "hrm_text": "its attention gate",
+    "nanochat": "its own norm and rotary embedding",
+    "ministral3": "that its queries are scaled at long range",
+    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "lfm2"), "its query and key norms"),
+}
+# All that fused-turboquant uses of an attention module.
+_USED_PARTS = {"q_proj", "k_proj", "v_proj", "o_proj", "out_proj", "q_norm", "k_norm"}
+# These keep their logits under fused-turboquant's attention, but for the settings examined below.
+_LLAMA_LIKE = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "olmo", "phimoe", "starcoder2"),
+    *("granite", "granitemoe", "smollm3", "apertus", "arcee", "seed_oss", "solar_open"),
+)
 _LARGEST_SOUND_TURBOKV_HEAD = 128
 
 
 def runtime_findings(geometry: Geometry, recipe: Recipe, file: str) -> list[Finding]:
     is_fused = recipe.kind is FUSED
     findings = list(_fused(geometry, recipe.bits) if is_fused else _turbokv(geometry, recipe.bits))
-    if 0 < geometry.attention_layers < geometry.layers:
+    if geometry.is_hybrid:
         findings.append(_raises(f"{recipe.kind.name}'s cache has no place for the state of a hybrid model"))
+    if is_fused and not findings and geometry.model_type not in _LLAMA_LIKE:
+        message = "fused-turboquant puts Llama's attention in place of the model's, which may not be the same"
+        fix = "Compare a prompt's logits with and without patch_model, or use --sidecar turbokv."
+        findings.append(Finding("runtime-unexamined", "warning", message, found=geometry.model_type, fix=fix))
     if geometry.multimodal:
         message = "the cache covers only the text decoder, which a causal-LM loader may be unable to load"
         findings.append(Finding("runtime-multimodal", "warning", message))
@@ -50,7 +72,7 @@ def _fused(geometry: Geometry, bits: int) -> Iterator[Finding]:
     settings, size = geometry.settings, geometry.head_dim
     values = settings.values
     if geometry.head_dim_varies:
-        yield _rejects("fused-turboquant needs one head size for all layers")
+        yield _rejects("fused-turboquant needs one head size for all keys and values")
     if size & (size - 1):
         yield _rejects("fused-turboquant needs a head size that is a power of two", size)
     elif size * bits % 8:
@@ -83,6 +105,15 @@ def _fused_mistakes(geometry: Geometry) -> Iterator[Finding]:
     norms = {shapes["k_norm"] for shapes in (geometry.modules or {}).values() if "k_norm" in shapes}
     if model_type in _WHOLE_WIDTH_NORM or (norms - {(geometry.head_dim,)} and not geometry.head_dim_varies):
         yield _raises("fused-turboquant cannot apply a key norm that spans several heads")
+    if geometry.has_gated_queries:
+        yield _raises("fused-turboquant takes the gate in q_proj for more heads")
+    unused = sorted({part for shapes in (geometry.modules or {}).values() for part in shapes} - _USED_PARTS)
+    if model_type in _OWN_STEPS:
+        yield _miscomputes(_OWN_STEPS[model_type])
+    elif unused and not geometry.is_hybrid:
+        yield replace(_miscomputes("some weights of its attention"), found=shown(unused))
+    if settings.has("clip_qkv"):
+        yield _miscomputes("that it clips queries, keys and values")
     if model_type in _INTERLEAVED_ROPE:
         yield _miscomputes("its interleaved rotary embedding")
     usual_scale = geometry.head_dim**-0.5
@@ -97,11 +128,11 @@ def _fused_mistakes(geometry: Geometry) -> Iterator[Finding]:
 
 def _turbokv(geometry: Geometry, bits: int) -> Iterator[Finding]:
     if not geometry.attention_layers:
-        yield _rejects("the model has no attention layer, and so no KV cache")
+        yield _rejects("the model has no plain attention layer, whose cache turbokv could pack")
     if geometry.is_latent:
         yield _raises("turbokv assumes that keys and values are one head wide, which latent ones are not")
     elif geometry.head_dim_varies:
-        yield _raises("turbokv assumes one head size for all layers")
+        yield _raises("turbokv assumes one head size for all keys and values")
     elif geometry.head_dim * bits % 8:
         yield _rejects("turbokv cannot pack this head size into whole bytes", geometry.head_dim)
     if geometry.head_dim > _LARGEST_SOUND_TURBOKV_HEAD:

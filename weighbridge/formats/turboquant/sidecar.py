@@ -10,7 +10,7 @@ from typing import Any, Literal
 from weighbridge.formats.turboquant.fields import MEND, shown
 from weighbridge.formats.turboquant.schemas import FUSED, KINDS, RELEASE, TURBOQUANT_KINDS, Kind
 from weighbridge.ir.checkpoint import Json
-from weighbridge.ir.findings import CheckpointError, Finding, damaged
+from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError, damaged
 from weighbridge.storage.inventory import find_name
 from weighbridge.storage.text import parse_json, read_text
 
@@ -74,6 +74,8 @@ class Sidecar:
         for finding in self.field_findings():
             if finding.severity == "error":
                 raise CheckpointError(finding)
+        if self.is_release:
+            raise WeighbridgeError(f"{self.file} is a bundle's release record, which holds no cache settings")
         document = self.document
         if self.kind is FUSED:
             return Recipe(FUSED, document["recipe"]["bits"], document["recipe"]["compress_v"])

@@ -56,21 +56,16 @@ def make_quantizer(
 ) -> Quantizer:
     """A library's own code, or with None the optimal one. `dtype` is that of the vectors."""
     check_bits(bits, library)
-    if not 2 <= dim <= LARGEST_DIM:
-        raise WeighbridgeError(f"a head must have 2 to {LARGEST_DIM} channels, not {dim}")
+    check_dim(dim, bits, library)
     if library is None:
         gaussian = np.random.default_rng(seed).standard_normal((dim, dim)).astype(np.float32)
         levels = converged_levels(dim, bits)
         return Quantizer(_orthogonal(torch.from_numpy(gaussian)), *_float32(levels, midpoints(levels)))
-    if dim * bits % 8:
-        raise WeighbridgeError(f"{library} cannot pack {dim} channels of {bits} bits into whole bytes")
     generator = torch.Generator().manual_seed(seed)
     if library == "turbokv":
         matrix = _orthogonal(torch.randn(dim, dim, generator=generator, dtype=torch.float32, device="cpu"))
         levels = turbokv_levels(dim, bits)
         return Quantizer(matrix, *_float32(levels, midpoints(levels)), True, dtype, norm_floor=1e-8)
-    if dim & (dim - 1) or dim < 4:
-        raise WeighbridgeError(f"{library} needs a head size that is a power of two, not {dim}")
     signs = torch.randint(0, 2, (dim,), generator=generator, device="cpu").numpy() * 2 - 1
     order = np.arange(dim)
     sylvester = np.where(np.bitwise_count(order[:, None] & order) % 2, -1, 1)
@@ -93,6 +88,15 @@ def check_bits(bits: int, library: str | None) -> None:
     if type(bits) is not int or bits not in LIBRARY_BITS[library]:
         widths = ", ".join(map(str, LIBRARY_BITS[library]))
         raise WeighbridgeError(f"{library or 'the codec'} takes {widths} bits, not {bits!r}")
+
+
+def check_dim(dim: int, bits: int, library: str | None) -> None:
+    if not 2 <= dim <= LARGEST_DIM:
+        raise WeighbridgeError(f"a head must have 2 to {LARGEST_DIM} channels, not {dim}")
+    if library is not None and dim * bits % 8:
+        raise WeighbridgeError(f"{library} cannot pack {dim} channels of {bits} bits into whole bytes")
+    if library == "fused-turboquant" and (dim & (dim - 1) or dim < 4):
+        raise WeighbridgeError(f"{library} needs a head size that is a power of two, not {dim}")
 
 
 def _orthogonal(gaussian: torch.Tensor) -> Array:

@@ -26,7 +26,7 @@ _KERNEL_TOLERANCE = 1e-4
 _BOUND_SLACK = 2.0
 # As shares of the KL of a model that ignores its text.
 _NOTABLE_DRIFT, _BROKEN_DRIFT = 0.1, 0.5
-_MORE_BITS = "Use more bits, or leave the worst layers dense with --sidecar turbokv --skip-layers."
+_MORE_BITS = "Use --kv-bits 4, or leave the worst layers dense with --sidecar turbokv --skip-layers."
 
 
 @dataclass
@@ -105,9 +105,14 @@ def _decode_stepwise(
     prompt = tokens.shape[1] - steps
     model(tokens[:, :prompt], **arguments)
     growing = [layer for layer in cache.layers if isinstance(layer, PackedLayer) and not layer.is_sliding]
-    before = [(layer, layer.keys.clone()) for layer in growing if layer.is_initialized]
+    before = [(layer, layer.keys.clone(), layer.values.clone()) for layer in growing if layer.is_initialized]
     logits = [model(token, **arguments).logits[:, -1] for token in tokens[:, prompt:].split(1, 1)]
-    usage.rewritten_layers += sum(not torch.equal(layer.keys[:, :, :prompt], old) for layer, old in before)
+    for layer, keys, values in before:
+        pairs = ((layer.keys, keys), (layer.values, values))
+        # Dense values are not records, and a NaN among them does not equal itself.
+        usage.rewritten_layers += any(
+            not torch.equal(now[:, :, : old.shape[2]], old) for now, old in pairs if old.dtype == torch.uint8
+        )
     usage.tokens += tokens.shape[1]
     usage.packed_bytes += cache.nbytes
     return torch.stack(logits, 1)
@@ -127,6 +132,9 @@ def _judge_layer(measures: Measures) -> Iterator[Finding]:
         )
         message, fix = "the kernels disagree with the reference codec", "Try --backend cpu, and report this."
         yield Finding("kv-kernel-mismatch", "error", message, tensor=module, found=found, fix=fix)
+    if "relative_error" not in figures:
+        message = "no attention module has this layer's index, so the error of its output is not measured"
+        yield Finding("kv-attention-unmeasured", "warning", message, tensor=module)
     bound = distortion_bounds(measures.bits)[1]
     for role in ("key", "value"):
         distortion = figures.get(f"{role}_distortion", 0)

@@ -1,7 +1,7 @@
 """The audit of TurboQuant, QJL and PolarQuant sidecars."""
 
 from weighbridge.formats.turboquant.sidecar import find_sidecars
-from weighbridge.verifiers.job import Job, Outcome
+from weighbridge.verifiers.job import Job, Outcome, skipped
 from weighbridge.verifiers.sidecars.checks import check_sidecars
 from weighbridge.verifiers.sidecars.inputs import audit_sidecar_input, is_sidecar_input
 from weighbridge.verifiers.sidecars.model import Model
@@ -18,13 +18,13 @@ def sidecar_checks(job: Job, compare_values: bool = True) -> list[Outcome]:
     checkpoint = job.checkpoint
     sidecars = find_sidecars(checkpoint.side_files)
     if not sidecars:
-        return []
+        return [skipped("sidecar-pins", "there is no sidecar")] if job.options.kernel_source else []
     has_weights = bool(checkpoint.tensors or checkpoint.weights)
     model = Model(checkpoint.config, job.source.config_file, checkpoint if has_weights else None)
     # A sidecar in `mtp/` describes the draft model, not this one.
     drafter = job.source.origin.root / "mtp"
     found = [(kind, path, Model() if path.parent == drafter else model) for kind, path in sidecars]
     outcomes = check_sidecars(found, job.options.kernel_source)
-    if compare_values and job.reference is not None and not checkpoint.weights:
+    if compare_values and job.reference is not None:
         outcomes.append(compare_weights(job, [kind for kind, _ in sidecars]))
     return outcomes

@@ -57,7 +57,7 @@ class _Audit:
         self.pins = _Tally("sidecar-pins", "the pins match the kernel source")
         self.config = _Tally("sidecar-config", "the geometry is the config's")
         self.tensors = _Tally("sidecar-tensors", "the weights have that geometry")
-        self.runtime = _Tally("sidecar-runtime", "the library accepts this model")
+        self.runtime = _Tally("sidecar-runtime", "nothing that the library rejects")
         self.on_model = (self.config, self.tensors, self.runtime)
         self.well_typed: list[Sidecar] = []
 

@@ -13,7 +13,7 @@ from weighbridge.reports.model import Check
 from weighbridge.storage import inventory
 from weighbridge.storage.source import Source, open_source
 from weighbridge.storage.text import parse_json, read_json, read_text
-from weighbridge.verifiers.job import CheckOptions, Job, Outcome
+from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
 from weighbridge.verifiers.sidecars.checks import check_sidecars
 from weighbridge.verifiers.sidecars.model import Model
 from weighbridge.verifiers.sidecars.weights import compare_weights
@@ -59,6 +59,8 @@ def audit_sidecar_input(
     if faults:
         check = Check(name="sidecar-model", status="failed", summary="the model's own files are damaged")
         outcomes.append(Outcome(check, faults))
+    if options.runtime is not None:
+        outcomes.append(skipped("audit", "--runtime applies to a model's own folder, not to its sidecars"))
     if reference is not None:
         # The model in `mtp/` is a draft model, not the one that the reference is the source of.
         jobs = [

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from weighbridge.formats.turboquant.fields import shown
-from weighbridge.formats.turboquant.geometry import Geometry, Shapes, read_geometry, weight_shapes
+from weighbridge.formats.turboquant.geometry import STALE, Geometry, Shapes, read_geometry, weight_shapes
 from weighbridge.formats.turboquant.schemas import FUSED, QJL
 from weighbridge.formats.turboquant.sidecar import Sidecar
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding
-
-_STALE = "The sidecar was written for another model. `weighbridge convert SRC DST --to turboquant` renews it."
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,8 @@ class Model:
 
 def config_findings(sidecar: Sidecar, geometry: Geometry) -> Iterator[Finding]:
     document = sidecar.document
-    expected = {"head_dim": geometry.head_dim, "num_hidden_layers": geometry.layers}
+    expected = {}
     if sidecar.kind is FUSED:
-        expected |= {"n_q_heads": geometry.query_heads, "n_kv_heads": geometry.kv_heads}
         if geometry.modules is None:
             expected["eligible_layers"] = geometry.eligible_layers
         if geometry.architectures and document["architecture"] not in geometry.architectures:
@@ -49,10 +46,7 @@ def config_findings(sidecar: Sidecar, geometry: Geometry) -> Iterator[Finding]:
             "n_full_attention_layers": geometry.attention_layers,
             "kv_bytes_per_token_baseline": dense_bytes,
         }
-    for key, value in expected.items():
-        if document[key] != value:
-            message, found = "the sidecar does not match the model's config", str(document[key])
-            yield Finding("sidecar-geometry", "error", message, sidecar.file, key, str(value), found, _STALE)
+    yield from geometry.mismatches(sidecar, **expected)
 
 
 def tensor_findings(sidecar: Sidecar, geometry: Geometry, checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -64,7 +58,7 @@ def tensor_findings(sidecar: Sidecar, geometry: Geometry, checkpoint: Checkpoint
         message = "the sidecar does not match the number of attention modules in the weights"
         expected, found = str(geometry.eligible_layers), str(declared)
         yield Finding(
-            "sidecar-geometry", "error", message, sidecar.file, "eligible_layers", expected, found, _STALE
+            "sidecar-geometry", "error", message, sidecar.file, "eligible_layers", expected, found, STALE
         )
     if checkpoint.weights:
         message = "the sidecar's own library expects dense weights, and these are quantized"

@@ -14,6 +14,8 @@ def compare_weights(job: Job | None, kinds: Iterable[Kind]) -> Outcome:
         return skipped(_NAME, "there are no sound weights to compare with the reference")
     if job.source.headers_only:
         return skipped(_NAME, "--headers-only reads no weights")
+    if job.checkpoint.weights:
+        return skipped(_NAME, "the weights are quantized: the weights check of `verify` compares those")
     if POLARQUANT in kinds:
         return skipped(_NAME, "PolarQuant changes the weights on purpose: use `verify --checks model`")
     from weighbridge.verifiers.weights import check_weights
