@@ -1,4 +1,4 @@
-"""Write the files that are made from the source: `schemas/` and the table of finding codes.
+"""Write the files that are made from the source: `schemas/`, and the tables of formats and finding codes.
 
 Run `python -m scripts.generate` after changing a model or adding a finding. Tests fail until then.
 """
@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from weighbridge.cli.commands.formats import as_markdown, tables
 from weighbridge.verifiers.audit.loaders import FATAL_NOTES
 from weighbridge.verifiers.schemas import SCHEMAS, schema_text
 
@@ -19,6 +20,7 @@ FINDINGS_PAGE = ROOT / "docs" / "findings.md"
 _MAKERS = {"Finding": (2, None), "note": (2, None), "damaged": (1, "error"), "fault": (2, "error")}
 _SEVERITIES = ("info", "warning", "error")
 _MEANINGS_SHOWN = 2
+_BEGIN, _END = "<!-- generated -->", "<!-- end of generated -->"
 _PAGE = """# Finding codes
 
 A code is stable, so a script or a [waiver](gate.md#waivers) can depend on it. The wording is not.
@@ -143,8 +145,23 @@ def schema_files() -> dict[Path, str]:
     return {ROOT / "schemas" / f"{name}.schema.json": schema_text(name) for name in SCHEMAS}
 
 
+def pages_with_format_tables() -> dict[Path, str]:
+    formats, survey = map(as_markdown, tables())
+    pages = {ROOT / "README.md": formats, ROOT / "docs" / "formats.md": f"{formats}\n{survey}"}
+    return {path: _between_markers(path.read_text(encoding="utf-8"), text) for path, text in pages.items()}
+
+
+def _between_markers(page: str, text: str) -> str:
+    before, _, rest = page.partition(_BEGIN)
+    return f"{before}{_BEGIN}\n\n{text}\n{_END}{rest.partition(_END)[2]}"
+
+
 def main() -> None:
-    for path, text in {**schema_files(), FINDINGS_PAGE: findings_page()}.items():
+    for path, text in {
+        **schema_files(),
+        **pages_with_format_tables(),
+        FINDINGS_PAGE: findings_page(),
+    }.items():
         if not path.is_file() or path.read_text(encoding="utf-8") != text:
             path.write_text(text, encoding="utf-8")
             print(f"wrote {path.relative_to(ROOT)}")

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 import weighbridge
-from scripts.generate import FINDINGS_PAGE, ROOT, Module, finding_uses, schema_files
+from scripts.generate import FINDINGS_PAGE, ROOT, Module, finding_uses, pages_with_format_tables, schema_files
 from tests.support.fixtures import fixture
 from weighbridge.verifiers.policy import Policy
 
@@ -17,6 +17,13 @@ STALE = "run `python -m scripts.generate`"
 
 def test_the_schemas_are_current():
     assert {path: path.read_text() for path in (ROOT / "schemas").iterdir()} == schema_files(), STALE
+
+
+def test_the_format_tables_are_those_that_the_command_prints(cli):
+    for path, text in pages_with_format_tables().items():
+        assert path.read_text(encoding="utf-8") == text, STALE
+    tables = cli("formats", "--markdown")[1].partition("exact:")[0]
+    assert "| W4 |" in tables and tables in (ROOT / "docs" / "formats.md").read_text(encoding="utf-8")
 
 
 def test_the_command_prints_each_schema(cli):

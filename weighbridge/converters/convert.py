@@ -178,7 +178,7 @@ def _check_space(destination: Path, plan: Plan, layout: Files) -> None:
     needed, free = layout.size + spooled, free_bytes(destination)
     if needed > free:
         raise WeighbridgeError(
-            f"{destination}: the conversion needs {size_text(needed)}, and the disk has {size_text(free)} free"
+            f"{destination}: this needs {size_text(needed)}, and the disk has {size_text(free)} free"
         )
 
 

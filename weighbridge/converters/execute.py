@@ -23,7 +23,7 @@ Batch = tuple[Path, list[Piece]]
 
 
 def fingerprint(files: Files, job: str) -> str:
-    """Changes with the options and the output's layout. Changed values show when finished shards are checked."""
+    """Follows the options and the layout. Changed values show when finished shards are checked."""
     digest = hashlib.sha256(job.encode(errors="backslashreplace"))
     for name, content in (
         *((name, shard.header) for name, shard in files.shards.items()),
@@ -34,7 +34,7 @@ def fingerprint(files: Files, job: str) -> str:
 
 
 def write_files(files: Files, staging: Staging, runner: Runner, trust_receipts: bool) -> list[Finding]:
-    """`trust_receipts`: the source cannot change and is dear to read, so a digest vouches for a finished shard."""
+    """`trust_receipts`: the source is fixed and dear to read, so a digest vouches for a finished shard."""
     finished = [name for name in files.shards if staging.receipt(name) is not None]
     intact = [
         name for name in finished if _is_intact(name, files.shards[name], staging, runner, trust_receipts)
@@ -43,12 +43,12 @@ def write_files(files: Files, staging: Staging, runner: Runner, trust_receipts: 
     for name in pending:
         staging.forget(name)
     with progress("writing", sum(shard.size for shard in pending.values())) as advance:
-        for name, written in (_write_remotely if runner.is_remote else _write_locally)(
+        for sealed, written in (_write_remotely if runner.is_remote else _write_locally)(
             pending, staging.output, runner
         ):
             advance(written)
-            if name is not None:
-                staging.mark_finished(name, digest_file(staging.output / name) if trust_receipts else "")
+            if sealed is not None:
+                staging.mark_finished(sealed, digest_file(staging.output / sealed) if trust_receipts else "")
     _write_small_files(files, staging.output)
     findings = []
     if intact:

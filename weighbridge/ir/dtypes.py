@@ -47,7 +47,7 @@ def _byte_values(dtype: str) -> Array:
     codes = np.arange(256, dtype=np.uint8)
     if dtype == "F8_E5M3":
         exponent, mantissa = (codes >> 3).astype(np.int32), codes & 7
-        return np.ldexp(mantissa / 8 + (exponent > 0), np.maximum(exponent, 1) - 15).astype(np.float32)
+        return np.asarray(np.ldexp(mantissa / 8 + (exponent > 0), np.maximum(exponent, 1) - 15), np.float32)
     with np.errstate(invalid="ignore"):
         return codes.view(NUMPY[dtype]).astype(np.float32)
 

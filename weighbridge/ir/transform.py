@@ -37,7 +37,7 @@ class Transform:
 def sylvester(size: int) -> Array:
     """The Sylvester Hadamard matrix of +1 and -1. `size` is a power of two."""
     index = np.arange(size)
-    return 1 - 2 * (np.bitwise_count(index[:, None] & index) & 1).astype(np.int8)
+    return np.where(np.bitwise_count(index[:, None] & index) & 1, np.int8(-1), np.int8(1))
 
 
 @cache

@@ -86,7 +86,7 @@ class Factor:
     def inverts_exactly(self) -> bool:
         """Whether the stored number alone gives `original` back, or no finite one can be recorded."""
         inverse = float(replace(self, original=None).oriented(not self.divides).values.read_floats()[0])
-        return inverse == self.original or not np.isfinite([inverse, self.original]).all()
+        return inverse == self.original or not np.isfinite([inverse, self.original or 0]).all()
 
     def oriented(self, divides: bool) -> "Factor":
         """The nearest factor that is stored the given way round."""

@@ -203,7 +203,7 @@ def _from_interleaved(words: Array) -> Array:
     rows = np.empty((width, 8, ceil_div(columns, 8)), np.uint32)
     # 128 columns fill one cache line of each output row, and their planes stay in cache meanwhile.
     for start, stop in spans(0, columns, 128):
-        planes = np.zeros((round_up(stop - start, 8), width), np.uint32)
+        planes: Array = np.zeros((round_up(stop - start, 8), width), np.uint32)
         planes[: stop - start] = words[start:stop]
         planes = planes.reshape(-1, 8, width)
         transpose_nibbles(planes)

@@ -199,4 +199,4 @@ def _cell_of_column(weight: Weight) -> Array | None:
     if index is None and width % 8 == 0:
         return None
     index = np.arange(weight.used_columns) // width if index is None else index
-    return fit_width(index.astype(np.uint32)[None], round_up(weight.used_columns, 8))[0]
+    return fit_width(index.astype(np.uint32)[None], round_up(weight.used_columns, 8)).reshape(-1)

@@ -28,7 +28,7 @@ _SCALE_RANGE = {
 
 @dataclass(frozen=True, slots=True)
 class CellParameters:
-    """One entry a cell. `scales` and `centers` have the scheme's scale dtype; `steps` is scale times global."""
+    """One entry a cell. `scales` and `centers` have the scale dtype; `steps` is scale times global."""
 
     scales: Array
     steps: Array

@@ -37,11 +37,11 @@ def unpack_fields(stream: Array, bits: int, count: int) -> Array:
 
 def pack_fields(fields: Array, bits: int, row_bytes: int) -> Array:
     """Each row of uint8 fields as a bit stream of `row_bytes` bytes, padded with zero bits."""
-    run, word = (8 // bits, np.uint8) if 8 % bits == 0 else (8, np.uint64)
+    run, word = (8 // bits, "u1") if 8 % bits == 0 else (8, "u8")
     groups = fit_width(fields, round_up(fields.shape[1], run)).reshape(-1, run)
     joined = groups[:, 0].astype(word)
     for index in range(1, run):
-        joined |= groups[:, index].astype(word) << word(index * bits)
+        joined |= groups[:, index].astype(word) << index * bits
     stream = joined.view(np.uint8).reshape(len(groups), -1)[:, : run * bits // 8]
     return fit_width(stream.reshape(len(fields), -1), row_bytes)
 

@@ -33,7 +33,7 @@ _LLOYD_STEPS = 30
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """Rows from `start` on: one code a byte, and parameters for the rows of cells from `first_cell_row` on."""
+    """Rows from `start` on, one code a byte, with the parameters of the cells from `first_cell_row` on."""
 
     start: int
     codes: Array
@@ -44,7 +44,7 @@ class Tile:
 
 @dataclass(frozen=True, slots=True)
 class Rounding:
-    """How one dense matrix is rounded. With a `transform`, what is rounded is the Q that it maps to the matrix."""
+    """How one dense matrix is rounded. With a `transform`, the Q that it maps to the matrix is."""
 
     name: str
     source: Tensor
@@ -118,7 +118,7 @@ class Rounding:
                         fit_width(values, round_up(values.shape[1], inverse.shape[-1])), inverse
                     )
             if values.shape[1] < columns:
-                # The padding is never used, so it repeats the last cell's values and leaves its scale to them.
+                # Padding is never used, so it repeats the last cell's values and leaves the scale to them.
                 whole = values.shape[1] - values.shape[1] % self.scheme.cell_columns
                 last = values[:, whole:] if whole < values.shape[1] else values[:, -1:]
                 padding = np.pad(last, ((0, 0), (0, columns - whole - last.shape[1])), "wrap")

@@ -34,7 +34,7 @@ def parse_id(label: str) -> tuple[str, str | None]:
     parent = label.partition("/")[0]
     if Path(parent).is_dir() and match[2] is None:
         raise WeighbridgeError(
-            f"{label}: no such file or folder in {parent}/. For the Hub model of that name, write {label}@main."
+            f"{label}: no such file or folder in {parent}/. For the Hub model, write {label}@main."
         )
     return match[1], match[2]
 

@@ -116,7 +116,7 @@ class Staging:
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Staging]:
-    """Hold the destination's lock. Finished shards outlive an interruption or a full disk, and nothing else."""
+    """Hold the destination's lock. Finished shards outlive only an interruption or a full disk."""
     staging = Staging(destination)
     try:
         lock = _lock(staging.folder, destination)
@@ -138,7 +138,8 @@ def staged(destination: Path) -> Iterator[Staging]:
         keep = staging.has_finished_work
         kept = f" It goes on from the finished shards in {staging.folder}." if keep else ""
         raise WeighbridgeError(
-            f"{destination}: the disk is full ({error.strerror}). Free some space and run the same command again.{kept}"
+            f"{destination}: the disk is full ({error.strerror}). "
+            f"Free some space and run the same command again.{kept}"
         ) from error
     finally:
         if not keep:

@@ -43,7 +43,9 @@ def command(
     keep_bits: Annotated[
         bool, Option("--keep-bits", help="Do not narrow codes to the bits really used.")
     ] = False,
-    symmetric: Annotated[bool, Option("--symmetric", help="Write no zero points, even if that takes more bits.")] = False,
+    symmetric: Annotated[
+        bool, Option("--symmetric", help="Write no zero points, even if that takes more bits.")
+    ] = False,
     base: Base = None,
     base_biases: BaseBiases = True,
     model_id: Annotated[str | None, Option(metavar="ID", help="The base model that a package names.")] = None,

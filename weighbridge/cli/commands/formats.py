@@ -17,18 +17,26 @@ _LEGEND = (
 )
 
 
-def command(markdown: Annotated[bool, Option("--markdown", help="Print the tables as Markdown.")] = False) -> None:
+def command(markdown: Annotated[bool, Option("--markdown", help="Print Markdown tables.")] = False) -> None:
     """Show the formats, and what converts to what, how faithfully."""
+    for table in tables():
+        if markdown:
+            print(as_markdown(table))
+        else:
+            print_table(table)
+            say()
+    for line in _LEGEND:
+        say(line)
+
+
+def tables() -> list[list[list[str]]]:
     from weighbridge.converters.survey import survey_table
     from weighbridge.formats.registry import ADAPTERS
 
     formats = [[a.name, "read, write" if a.writable else "read", a.summary] for a in ADAPTERS.values()]
-    for header, *rows in ([["format", "support", "holds"], *formats], survey_table()):
-        if markdown:
-            for row in (header, ["---"] * len(header), *rows):
-                say(f"| {' | '.join(row)} |")
-        else:
-            print_table([header, *rows])
-        say()
-    for line in _LEGEND:
-        say(line)
+    return [[["format", "support", "holds"], *formats], survey_table()]
+
+
+def as_markdown(table: list[list[str]]) -> str:
+    header, *rows = table
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))

@@ -70,7 +70,8 @@ def _summary(checkpoint: "Checkpoint") -> dict[str, Any]:
         "format": checkpoint.format,
         "model_type": checkpoint.config.get("model_type"),
         "dtype": CONFIG_NAMES[checkpoint.dtype],
-        "parameters": sum(item.size for item in (*checkpoint.weights.values(), *checkpoint.tensors.values())),
+        "parameters": sum(entry["parameters"] for entry in schemes.values())
+        + sum(tensor.size for tensor in checkpoint.tensors.values()),
         "bytes": sum(file.stat().st_size for file in files),
         "weight_files": [file.name for file in files],
         "side_files": sorted(checkpoint.side_files),

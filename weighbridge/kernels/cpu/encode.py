@@ -1,4 +1,4 @@
-"""Kernels that choose the nearest code for each value. A row is one scale cell, padded to a multiple of eight."""
+"""Kernels that choose the nearest code. A row is one scale cell, padded to a multiple of eight."""
 
 from functools import cache
 
