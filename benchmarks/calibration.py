@@ -192,14 +192,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--tokens", type=int, help="to calibrate on: 16,384, or 131,072 with --gpu")
+    parser.add_argument("--tokens", type=int, help="to calibrate on: 8,192, or 131,072 with --gpu")
     parser.add_argument("--held-out", type=int, default=4096, help="tokens to measure on")
     parser.add_argument("--rows", default="", help="a regular expression for the rows to run")
     parser.add_argument("--peer-python", help="an interpreter that has llm-compressor")
     parser.add_argument("--gpu", action="store_true")
     options = parser.parse_args()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the command line does
-    options.tokens = options.tokens or (131_072 if options.gpu else 16_384)
+    options.tokens = options.tokens or (131_072 if options.gpu else 8192)
     with tempfile.TemporaryDirectory() as folder:
         if options.gpu:
             time_hessians()

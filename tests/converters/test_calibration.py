@@ -203,6 +203,16 @@ def test_an_expert_that_no_token_reached(options, tmp_path):
     assert weighbridge.load_model(tmp_path / "out", **CPU)(torch.arange(40)[None]).logits.isfinite().all()
 
 
+def test_weights_stay_near_the_source_where_one_input_dwarfs_the_rest(model, tmp_path):
+    def make_huge(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight"][:3] *= torch.tensor([[3000], [300], [30]])
+
+    report = calibrate(
+        edited(model, tmp_path, make_huge), tmp_path / "out", tokens=40, **W4 | {"scheme": "w4a16-channel"}
+    )
+    assert max(layer.figures["relative_error"] for layer in report.check("weights").layers) < 0.3
+
+
 def test_inputs_that_are_all_zero_give_usable_scales(model, tmp_path):
     source = edited(model, tmp_path, lambda tensors: tensors["model.layers.0.input_layernorm.weight"].zero_())
     assert "hessian-singular" in codes_of(calibrate(source, tmp_path / "out", **NVFP4))

@@ -88,6 +88,15 @@ def test_codes_are_those_of_the_textbook_algorithm(scheme):
     assert output_error(weights, found, hessian) < 0.4 * output_error(weights, nearest, hessian)
 
 
+def test_a_huge_input_does_not_blow_up_the_weights_that_make_up_for_it():
+    rng, scheme = np.random.default_rng(0), Scheme(integer(4), 1, 32, "F32")
+    weights, inputs = rng.normal(size=(64, 1024)).astype(np.float32), rng.normal(size=(2000, 1024))
+    inputs[0, [5, 700]] = 1e5, 300
+    hessian = inputs.T @ inputs / len(inputs)
+    found = decode(scheme, round_matrix(weights, factored(hessian, scheme), scheme, 1.0, "BF16"))
+    assert np.abs(found - weights).max() < np.abs(weights).max()
+
+
 def test_wush_gives_weights_and_inputs_the_same_even_moments():
     weights, hessian = layer(500, 16)
     transform = fit_block(weights.T, np.linalg.cholesky(hessian).T, "F32")

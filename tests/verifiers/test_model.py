@@ -1,5 +1,4 @@
 import pydoc_data.topics
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -147,7 +146,7 @@ def test_without_a_tokenizer_it_says_that_the_tokens_are_random(tmp_path):
 
 def test_text_is_read_in_any_encoding_and_must_be_long_enough(original, tmp_path):
     text = tmp_path / "text"
-    text.write_bytes("one line\r\n".encode("utf-16") * 1)
+    text.write_bytes("one line\r\n".encode("utf-16"))
     with pytest.raises(WeighbridgeError, match="has 9 tokens"):
         run(original, original, text=text)
     text.write_bytes(("one line\r\n" * 10).encode("utf-16"))
@@ -160,9 +159,10 @@ def test_the_real_loader_is_caught_ignoring_a_transform(runtime, severity):
     assert run(path, path, runtime=runtime)[1]["loader-ignores-transform"] == severity
 
 
-def test_a_real_loader_that_raises_is_reported():
+def test_a_real_loader_that_cannot_read_an_old_layout_is_reported():
     path = fixtures.fixture("compressed-tensors/w3a16-padded")
-    assert run(path, path)[1]["loader-failed"] == "warning"
+    # Some releases of transformers raise, and others go on with wrong weights.
+    assert run(path, path)[1].keys() & {"loader-failed", "loader-disagrees"}
 
 
 def test_the_real_loader_is_caught_leaving_layers_random(quantized, tmp_path):
@@ -180,12 +180,11 @@ def test_the_real_loader_is_a_witness_against_our_own_reading(original):
     assert run(original, original, misread)[1] == {"loader-disagrees": "error"}
 
 
-def test_a_loader_that_was_not_tried_is_named_as_such(quantized, monkeypatch):
-    monkeypatch.setattr(loader, "_free_memory", lambda: 0)
+def test_a_loader_that_was_not_tried_is_named_as_such(quantized, monkeypatch, tmp_path):
+    monkeypatch.setattr(loader, "_free_memory", lambda device: 0)
     assert "not tried: it holds the whole model" in run(quantized, quantized)[0].summary
-    source = open_source(quantized)
-    job = Job(source, replace(read_checkpoint(source), format="rotorquant"))
-    assert "not tried: transformers has none" in loader.try_real_loader(job, None, None).summary
+    weighbridge.convert(quantized, tmp_path / "humming", to="humming")
+    assert "not tried: transformers has none" in run(tmp_path / "humming", quantized)[0].summary
 
 
 def test_the_standard_error_matches_the_spread_between_samples():

@@ -1,6 +1,6 @@
 """A layer's Hessian, put in the order in which its columns are rounded, damped and factored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -26,6 +26,13 @@ class Curvature:
     factor: torch.Tensor
     # As a share of the mean diagonal.
     damping: float
+
+    def stiffened(self, times: float) -> "Curvature":
+        """With `times` the damping, under which GPTQ moves weights less."""
+        hessian = self.factor.T @ self.factor
+        level = float(hessian.diagonal().double().mean()) / (1 + self.damping)
+        hessian.diagonal().add_((times - 1) * self.damping * level)
+        return replace(self, factor=torch.linalg.cholesky(hessian, upper=True), damping=times * self.damping)
 
 
 def factor_hessian(hessian: torch.Tensor, scheme: Scheme, transform: Transform | None) -> Curvature:

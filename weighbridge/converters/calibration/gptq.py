@@ -20,6 +20,9 @@ from weighbridge.kernels.feedback import round_with_feedback
 
 # Errors cross from one panel to the next in a large product on the device, and within a panel in small ones.
 _PANEL_COLUMNS = 256
+# As a share of the layer's largest weight. Beside an input a thousand times the others, making up for its
+# error in one small column would take a huge weight there, which ruins that column's group.
+_LARGEST_MOVE = 0.5
 # A group tries its plain scale times these, and keeps the one with the least output error.
 _INTEGER_TRIALS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72)
 _FEW_LEVELS_TRIALS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
@@ -35,6 +38,9 @@ class Rounded:
     scales: Array
     zeros: Array | None = None
     transforms: Array | None = None
+    # Of the weights themselves, not of the outputs.
+    squared_error: float = 0.0
+    worst_error: float = 0.0
 
 
 def round_matrix(
@@ -53,6 +59,7 @@ def round_matrix(
     columns = np.zeros((len(order), outputs), np.float32)
     columns[:width] = values.T
     columns = columns[order]
+    furthest = _LARGEST_MOVE * max(float(values.max()), -float(values.min()))
     codes = np.empty((outputs, len(order)), np.uint8)
     chosen: dict[int, CellParameters] = {}
     transforms: dict[int, Array] = {}
@@ -66,7 +73,8 @@ def round_matrix(
             cell = int(places[0]) // run if scheme.cell_columns else 0
             # The panel's later rows hold their errors by now.
             owed = carried[first:last] + factor[first:last, last:] @ panel[last:]
-            wanted = panel[first:last] + np.linalg.inv(own.astype(np.float64)).astype(np.float32) @ owed
+            move = np.linalg.inv(own.astype(np.float64)).astype(np.float32) @ owed
+            wanted = panel[first:last] + move.clip(-furthest, furthest)
             if fits_transform(scheme):
                 transforms[cell] = fit_block(wanted, own, dtype)
                 wanted, own = _in_basis(transforms[cell], wanted, own)
@@ -79,14 +87,16 @@ def round_matrix(
             panel[first:last] -= transforms[cell].T.astype(np.float32) @ rounded if transforms else rounded
         errors[start:stop] = torch.from_numpy(panel)
     codes = np.ascontiguousarray(codes[:, :width])
+    sizes = float(errors.norm(dim=1).square().sum()), float(errors.norm(torch.inf))
     if fixed is not None:
-        return Rounded(codes, fixed.scales, fixed.zeros)
+        return Rounded(codes, fixed.scales, fixed.zeros, None, *sizes)
     cells = [chosen[cell] for cell in sorted(chosen)]
     return Rounded(
         codes,
         np.stack([cell.scales for cell in cells], axis=1),
         np.stack([cell.zeros for cell in cells if cell.zeros is not None], axis=1) if scheme.zero else None,
         np.stack([transforms[cell] for cell in sorted(transforms)]) if transforms else None,
+        *sizes,
     )
 
 

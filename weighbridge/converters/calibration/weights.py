@@ -23,6 +23,9 @@ from weighbridge.kernels.quantize import Rounding, fitted_global_scale
 
 # GPTQ moves weights, and may prefer a scale above the plain one.
 _GPTQ_HEADROOM = 2.0
+# Weights that stray further than this, against rounding to nearest and against their own norm, fit the text
+# and little else. The layer is then done again with more damping.
+_ERROR_GROWTH, _LARGEST_ERROR, _MOST_DAMPING = 2.5, 0.8, 50.0
 _SCALE_LIMITS = {"F16": 65504.0, "F8_E4M3": 448.0}
 
 
@@ -65,11 +68,7 @@ def finish(plan: Plan, module: Draft, multiplier: float) -> Weight:
         codes, grid = _nearest(module.rounding, multiplier)
         rounded = Rounded(codes, grid.scales, grid.zeros)
     else:
-        values = _read(recipe)
-        if transform is not None and not fits_transform(scheme):
-            values = multiply_blocks(values, np.linalg.inv(transform.matrices()).astype(np.float32))
-        fixed = None if scheme.granularity == "group" else _nearest(module.rounding, multiplier)[1]
-        rounded = round_matrix(values, module.curvature, scheme, multiplier, plan.target.dtype, fixed)
+        rounded = _gptq(module, module.curvature, multiplier, plan.target.dtype)
     if transform is not None and rounded.transforms is not None:
         transform = replace(transform, blocks=InMemory(plan.target.dtype, rounded.transforms))
     shell = placeholder(recipe, plan.adapter, plan.target)
@@ -82,6 +81,27 @@ def finish(plan: Plan, module: Draft, multiplier: float) -> Weight:
         global_scale=factor,
         input_transform=transform,
     )
+
+
+def _gptq(module: Draft, curvature: Curvature, multiplier: float, dtype: str) -> Rounded:
+    scheme, transform, values = module.recipe.scheme, module.rounding.transform, _read(module.recipe)
+    plain = Rounding(module.recipe.module, InMemory("F32", values), replace(scheme, input_transform=None))
+    peak = max(map(abs, plain.extremes()))
+    nearest = sum(tile.squared_error for tile in plain.tiles(fitted_global_scale(scheme, peak), search=False))
+    allowed = min(
+        _ERROR_GROWTH**2 * nearest,
+        _LARGEST_ERROR**2 * float(np.einsum("ij,ij->", values, values, dtype="f8")),
+    )
+    if transform is not None and not fits_transform(scheme):
+        values = multiply_blocks(values, np.linalg.inv(transform.matrices()).astype(np.float32))
+    fixed = None if scheme.granularity == "group" else _nearest(module.rounding, multiplier)[1]
+    while True:
+        rounded = round_matrix(values, curvature, scheme, multiplier, dtype, fixed)
+        if (
+            rounded.squared_error <= allowed and rounded.worst_error <= peak
+        ) or curvature.damping > _MOST_DAMPING:
+            return rounded
+        curvature = curvature.stiffened(10)
 
 
 def _read(recipe: Recipe) -> Array:

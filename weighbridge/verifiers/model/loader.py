@@ -41,7 +41,7 @@ class Trial:
 def try_real_loader(job: Job, tokens: torch.Tensor, logits: torch.Tensor) -> Trial:
     """`logits` are what the checkpoint's weights give for `tokens`."""
     checkpoint, label = job.checkpoint, job.checkpoint.origin.label
-    if obstacle := _obstacle(job):
+    if obstacle := _obstacle(job, logits.device):
         return Trial(f"real loader not tried: {obstacle}")
     # Only someone who serves with transformers is stopped by its known limits.
     limit: Severity = "error" if job.options.runtime == "transformers" else "warning"
@@ -80,7 +80,7 @@ def try_real_loader(job: Job, tokens: torch.Tensor, logits: torch.Tensor) -> Tri
     return Trial(summary, findings, {"loader_kl": figures["kl"]})
 
 
-def _obstacle(job: Job) -> str | None:
+def _obstacle(job: Job, device: torch.device) -> str | None:
     checkpoint = job.checkpoint
     library = _LIBRARIES.get(checkpoint.format)
     if library is None:
@@ -91,14 +91,14 @@ def _obstacle(job: Job) -> str | None:
         return "transformers loads only folders"
     parameters = sum(weight.size for weight in checkpoint.weights.values())
     parameters += sum(tensor.size for tensor in checkpoint.tensors.values())
-    if parameters * _BYTES_A_PARAMETER > _free_memory():
+    if parameters * _BYTES_A_PARAMETER > _free_memory(device):
         return "it holds the whole model, which does not fit in memory"
     return None
 
 
-def _free_memory() -> int:
-    if torch.cuda.is_available():
-        return torch.cuda.mem_get_info()[0]
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     # A container may have less than its machine.
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
