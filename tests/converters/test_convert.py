@@ -19,7 +19,7 @@ from tests.support.checkpoints import (
     save_weights,
     stored_bytes,
 )
-from tests.support.fixtures import writable_copy
+from tests.support.fixtures import DATA, writable_copy
 from tests.support.weights import random_weight
 from weighbridge.formats.humming import adapter as humming
 from weighbridge.ir.tensor import InMemory, mapped
@@ -224,3 +224,11 @@ def test_a_dry_run_writes_nothing_and_passes_no_check_that_it_did_not_run(cli, t
     assert code == 0 and "nothing was written" in output and list(tmp_path.iterdir()) == [source]
     report = weighbridge.convert(source, tmp_path / "out", "humming", verify=False)
     assert [check.status for check in report.checks] == ["passed", "skipped", "skipped"]
+
+
+def test_a_sidecar_that_would_fail_the_audit_is_refused_before_writing(tmp_path, source):
+    shutil.copy(DATA / "turboquant/sidecars/stand-in/fused_turboquant.json", source)
+    with pytest.raises(
+        weighbridge.CheckpointError, match=f"{source.name}/fused_turboquant.json: .*placeholder"
+    ):
+        weighbridge.convert(source, tmp_path / "out", "dense", dry_run=True)

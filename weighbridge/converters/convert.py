@@ -1,6 +1,5 @@
 """`weighbridge.convert`: plan, write, read back, publish."""
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -21,6 +20,7 @@ from weighbridge.converters.options import (
 from weighbridge.converters.plan import Plan
 from weighbridge.converters.planner import make_plan
 from weighbridge.converters.readback import read_back
+from weighbridge.converters.reporting import conversion_report, plan_outcome
 from weighbridge.converters.requantize import NewWeights, placeholder, requantize
 from weighbridge.converters.schemes import parse_scheme
 from weighbridge.converters.spool import Spool
@@ -30,13 +30,13 @@ from weighbridge.execution.runner import Runner
 from weighbridge.formats.adapter import Adapter, SidecarOptions
 from weighbridge.formats.registry import Location, read_checkpoint, read_options, target_adapter
 from weighbridge.ir.checkpoint import Checkpoint, Origin
-from weighbridge.ir.findings import Finding, WeighbridgeError
-from weighbridge.ir.scheme import Fidelity
-from weighbridge.reports.model import Check, Layer, Report
+from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
+from weighbridge.reports.model import Report
 from weighbridge.storage.source import open_source
 from weighbridge.storage.staging import Staging, check_destination, free_bytes, staged
-from weighbridge.verifiers.job import Outcome, compile_pattern, skipped
-from weighbridge.verifiers.reporting import ReportPaths, assemble, describe, report_paths, save
+from weighbridge.verifiers.job import Job, Outcome, compile_pattern, skipped
+from weighbridge.verifiers.reporting import ReportPaths, report_paths, save
+from weighbridge.verifiers.sidecars import sidecar_checks
 
 _READ_BACK = ("audit", "weights")
 
@@ -132,19 +132,21 @@ def convert(
             plan, {m: placeholder(recipe, adapter, plan.target) for m, recipe in plan.recipes.items()}
         )
         _check_space(path, plan, layout)
+        if not adapter.writes_sidecar and not single_file:
+            _check_carried_sidecars(Job(files, checkpoint))
         origin = Origin(str(destination), path)
         if dry_run:
             outcomes = [
-                _plan_outcome(plan, layout, True),
+                plan_outcome(plan, layout, True),
                 *(skipped(name, "this is a dry run") for name in _READ_BACK),
             ]
-            return save(_report(plan, origin, outcomes, None), reports)
+            return save(conversion_report(plan, origin, outcomes, None), reports)
         runner = stack.enter_context(open_runner(workers, cluster))
         with staged(path) as staging:
             check_destination(path, (), overwrite)
             outcomes = _execute(plan, layout, staging, origin, runner, verify, stream)
             output = replace(origin, root=staging.output / PACKAGE_FILE if single_file else staging.output)
-            result = _report(plan, output, outcomes, runner if reports else None, stream)
+            result = conversion_report(plan, output, outcomes, runner if reports else None, stream)
             if result.passed:
                 staging.publish(PACKAGE_FILE if single_file else None, overwrite)
     if single_file and result.checkpoint.files:
@@ -173,6 +175,14 @@ def _inputs(checkpoint: Checkpoint) -> list[Path]:
     return [path for origin in origins for path in (origin.root, *origin.weight_files)]
 
 
+def _check_carried_sidecars(source: Job) -> None:
+    """A sidecar that would fail the output's audit is refused before the weights are written."""
+    for outcome in sidecar_checks(source, False):
+        for finding in outcome.findings:
+            if finding.severity == "error":
+                raise CheckpointError(finding)
+
+
 def _check_space(destination: Path, plan: Plan, layout: Files) -> None:
     spooled = sum(layout.model.weights[module].codes.tensor.nbytes for module in plan.recipes)
     needed, free = layout.size + spooled, free_bytes(destination)
@@ -188,13 +198,8 @@ def _execute(
     source = plan.source.origin
     notes = []
     if not staging.begin(fingerprint(layout, repr((__version__, plan.options, source.commit, streamed)))):
-        notes.append(
-            Finding(
-                "resumed",
-                "info",
-                "an interrupted run had other options or another source, so its work was discarded",
-            )
-        )
+        message = "an interrupted run had other options or another source, so its work was discarded"
+        notes.append(Finding("resumed", "info", message))
     new = NewWeights({})
     if plan.options.calibration:
         from weighbridge.converters.calibration import calibrate
@@ -204,7 +209,7 @@ def _execute(
         new = requantize(plan, Spool(staging.scratch), runner)
     layout = lay_out_files(plan, new.weights) if new.weights else layout
     notes += write_files(layout, staging, runner, trust_receipts=streamed and not plan.recipes)
-    planned = _plan_outcome(plan, layout, not verify)
+    planned = plan_outcome(plan, layout, not verify)
     outcomes = [
         replace(planned, findings=[*planned.findings, *new.findings, *notes]),
         *map(Outcome, new.checks),
@@ -213,51 +218,3 @@ def _execute(
         return [*outcomes, *(skipped(name, "--no-verify turned it off") for name in _READ_BACK)]
     written = staging.output / PACKAGE_FILE if plan.target.single_file else staging.output
     return [*outcomes, *read_back(plan, layout.model, written, origin.label, runner)]
-
-
-def _plan_outcome(plan: Plan, layout: Files, with_layers: bool) -> Outcome:
-    counts = Counter(step.fidelity for step in plan.steps.values())
-    bound = max((step.bound for step in plan.steps.values()), default=0.0)
-    parts = [f"{counts[fidelity]:,} {fidelity}" for fidelity in Fidelity if counts[fidelity]]
-    changes = (
-        f"{', '.join(parts)}{f' (rounding changes a weight by up to {bound:.2g})' if bound else ''}"
-        if parts
-        else "tensors are copied"
-    )
-    layers = [
-        Layer(
-            module=name,
-            scheme=step.scheme,
-            status="passed",
-            fidelity=step.fidelity,
-            figures={"bound": step.bound},
-            note=step.note,
-        )
-        for name, step in (plan.steps.items() if with_layers else ())
-    ]
-    check = Check(
-        name="plan",
-        status="passed",
-        summary=f"{plan.source.format} to {plan.adapter.name}, {size_text(layout.size)}: {changes}",
-        layers_total=len(layers),
-        figures={"bound": bound, "bytes": layout.size},
-        layers=layers,
-    )
-    losses = [Finding("lossy-conversion", "warning", loss.reason, tensor=loss.module) for loss in plan.losses]
-    # What is wrong with the source's config is not carried over, and no reason to fail.
-    inherited = [
-        replace(note, severity="warning", message=f"in the source, {note.message}", fix=None)
-        if note.severity == "error"
-        else note
-        for note in plan.source.notes
-    ]
-    return Outcome(check, [*losses, *plan.findings, *layout.findings, *inherited])
-
-
-def _report(
-    plan: Plan, output: Origin, outcomes: list[Outcome], hash_with: Runner | None, streamed: bool = False
-) -> Report:
-    weights = outcomes[-1]
-    fidelity = plan.fidelity if weights.check.status == "skipped" else weights.fidelity
-    reference = describe(plan.source.origin, plan.source.format, None if streamed else hash_with)
-    return assemble("convert", outcomes, describe(output, plan.adapter.name, hash_with), reference, fidelity)
