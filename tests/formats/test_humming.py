@@ -113,6 +113,34 @@ def test_the_config_follows_the_rules_of_hummings_loaders(tmp_path):
     assert matched(settings["ignore"], "re:") == {"model.layers.0.mlp.gate", "lm_head"}
 
 
+@pytest.mark.parametrize(
+    ("model_type", "stored", "served"),
+    [
+        ("qwen2_5_vl", "model.layers.{}.mlp.up_proj", "language_model.model.layers.{}.mlp.gate_up_proj"),
+        ("internlm2", "model.layers.{}.feed_forward.w1", "model.layers.{}.feed_forward.gate_up_proj"),
+    ],
+)
+def test_a_rule_matches_the_name_that_vllm_gives_the_layer(tmp_path, model_type, stored, served):
+    weights = [
+        random_weight(W4, (64, 128), name=stored.format(layer), code_range=(6, 10) if layer == 1 else None)
+        for layer in range(3)
+    ]
+    path = save_weights(tmp_path / "in", "compressed-tensors", weights) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": model_type}))
+    weighbridge.convert(path.parent, tmp_path / "out", "humming")
+    rules = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]["dynamic"]
+    assert [n for n in range(3) if any(re.match(rule[2:], served.format(n)) for rule in rules)] == [1]
+
+
+def test_a_short_group_size_key_is_named_as_legacy(tmp_path):
+    path = save_weights(tmp_path, "humming", [random_weight(W4, (64, 128), name=DOWN)]) / "config.json"
+    config = json.loads(path.read_text())
+    settings = config["quantization_config"]
+    settings["group_size"] = settings.pop("weight_scale_group_size")
+    path.write_text(json.dumps(config))
+    assert [note.code for note in weighbridge.open(tmp_path).notes] == ["humming-legacy-config"]
+
+
 def test_rules_for_experts_are_folded(tmp_path):
     weights = [
         random_weight(

@@ -17,7 +17,10 @@ FUSED_PARTS = {
 }
 _FUSED_NAME = {part: fused for fused, parts in FUSED_PARTS.items() for part in parts}
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
-_EMBEDDING = re.compile(r"(embed_tokens\w*|embed_in|embed_positions|\w*embeddings?|embed|wte|wpe|shared)$")
+# A `patch_embedding` that is a matrix is a Linear.
+_EMBEDDING = re.compile(
+    r"(?!\w*patch_)(embed_tokens\w*|embed_in|embed_positions|\w*embeddings?|(pos_)?embed|wte|wpe|shared)$"
+)
 _NOT_QUANTIZED = re.compile(
     r"(^|\.)(lm_head|embed_out|gate|router|shared_expert_gate|\w*norm\w*|conv\w*|relative_attention_bias)$"
     r"|(^|\.)(router|visual|vision\w*|audio\w*|multi_modal_projector)\."
@@ -53,6 +56,10 @@ def fused_sets(modules: Iterable[str]) -> list[list[str]]:
 
 def is_embedding(module: str) -> bool:
     return _EMBEDDING.match(module.rpartition(".")[2]) is not None
+
+
+def is_head(module: str) -> bool:
+    return module.endswith(("lm_head", "embed_out"))
 
 
 def is_block_linear(module: str) -> bool:

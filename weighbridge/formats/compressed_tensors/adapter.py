@@ -1,9 +1,9 @@
 """Reading and writing compressed-tensors checkpoints, and what they can hold."""
 
+import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.compressed_tensors.arguments import (
@@ -11,7 +11,8 @@ from weighbridge.formats.compressed_tensors.arguments import (
     group_config,
     parse_activations,
 )
-from weighbridge.formats.compressed_tensors.config import Config, parse_config
+from weighbridge.formats.compressed_tensors.config import Config, parse_config, target_patterns
+from weighbridge.formats.compressed_tensors.loaders import loader_warnings
 from weighbridge.formats.compressed_tensors.tensors import (
     packing_era,
     read_weight,
@@ -23,15 +24,15 @@ from weighbridge.formats.naming import dense_matrices, fold, unquantized_linears
 from weighbridge.formats.reading import FLOATS, Module, Reader
 from weighbridge.formats.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint, Json, KVCache
-from weighbridge.ir.findings import Finding, UnsupportedError
-from weighbridge.ir.modules import expert_bank, is_embedding, natural_key
+from weighbridge.ir.findings import RefusedError, UnsupportedError
+from weighbridge.ir.modules import expert_bank, is_embedding, is_head, natural_key
 from weighbridge.ir.scheme import FP4, FP6, FP8, WHOLE, Scheme
 from weighbridge.ir.weight import Weight
 from weighbridge.storage.source import Source
 
 _RUNTIME_SCALE = re.compile(r"([qkv]|input|output)_(scale|zero_point|global_scale)")
 _ROTATIONS = ("hadamard", "signs")
-# vLLM translates exact names to its own, and not patterns, so short lists stay exact.
+# vLLM translates exact names to its own more reliably than patterns, so short lists stay exact.
 _MOST_NAMES_LISTED = 1000
 
 
@@ -49,7 +50,7 @@ class CompressedTensors(Adapter):
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
         settings = find_quantization(source.config, source.config_file)
         assert settings is not None
-        config = parse_config(settings)
+        config = parse_config(settings, source.config)
         reader = Reader(source, self.name, self.own_files)
         if settings.where == "compression_config":
             message = "transformers ignores the legacy key compression_config, and leaves the Linears random"
@@ -127,12 +128,18 @@ class CompressedTensors(Adapter):
 
     def write(self, checkpoint: Checkpoint, target: Target) -> Output:
         tensors = dict(checkpoint.tensors)
-        by_scheme: dict[Scheme, list[str]] = defaultdict(list)
         for module, weight in checkpoint.weights.items():
             tensors.update({f"{module}.{part}": tensor for part, tensor in write_weight(weight).items()})
-            by_scheme[weight.scheme].append(module)
+        cache = checkpoint.kv_cache
+        weightless = list(cache.native.get("groups", {}).values()) if cache else []
+        claimed = {entry for group in weightless for entry in group["targets"]}
+        if both := sorted(claimed & checkpoint.weights.keys()):
+            raise RefusedError(
+                f"{both[0]}: a config group of the source quantizes this layer's activations alone. "
+                "Leave it out with --exclude, or convert --to dense first."
+            )
         ignored = unquantized_linears(checkpoint)
-        groups = _config_groups(by_scheme, dense_matrices(checkpoint))
+        groups = _config_groups(checkpoint)
         formats = {group["format"] for group in groups.values()}
         rotations, matrices = write_transforms(checkpoint, [*ignored, *dense_matrices(checkpoint)])
         tensors.update(matrices)
@@ -141,20 +148,18 @@ class CompressedTensors(Adapter):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision" if formats else "dense",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": _name_list(ignored, list(checkpoint.weights)),
+            "ignore": _name_list(ignored, [*checkpoint.weights, *claimed], checkpoint.config),
         }
-        if (cache := checkpoint.kv_cache) is not None:
+        if cache is not None:
             tensors.update(cache.tensors)
-            groups.update(
-                {f"runtime_{n}": group for n, group in enumerate(cache.native.get("groups", {}).values())}
-            )
+            groups.update({f"runtime_{index}": group for index, group in enumerate(weightless)})
             rotations.update(cache.native.get("transforms", {}))
             if cache.scheme:
                 quantization["kv_cache_scheme"] = activation_config(cache.scheme)
         if rotations:
             quantization["transform_config"] = {"config_groups": rotations}
         config = checkpoint.config | {"quantization_config": quantization}
-        return Output(tensors, config, notes=list(_loader_warnings(checkpoint, target)))
+        return Output(tensors, config, notes=list(loader_warnings(checkpoint, target)))
 
 
 def _padded_era(config: Config, reader: Reader) -> bool | None:
@@ -174,61 +179,51 @@ def _read_kv_cache(config: Config, reader: Reader, transforms: Transforms) -> KV
     scheme = (
         parse_activations(settings.section("kv_cache_scheme")) if settings.has("kv_cache_scheme") else None
     )
-    native = {"groups": config.weightless_groups, "transforms": transforms.attention_groups}
+    dense = [
+        module
+        for module, parts in reader.modules.items()
+        if "weight" in parts and len(parts["weight"].shape) == 2
+    ]
+    groups = config.weightless_groups_by_name(reader.weights, dense)
+    native = {"groups": groups, "transforms": transforms.attention_groups}
     native = {key: value for key, value in native.items() if value}
     if scheme is None and not native:
         return None
     tensors = dict(transforms.attention_tensors)
     for module, parts in reader.modules.items():
         for part in [part for part in parts if _RUNTIME_SCALE.fullmatch(part)]:
-            if part[0] in "qkv" or config.weightless_groups:
+            if part[0] in "qkv" or groups:
                 tensors[f"{module}.{part}"] = parts.pop(part)
     return KVCache(scheme, tensors, native)
 
 
-def _config_groups(by_scheme: dict[Scheme, list[str]], dense: list[str]) -> Json:
+def _config_groups(checkpoint: Checkpoint) -> Json:
     members: dict[str, list[str]] = defaultdict(list)
-    for scheme, modules in by_scheme.items():
-        members[json.dumps(group_config(scheme))] += modules
-    everything = {module for modules in members.values() for module in modules}
+    describe = functools.cache(lambda scheme: json.dumps(group_config(scheme)))
+    # transformers gives experts the first group that says "experts", so `shared_experts` must come later.
+    for module in sorted(checkpoint.weights, key=lambda module: expert_bank(module) is None):
+        members[describe(checkpoint.weights[module].scheme)].append(module)
+    everything = {*checkpoint.weights, *dense_matrices(checkpoint)}
     groups = {}
     for index, (text, modules) in enumerate(members.items()):
         # With several groups every target is a pattern: loaders rank classes against patterns differently.
-        if len(members) == 1 and not any(map(is_embedding, modules)):
-            targets = ["Linear"]
-        else:
-            others = with_loader_names({*everything, *dense} - set(modules))
-            targets = [f"re:{pattern}" for pattern in fold(with_loader_names(modules), others)]
-        groups[f"group_{index}"] = {"targets": targets, **json.loads(text)}
+        by_class = len(members) == 1 and not any(map(is_embedding, modules))
+        # In vLLM, a head is no Linear.
+        named = list(filter(is_head, modules)) if by_class else modules
+        patterns = target_patterns(named, everything, checkpoint.config)
+        groups[f"group_{index}"] = {
+            "targets": ["Linear", *patterns] if by_class else patterns,
+            **json.loads(text),
+        }
     return groups
 
 
-def _name_list(modules: list[str], others: list[str]) -> list[str]:
-    excluded = with_loader_names(others)
-    names = with_loader_names(modules) - excluded
+def _name_list(modules: list[str], others: list[str], model_config: Json) -> list[str]:
+    excluded = with_loader_names(others, model_config)
+    names = with_loader_names(modules, model_config) - excluded
     if len(names) <= _MOST_NAMES_LISTED:
         return sorted(names, key=natural_key)
     return [f"re:{pattern}" for pattern in fold(names, excluded)]
-
-
-def _loader_warnings(checkpoint: Checkpoint, target: Target) -> Iterator[Finding]:
-    use_dense = "For transformers, convert with --to dense, or run it with weighbridge.load_model."
-    for module, weight in checkpoint.weights.items():
-        scheme = weight.scheme
-        if scheme.input_transform or scheme.output_transform:
-            message = (
-                "transformers ignores transforms and gives wrong logits without an error; vLLM applies them"
-            )
-            yield Finding("transform-ignored-by-loader", "warning", message, tensor=module, fix=use_dense)
-        if is_embedding(module):
-            message = "transformers cannot load a quantized embedding; vLLM can"
-            yield Finding("loader-limit", "warning", message, tensor=module, fix=use_dense)
-        if scheme.zero and expert_bank(module):
-            message = "transformers cannot load experts with zero points"
-            yield Finding("loader-limit", "warning", message, tensor=module, fix=use_dense)
-        if scheme.element == FP4 and target.dtype == "F16":
-            message = "transformers decodes FP4 to bfloat16, and then fails in a float16 model"
-            yield Finding("loader-limit", "warning", message, tensor=module, fix="Add --dtype bfloat16.")
 
 
 ADAPTER = CompressedTensors()

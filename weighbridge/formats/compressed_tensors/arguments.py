@@ -117,7 +117,7 @@ def preset(name: str) -> WeightArguments | None:
 
 
 def storage_format(scheme: Scheme) -> str:
-    """The `format` under which the library itself would store this scheme."""
+    """The `format` under which loaders expect this scheme."""
     element, activations = scheme.element, scheme.activations
     matched = element.bits == 8 and activations is not None and activations.element == element
     if element.kind == "int":

@@ -1,15 +1,15 @@
 """Which config group a module belongs to."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from weighbridge.formats.compressed_tensors.arguments import WeightArguments, parse_group, preset
 from weighbridge.formats.matching import Patterns
-from weighbridge.formats.naming import with_loader_names
+from weighbridge.formats.naming import fold, with_loader_names
 from weighbridge.formats.settings import Settings
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import UnsupportedError
-from weighbridge.ir.modules import is_embedding
+from weighbridge.ir.modules import is_embedding, natural_key
 
 _FORMATS = (
     "dense",
@@ -32,8 +32,8 @@ _DECOMPRESS = (
 class Targets:
     """Exact names, `re:` patterns and class names, ranked as the library ranks them."""
 
-    def __init__(self, entries: Iterable[str], file: str) -> None:
-        self._names = set(entries)
+    def __init__(self, entries: Iterable[str], file: str, model_config: Json | None = None) -> None:
+        self._names, self._model_config = set(entries), model_config
         self._expressions = sorted(entry for entry in self._names if entry.startswith("re:"))
         self._patterns = Patterns((entry[3:] for entry in self._expressions), file)
         self.classes = sorted(entry for entry in self._names if entry[:1].isupper() and entry.isidentifier())
@@ -48,19 +48,18 @@ class Targets:
         """Configs name modules as transformers has them in memory, which may differ from the file."""
         if entry := self.by_name(module):
             return entry
-        aliases = (
-            ()
-            if module.startswith("model.layers.") and not module.endswith(".gate")
-            else with_loader_names([module])
-        )
+        aliases = with_loader_names([module], self._model_config) - {module} if self._names else ()
         return next(filter(None, map(self.by_name, sorted(aliases))), None)
 
     def by_class(self, module: str) -> str | None:
         wanted = "Embedding" if is_embedding(module) else "Linear"
         return wanted if wanted in self._names else None
 
+    def entry(self, module: str) -> str | None:
+        return self.by_any_name(module) or self.by_class(module)
+
     def match(self, module: str) -> bool:
-        return bool(self.by_any_name(module) or self.by_class(module))
+        return self.entry(module) is not None
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,7 @@ class Config:
     ignore: Targets
     # Groups that quantize activations alone, as written.
     weightless_groups: Json
+    model_config: Json | None
 
     def arguments(self, *names: str) -> WeightArguments | None:
         """The arguments for a module that is known to be quantized, under any of its names."""
@@ -85,11 +85,26 @@ class Config:
         return choices.pop() if len(choices) == 1 else None
 
     def declares_quantized(self, module: str) -> bool:
-        entry = self.targets.by_any_name(module) or self.targets.by_class(module)
+        entry = self.targets.entry(module)
         return entry is not None and self.groups[entry] is not None and not self.ignore.match(module)
 
+    def weightless_groups_by_name(self, quantized: Iterable[str], dense: Iterable[str]) -> Json:
+        """Those groups with the matrices that they won named exactly, so that they fit beside any targets."""
+        if not self.weightless_groups:
+            return {}
+        winners = {module: self.targets.entry(module) for module in dense if not self.ignore.match(module)}
+        matrices = with_loader_names([*quantized, *winners], self.model_config)
+        groups = {}
+        for name, group in self.weightless_groups.items():
+            entries = self.settings.section("config_groups").section(name).names("targets")
+            won = [module for module, entry in winners.items() if entry in entries and not self.groups[entry]]
+            others = [e for e in entries if not any(map(Targets([e], self.settings.file).match, matrices))]
+            if targets := others + sorted(with_loader_names(won, self.model_config), key=natural_key):
+                groups[name] = {**group, "targets": targets}
+        return groups
 
-def parse_config(settings: Settings) -> Config:
+
+def parse_config(settings: Settings, model_config: Json | None = None) -> Config:
     _refuse_sparsity(settings)
     if settings.has("quantization_config") and not settings.has("config_groups"):
         settings = settings.section("quantization_config")
@@ -111,8 +126,20 @@ def parse_config(settings: Settings) -> Config:
             if arguments is None and (group.has("input_activations") or group.has("output_activations")):
                 weightless[name] = value
         groups.update(dict.fromkeys(targets, arguments))
-    ignore = Targets(settings.names("ignore"), settings.file)
-    return Config(settings, groups, Targets(groups, settings.file), ignore, weightless)
+    covered, ignore = (
+        Targets(names, settings.file, model_config) for names in (groups, settings.names("ignore"))
+    )
+    return Config(settings, groups, covered, ignore, weightless, model_config)
+
+
+def target_patterns(modules: Collection[str], everything: set[str], model_config: Json) -> list[str]:
+    """Entries that match these modules under any loader's names, and no other of `everything`."""
+    if not modules:
+        return []
+    chosen, others = (
+        with_loader_names(names, model_config) for names in (modules, everything - set(modules))
+    )
+    return [f"re:{pattern}" for pattern in fold(chosen, others)]
 
 
 def _check_format(settings: Settings) -> None:

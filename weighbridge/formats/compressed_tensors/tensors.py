@@ -165,8 +165,9 @@ def _packed_integers(
     if gapless == padded and 32 % bits and gapless > 1 and not headers_only:
         if padded_era is None:
             raise UnsupportedError(
-                f"{packed.file}: {module.name}: at this width the two packings of {bits}-bit codes look alike. "
-                'Add "version" to quantization_config, with the compressed-tensors release that wrote the file.'
+                f"{packed.file}: {module.name}: at this width the two packings of {bits}-bit codes look "
+                'alike. Add "version" to quantization_config, with the compressed-tensors release that '
+                "wrote the file."
             )
         is_padded = padded_era
     return Codes(packed, Layout.PADDED_WORDS if is_padded else Layout.STREAM, bits, rows, columns)

@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from weighbridge.formats.compressed_tensors.config import Targets
-from weighbridge.formats.naming import HEAD, fold, with_loader_names
+from weighbridge.formats.compressed_tensors.config import Targets, target_patterns
+from weighbridge.formats.naming import HEAD
 from weighbridge.formats.reading import EXPORT_AGAIN, Reader
 from weighbridge.formats.settings import Settings
-from weighbridge.ir.checkpoint import Checkpoint, Json
+from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import UnsupportedError, damaged
-from weighbridge.ir.modules import is_block_linear, is_embedding
+from weighbridge.ir.modules import is_block_linear, is_embedding, is_head
 from weighbridge.ir.reference import apply_input_transform, apply_output_transform
 from weighbridge.ir.scheme import TransformKind
 from weighbridge.ir.tensor import Computed, InMemory, Tensor, constant
@@ -58,11 +58,8 @@ class Transforms:
         self._take_tensors()
 
     def apply(self, checkpoint: Checkpoint, dense_modules: list[str]) -> None:
-        for rule in self._rules:
-            if rule.covers(HEAD) and HEAD not in checkpoint.weights and HEAD not in dense_modules:
-                raise UnsupportedError(
-                    f"{self._file}: a transform acts on {HEAD}, which has no weight of its own"
-                )
+        if self._rules:
+            self._refuse_tied(checkpoint.config, [*checkpoint.weights, *dense_modules])
         for module, weight in checkpoint.weights.items() if self._rules else ():
             inputs, outputs = self._both_sides(module, weight.shape)
             kinds = [transform.kind if transform else None for transform in (inputs, outputs)]
@@ -72,6 +69,18 @@ class Transforms:
             )
         for module in dense_modules if self._rules else ():
             self._fold_into_dense(checkpoint, module)
+
+    def _refuse_tied(self, config: Json, modules: list[str]) -> None:
+        """Folded into the one matrix of a tied head and embedding, a transform would change both."""
+        is_tied = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings", True))
+        if not is_tied or any(map(is_head, modules)):
+            return
+        for module in (HEAD, *filter(is_embedding, modules)):
+            if any(rule.covers(module) for rule in self._rules):
+                raise UnsupportedError(
+                    f"{self._file}: a transform acts on {module}, but the head and the embedding share one "
+                    "weight. Untie them before applying the transform, and export the model again."
+                )
 
     def _parse(self, name: str, group: Settings) -> None:
         kind, size = (
@@ -86,7 +95,9 @@ class Transforms:
             if location in _IN_ATTENTION:
                 in_attention[location] = (inverse, targets, ignore)
             elif location in _SIDES:
-                lists = (Targets(targets, self._file), Targets(ignore, self._file))
+                lists = [
+                    Targets(names, self._file, self._reader.source.config) for names in (targets, ignore)
+                ]
                 self._rules.append(
                     _Rule(name, kind, size, group.flag("randomize", False), location, inverse, *lists)
                 )
@@ -131,7 +142,11 @@ class Transforms:
             return None
         sizes = [rule.size or width for rule in rules]
         size = max(sizes)
-        if width % size or any(size % smaller for smaller in sizes) or size > limits.TRANSFORM_SIZE:
+        if size > limits.TRANSFORM_SIZE:
+            raise UnsupportedError(
+                f"{self._file}: {module}: transforms larger than {limits.TRANSFORM_SIZE} are not supported"
+            )
+        if width % size or any(size % smaller for smaller in sizes):
             message = f"a transform of size {size} does not divide the module's width of {width}"
             raise damaged("transform-invalid", message, file=self._file, tensor=module, fix=EXPORT_AGAIN)
         found = [
@@ -201,8 +216,8 @@ class Transforms:
         ]
         if by_class_only and module.endswith((".gate", ".router")) and not is_block_linear(module):
             raise UnsupportedError(
-                f"{self._file}: whether a transform acts on the router {module} depends on its class, which the "
-                "files do not record. Name it in the transform's targets or in its ignore list."
+                f"{self._file}: whether a transform acts on the router {module} depends on its class, "
+                "which the files do not record. Name it in the transform's targets or in its ignore list."
             )
         inputs, outputs = self._both_sides(module, tensor.shape)
         if inputs or outputs:
@@ -217,7 +232,7 @@ class Transforms:
 
 
 def write_transforms(checkpoint: Checkpoint, other_modules: list[str]) -> tuple[Json, dict[str, Tensor]]:
-    """The config groups and tensors for the weights' Hadamard transforms, one group a distinct matrix."""
+    """The config groups and tensors for the weights' Hadamard transforms, each matrix stored once."""
     users: dict[tuple[str, bytes], list[str]] = defaultdict(list)
     matrices: dict[tuple[str, bytes], tuple[Transform, Array]] = {}
     signs: dict[int, Array] = {}
@@ -230,14 +245,33 @@ def write_transforms(checkpoint: Checkpoint, other_modules: list[str]) -> tuple[
                 key = ("output" if is_embedding(module) else side, matrix.tobytes())
                 users[key].append(module)
                 matrices[key] = (transform, matrix)
-    groups, tensors = {}, {}
-    for index, (key, modules) in enumerate(users.items()):
-        (transform, matrix), side, name = matrices[key], key[0], f"t{index}"
-        others = with_loader_names({*checkpoint.weights, *other_modules} - set(modules))
-        targets = [f"re:{pattern}" for pattern in fold(with_loader_names(modules), others)]
+    # vLLM wants one group for the output transforms of fused siblings, whose heights may differ. A group
+    # without `head_dim` holds one matrix of each size, which spans the module.
+    pools: list[dict[int, tuple[str, bytes]]] = []
+    spanning: dict[str, list[dict[int, tuple[str, bytes]]]] = defaultdict(list)
+    for key, modules in users.items():
+        transform = matrices[key][0]
+        spans = key[0] == "output" and all(
+            checkpoint.weights[module].shape[0] == transform.size and not is_embedding(module)
+            for module in modules
+        )
+        open_pools = spanning[transform.kind.name] if spans else []
+        pool = next((pool for pool in open_pools if transform.size not in pool), None)
+        if pool is None:
+            pools.append(pool := {})
+            open_pools.append(pool)
+        pool[transform.size] = key
+    groups: Json = {}
+    tensors: dict[str, Tensor] = {}
+    everything = {*checkpoint.weights, *other_modules}
+    for index, pool in enumerate(pools):
+        keys, name = list(pool.values()), f"t{index}"
+        transform, side = matrices[keys[0]][0], keys[0][0]
+        modules = [module for key in keys for module in users[key]]
+        targets = target_patterns(modules, everything, checkpoint.config)
         groups[name] = {
             "type": "hadamard" if transform.kind.name == "hadamard" else "random-hadamard",
-            "head_dim": transform.size,
+            "head_dim": transform.size if len(pool) == 1 else None,
             "randomize": False,
             "requires_grad": False,
             "precision": "torch.float32",
@@ -246,7 +280,8 @@ def write_transforms(checkpoint: Checkpoint, other_modules: list[str]) -> tuple[
                 {"targets": targets, "ignore": [], "location": f"weight_{side}", "inverse": True},
             ],
         }
-        tensors[f"{modules[0]}.{name}_{side}.weight"] = InMemory("F32", matrix)
+        for key in keys:
+            tensors[f"{users[key][0]}.{name}_{side}.weight"] = InMemory("F32", matrices[key][1])
     return groups, tensors
 
 

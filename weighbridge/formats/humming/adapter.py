@@ -46,7 +46,10 @@ class Humming(Adapter):
         assert settings is not None
         config, reader = Config(settings), Reader(source, self.name)
         if config.has_legacy_rules or config.has_short_keys:
-            message = "this legacy config (`-:` overrides, or `dtype` for weights) cannot run on Humming 0.1.14 or later"
+            message = (
+                "this legacy config (`-:` overrides, or `dtype` or `group_size` for weights) "
+                "cannot run on Humming 0.1.14 or later"
+            )
             reader.note("humming-legacy-config", "error", message, None, _REPAIR)
         reader.unstack_experts(_stored_codes, split_gate_up=False)
         if reader.stacked_as:
@@ -235,7 +238,10 @@ def _loader_warnings(checkpoint: Checkpoint, target: Target) -> Iterator[Finding
             message = "the MoE loaders of vLLM and SGLang reject Humming zero points"
             yield Finding("loader-limit", "warning", message, tensor=module, fix="Quantize symmetrically.")
         if "tensor" in (scheme.granularity, scheme.global_scale) and fused_name(module):
-            message = "vLLM has room for one per-tensor Humming scale in a fused layer; SGLang has one for each part"
+            message = (
+                "vLLM has room for one per-tensor Humming scale in a fused layer; "
+                "SGLang has one for each part"
+            )
             fix = "For vLLM, convert with --to compressed-tensors."
             yield Finding("loader-limit", "warning", message, tensor=module, fix=fix)
         if target.dtype == "F16" and scheme.element.exponent_bits >= 4 and scheme.granularity == "channel":
@@ -245,7 +251,10 @@ def _loader_warnings(checkpoint: Checkpoint, target: Target) -> Iterator[Finding
             message = "under INT8 activations, Humming rounds group scales to 1024ths of the largest"
             yield Finding("loader-limit", "warning", message, tensor=module)
         if scheme.input_transform:
-            message = "HummingLayer.forward rotates its input only if given hadamard_block_size; the servers pass it"
+            message = (
+                "HummingLayer.forward rotates its input only if given hadamard_block_size; "
+                "the servers pass it"
+            )
             yield Finding("transform-ignored-by-loader", "warning", message, tensor=module)
 
 

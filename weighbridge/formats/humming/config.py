@@ -9,7 +9,6 @@ from weighbridge.formats.naming import fold, unquantized_linears, with_served_na
 from weighbridge.formats.settings import Settings
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import UnsupportedError
-from weighbridge.ir.modules import serving_unit
 from weighbridge.ir.scheme import WHOLE, Activations, Element, GlobalKind, Scheme, ZeroKind, integer
 from weighbridge.storage import limits
 
@@ -22,6 +21,7 @@ SCALE_DTYPES = {
 _SCALE_DTYPE_NAMES = {dtype: name for name, dtype in SCALE_DTYPES.items()}
 _WIDE_FLOATS = ("", "float16", "half", "bfloat16", "float32")
 _WEIGHT_DTYPE_KEYS = ("b_dtype", "weight_dtype", "dtype")
+_INPUT_KEYS = ("a_dtype", "input_dtype", "dtype", "input_scale_group_size")
 _IGNORE_KEYS = ("ignored_layers", "ignore", "modules_to_not_convert")
 _MODES = ("", "none", "static_tensor", "dynamic_token", "dynamic_group", "static_tensor_dynamic_group")
 
@@ -67,14 +67,14 @@ class Config:
     def has_short_keys(self) -> bool:
         """Whether weights are described by keys that current Humming also applies to activations."""
         sections = (self._settings, *self._overrides)
-        return any(_names_weights_by_short_key(section) for section in sections)
+        names_inputs = any(section.has(key) for section in sections for key in _INPUT_KEYS)
+        return any(
+            _names_weights_by_short_key(section) or (section.values.get("group_size") and not names_inputs)
+            for section in sections
+        )
 
     def skips(self, module: str) -> bool:
         return any(fragment in module for fragment in self._fragments) or self._skipping.match(module)
-
-    def declares_quantized(self, module: str) -> bool:
-        has_scheme = any(map(self._settings.has, _WEIGHT_DTYPE_KEYS)) or self._overriding.match(module)
-        return has_scheme and not self.skips(module) and not self.skips(serving_unit(module))
 
     def layer(self, *names: str) -> LayerSettings:
         """The settings for a module, under the first of its names that a rule matches."""
@@ -97,9 +97,9 @@ def write_config(checkpoint: Checkpoint) -> Json:
     for module, weight in checkpoint.weights.items():
         by_scheme[weight.scheme].append(module)
     ranked = sorted(by_scheme, key=lambda scheme: -len(by_scheme[scheme]))
-    served = {scheme: with_served_names(modules) for scheme, modules in by_scheme.items()}
+    served = {scheme: with_served_names(modules, checkpoint.config) for scheme, modules in by_scheme.items()}
     quantized = set().union(*served.values())
-    ignored = with_served_names(unquantized_linears(checkpoint)) - quantized
+    ignored = with_served_names(unquantized_linears(checkpoint), checkpoint.config) - quantized
     config = {"quant_method": "humming", **_layer_config(ranked[0], with_activations)}
     config["ignore"] = [f"re:{pattern}" for pattern in fold(ignored, quantized)]
     rules = {
