@@ -12,6 +12,7 @@ import weighbridge
 from tests.support import fixtures
 from tests.support.models import dense_twin, relative_error, save_model, save_tokenizer
 from weighbridge import WeighbridgeError
+from weighbridge.converters.calibration import curvature
 from weighbridge.converters.calibration.text import read_windows
 from weighbridge.verifiers.model.text import BUILT_IN_TEXT
 
@@ -203,14 +204,12 @@ def test_an_expert_that_no_token_reached(options, tmp_path):
     assert weighbridge.load_model(tmp_path / "out", **CPU)(torch.arange(40)[None]).logits.isfinite().all()
 
 
-def test_weights_stay_near_the_source_where_one_input_dwarfs_the_rest(model, tmp_path):
-    def make_huge(tensors):
-        tensors["model.layers.0.mlp.up_proj.weight"][:3] *= torch.tensor([[3000], [300], [30]])
-
-    report = calibrate(
-        edited(model, tmp_path, make_huge), tmp_path / "out", tokens=40, **W4 | {"scheme": "w4a16-channel"}
-    )
-    assert max(layer.figures["relative_error"] for layer in report.check("weights").layers) < 0.3
+def test_a_layer_whose_weights_stray_is_redone_with_more_damping(model, tmp_path, monkeypatch):
+    options = W4 | {"scheme": "w8a16-channel"}
+    nearest = weighbridge.convert(model, tmp_path / "nearest", **options).check("weights")
+    monkeypatch.setattr(curvature, "DAMPING", 1e-6)
+    found = calibrate(model, tmp_path / "gptq", tokens=100, **options).check("weights")
+    assert 1 < found.figures["relative_error"] / nearest.figures["relative_error"] < 2.5
 
 
 def test_inputs_that_are_all_zero_give_usable_scales(model, tmp_path):

@@ -1,4 +1,4 @@
-"""Every fixture, to every writable format. The reference decoder, not the product's own check, is the judge."""
+"""Every fixture, to every writable format. The judge is the reference decoder, not our own check."""
 
 import numpy as np
 import pytest

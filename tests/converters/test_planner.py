@@ -18,8 +18,11 @@ from tests.support.checkpoints import (
 )
 from tests.support.fixtures import fixture
 from tests.support.weights import random_weight
+from weighbridge.converters.options import ConvertOptions
+from weighbridge.converters.planner import make_plan
 from weighbridge.converters.schemes import MXFP4, NVFP4
-from weighbridge.ir.scheme import FP8, WHOLE, Element, Scheme, TransformKind, integer
+from weighbridge.formats.registry import ADAPTERS
+from weighbridge.ir.scheme import FP8, FP8_DYNAMIC, WHOLE, Element, Scheme, TransformKind, integer
 from weighbridge.ir.tensor import InMemory
 from weighbridge.ir.weight import Factor
 
@@ -229,3 +232,84 @@ def test_random_integer_layers_go_to_humming_and_back_exactly(tmp_path, seed):
     converts_exactly(source, tmp_path, "humming")
     assert weighbridge.convert(tmp_path / "out", tmp_path / "back", "compressed-tensors", exact=True).passed
     assert largest_change(weighbridge.open(tmp_path / "back"), weighbridge.open(source)) == 0
+
+
+def test_new_codes_are_not_left_beside_a_dense_sibling_either(tmp_path):
+    dense = {f"{QKV[1]}.weight": InMemory("BF16", np.ones((64, 128)))}
+    weights = [random_weight(replace(W4, reordered=True), (64, 128), name=name) for name in (QKV[0], DOWN)]
+    source = save_weights(tmp_path / "in", "gptq", weights, dense)
+    assert weighbridge.convert(source, tmp_path / "out", "humming", allow_lossy=True).passed
+    assert list(schemes_of(tmp_path / "out")) == [DOWN]
+
+
+def test_experts_that_get_new_codes_get_one_scheme(tmp_path):
+    scheme = replace(W4, cell_columns=128, reordered=True)
+    weights = [
+        random_weight(scheme, shape, name=f"model.layers.0.mlp.experts.0.{name}_proj")
+        for name, shape in (("up", (192, 256)), ("down", (256, 192)))
+    ]
+    source = save_weights(tmp_path / "in", "gptq", weights)
+    assert weighbridge.convert(source, tmp_path / "out", "compressed-tensors", allow_lossy=True).passed
+    assert set(schemes_of(tmp_path / "out").values()) == {"int4-g64"}
+
+
+@pytest.mark.parametrize(
+    ("bits", "dtype", "stored"), [(2, "BF16", "F16"), (3, "BF16", "F16"), (3, "F16", "F32")]
+)
+def test_zero_points_become_the_centers_of_a_package(tmp_path, bits, dtype, stored):
+    source = one_layer(tmp_path / "in", Scheme(integer(bits), 1, 64, dtype, "int"))
+    assert weighbridge.convert(source, tmp_path / "out.pt", "rotorquant", model_id="org/base").passed
+    weighbridge.convert(source, tmp_path / "base", "dense")
+    written = weighbridge.open(tmp_path / "out.pt", base=tmp_path / "base")
+    assert written.weights[DOWN].centers.dtype == stored
+    assert largest_change(written, weighbridge.open(source)) == 0
+
+
+def test_weight_only_fp8_needs_no_calibration_for_modelopt(tmp_path):
+    source = one_layer(tmp_path / "in", Scheme(FP8, WHOLE, WHOLE, "F32"))
+    assert converts_exactly(source, tmp_path, "modelopt") == {DOWN: "fp8e4m3-channel a:fp8e4m3-token-dynamic"}
+
+
+def test_a_small_global_scale_grows_so_that_the_dict_does_not_clip_activations(tmp_path):
+    weight = random_weight(NVFP4, (64, 128), name=DOWN)
+    scales = InMemory("F8_E4M3", weight.scales.read_floats() * 128)
+    weight = replace(weight, scales=scales, global_scale=Factor.of(1e-4))
+    source = save_weights(tmp_path / "in", "humming", [weight])
+    assert weighbridge.convert(source, tmp_path / "out.pt", "nvfp4", exact=True).passed
+    written = weighbridge.open(tmp_path / "out.pt")
+    assert written.weights[DOWN].global_scale.multipliers() == np.float32(1e-4) * 1024
+    assert largest_change(written, weighbridge.open(source)) == 0
+
+
+def test_a_bias_does_not_hide_that_a_reader_altered_the_activations(tmp_path):
+    bias = {f"{DOWN}.bias": InMemory("BF16", np.ones(64))}
+    weights = [random_weight(W4, (64, 128), name=DOWN)]
+    source = weighbridge.open(save_weights(tmp_path / "in", "gptq", weights, bias))
+    source.altered[DOWN] = "has other activations"
+    with pytest.raises(weighbridge.RefusedError, match="has other activations"):
+        make_plan(source, ADAPTERS["gptq"], ConvertOptions(), False)
+    plan = make_plan(source, ADAPTERS["gptq"], ConvertOptions(scheme="w4a16-g64"), False)
+    assert plan.fidelity == "lossy" and not plan.losses
+
+
+@pytest.mark.parametrize("to", ["gptq", "dense"])
+def test_a_pattern_that_would_have_no_effect_is_refused(tmp_path, to):
+    with pytest.raises(weighbridge.WeighbridgeError, match="--exclude"):
+        weighbridge.convert(one_layer(tmp_path / "in"), tmp_path / "out", to, allow_lossy=True, exclude="mlp")
+
+
+@pytest.mark.parametrize("lost", ["tensor", "activations"])
+def test_the_read_back_notices_what_a_plan_drops_unannounced(tmp_path, monkeypatch, lost):
+    def careless(*arguments):
+        plan = make_plan(*arguments)
+        if lost == "tensor":
+            del plan.result.tensors["extra"]
+        else:
+            weight = plan.result.weights[DOWN]
+            plan.result.weights[DOWN] = replace(weight, scheme=replace(weight.scheme, activations=None))
+        return plan
+
+    weights = [random_weight(Scheme(FP8, 1, WHOLE, "BF16", activations=FP8_DYNAMIC), (64, 128), name=DOWN)]
+    source = save_weights(tmp_path / "in", "compressed-tensors", weights, {"extra": InMemory("BF16", [1.0])})
+    monkeypatch.setattr("weighbridge.converters.convert.make_plan", careless)
+    assert not weighbridge.convert(source, tmp_path / "out", "compressed-tensors").passed

@@ -9,9 +9,12 @@ from tests.support.checkpoints import (
     contents,
     dense_llama,
     save_tensors,
+    save_weights,
     schemes_of,
     stored_bytes,
 )
+from tests.support.weights import random_weight
+from weighbridge.converters.schemes import NVFP4
 from weighbridge.ir.tensor import InMemory
 
 
@@ -138,3 +141,52 @@ def test_groups_of_zeros_stay_zero(tmp_path):
     for scheme in ("w4a16-g32-asym", "nvfp4a16", "mxfp4a16"):
         assert weighbridge.convert(source, tmp_path / scheme, "compressed-tensors", scheme=scheme).passed
         assert not weighbridge.open(tmp_path / scheme).dequantize(DOWN)[3].any()
+
+
+@pytest.mark.parametrize(
+    ("include", "stored", "setting"),
+    [("lm_head", False, True), ("lm_head", True, True), ("embed", False, True), ("embed", False, None)],
+)
+def test_quantizing_a_tied_head_or_embedding_unties_them(tmp_path, dense, include, stored, setting):
+    model = weighbridge.open(dense)
+    embedding = model.tensors["model.embed_tokens.weight"]
+    tensors = {name: tensor for name, tensor in model.tensors.items() if name != "lm_head.weight"}
+    config = {key: value for key, value in model.config.items() if key != "tie_word_embeddings"}
+    source = save_tensors(
+        tmp_path / "in",
+        tensors | ({"lm_head.weight": InMemory("BF16", embedding.read_floats())} if stored else {}),
+        config | ({"tie_word_embeddings": True} if setting else {}),
+    )
+    options = {"scheme": "w8a16-channel", "include": f"mlp|{include}"}
+    report = weighbridge.convert(source, tmp_path / "out", "compressed-tensors", **options)
+    written = weighbridge.open(tmp_path / "out")
+    assert "head-untied" in codes_of(report, "warning") and written.config["tie_word_embeddings"] is False
+    assert ("lm_head" in written.weights) == (include == "lm_head")
+    np.testing.assert_allclose(written.dequantize("lm_head"), embedding.read_floats(), atol=2e-3)
+    assert weighbridge.verify(tmp_path / "out", against=source, checks=["weights"]).passed
+
+    options = {"scheme": "w8a16-channel", "include": "mlp", "exclude": "lm_head"}
+    weighbridge.convert(source, tmp_path / "tied", "compressed-tensors", **options)
+    assert weighbridge.open(tmp_path / "tied").config.get("tie_word_embeddings") is setting
+
+
+def test_a_scheme_gives_siblings_one_global_scale_even_if_they_fit_it(tmp_path):
+    weights = [random_weight(NVFP4, (64, 128), seed, name=name) for seed, name in enumerate((*QKV, DOWN))]
+    source = save_weights(tmp_path / "in", "humming", weights)
+    report = weighbridge.convert(source, tmp_path / "out", "modelopt", scheme="nvfp4a16")
+    written = weighbridge.open(tmp_path / "out").weights
+    assert len({written[module].global_scale.multipliers()[0] for module in QKV}) == 1
+    assert [layer.module for layer in report.check("weights").layers if layer.fidelity == "exact"] == [DOWN]
+
+
+def test_without_a_scheme_a_layer_that_fits_none_stays_dense(tmp_path):
+    source = dense_llama(tmp_path / "in", layers=1, hidden=96, inner=200)
+    report = weighbridge.convert(source, tmp_path / "out", "humming", allow_lossy=True)
+    assert [finding.tensor for finding in report.findings if finding.code == "left-dense"] == [DOWN]
+    assert len(schemes_of(tmp_path / "out")) == 6
+
+
+def test_a_residual_that_is_too_large_is_refused_in_the_plan(tmp_path, dense):
+    options = {"scheme": "rotorquant-rank200", "model_id": "org/base", "dry_run": True}
+    with pytest.raises(weighbridge.RefusedError, match="rank 200 is larger"):
+        weighbridge.convert(dense, tmp_path / "out.pt", "rotorquant", **options)

@@ -12,6 +12,7 @@ CODES = ("weight_packed", "qweight", "e2m1", "packed_indices", "weight")
 SCALES = ("weight_scale", "scales", "scale_quant")
 ZEROS = ("weight_zero_point", "zero_point", "qzeros")
 GLOBALS = ("weight_global_scale", "weight_scale_2", "global_scale")
+INPUT_SCALES = ("input_scale", "input_global_scale")
 TRANSFORMS = ("transform", "forward_hadamard_matrix", "pre_quant_scale")
 GROUP_KEYS = ("group_size", "weight_scale_group_size", "block_size")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -114,6 +115,10 @@ def inverted_global_scale(files, module, rng):
     return bool(place)
 
 
+def wrong_activation_scale(files, module, rng):
+    return _edit_element(files.find(module, INPUT_SCALES), rng, lambda bits: bits + int(rng.integers(2, 64)))
+
+
 def _transform(files, module):
     shared = [(files.content, name) for name in files.content if re.search(r"_input\.weight$", name)]
     return files.find(module, TRANSFORMS) or (shared[0] if shared else None)
@@ -179,6 +184,7 @@ ONE_MODULE = (
     scale_off_by_one_step,
     zero_point_off_by_one,
     inverted_global_scale,
+    wrong_activation_scale,
     lost_bias,
     swapped_layers,
 )

@@ -254,6 +254,49 @@ def test_a_runtime_adds_what_it_needs_and_names_its_release(name, runtime, code,
     assert release in finding.message
 
 
+@pytest.mark.parametrize(
+    ("name", "scheme", "refused_by"),
+    [
+        (MOE, "w4a16-g32", set()),
+        (MOE, "nvfp4a16", {"transformers"}),
+        (MOE, "fp8a16", {"vllm"}),
+        (W4, "fp8a16", set()),
+    ],
+)
+def test_loaders_run_fewer_schemes_in_experts(tmp_path, name, scheme, refused_by):
+    weighbridge.convert(fixture(name), tmp_path / "out", "compressed-tensors", scheme=scheme, verify=False)
+    for runtime in ("transformers", "vllm"):
+        expected = {"loader-limit"} if runtime in refused_by else set()
+        assert codes_of(audit(tmp_path / "out", runtime=runtime)) == expected
+
+
+@pytest.mark.parametrize("setting", [{"desc_act": True}, {"sym": False}])
+def test_vllm_refuses_gptq_settings_that_change_nothing(tmp_path, setting):
+    weighbridge.convert(fixture(SYMMETRIC), tmp_path / "out", "gptq", allow_lossy=True)
+    assert audit(tmp_path / "out", runtime="vllm").passed
+    with edited_json(tmp_path / "out") as config:
+        config["quantization_config"] |= setting
+    for headers_only in (False, True):
+        assert codes_of(audit(tmp_path / "out", runtime="vllm", headers_only=headers_only)) == {
+            "loader-limit"
+        }
+    assert audit(tmp_path / "out", runtime="transformers").passed
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"model_type": "ernie4_5_vl_moe_text", "num_experts": None, "num_local_experts": 2},
+        {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 3},
+    ],
+)
+def test_models_whose_config_counts_in_another_way(tmp_path, setting):
+    folder = writable_copy(MOE, tmp_path)
+    with edited_json(folder) as config:
+        config |= setting
+    assert not codes_of(audit(folder))
+
+
 def test_ten_thousand_alike_fold_into_one(tmp_path):
     save_tensors(tmp_path / "x.safetensors", {f"{n}.bias": np.full(1, np.nan) for n in range(10_000)})
     (finding,) = audit(tmp_path / "x.safetensors").findings

@@ -23,12 +23,19 @@ MADE = {
 }
 
 
+def numbers(checkpoint, module):
+    static = module in checkpoint.weights and checkpoint.weights[module].input_scale
+    return checkpoint.dequantize(module), static.scale.multipliers() if static else 0
+
+
 def changed_modules(path, clean, base, suspects):
     """None if the files no longer make a model."""
     try:
         faulty = weighbridge.open(path, base=base)
         lost = {name.rpartition(".")[0] for name in clean.tensors.keys() - faulty.tensors.keys()}
-        return lost | {m for m in suspects if not np.array_equal(faulty.dequantize(m), clean.dequantize(m))}
+        return lost | {
+            m for m in suspects if not all(map(np.array_equal, *(numbers(c, m) for c in (faulty, clean))))
+        }
     except weighbridge.WeighbridgeError:
         return None
 
@@ -78,6 +85,9 @@ def test_no_fault_in_what_we_write_is_missed(tmp_path, format_name, record_prope
     if format_name in ("gptq", "awq", "modelopt", "humming"):
         reference = tmp_path / "reference"
         assert weighbridge.convert(path, reference, "compressed-tensors").passed
+    elif format_name == "compressed-tensors":
+        reference = tmp_path / "reference"
+        assert weighbridge.convert(path, reference, "dense", dtype="float32").passed
     tally = run_campaign(path, reference, base if path.is_file() else None, tmp_path / "faulty", FAULTS_EACH)
     record_property("faults", dict(tally))
     assert tally["harmless"] < FAULTS_EACH / 3

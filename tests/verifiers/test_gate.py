@@ -4,11 +4,12 @@ import shutil
 import pytest
 
 import weighbridge
-from tests.support.fixtures import fixture
-from tests.support.planting import codes_of, edited_json, only
+from tests.support.fixtures import fixture, writable_copy
+from tests.support.planting import codes_of, edited_json, edited_tensors, only, remove
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.verifiers.audit.run import audit
 from weighbridge.verifiers.gate import gate
+from weighbridge.verifiers.policy import Policy
 
 SOURCE = "compressed-tensors/w4a16-g128-sharded"
 
@@ -95,6 +96,98 @@ def test_a_report_of_some_layers_fails(release):
     assert verify(release, layers=r"layers\.0\.").passed
     assert codes_of(judge(release)) == {"coverage-too-low"}
     assert judge(release, "min_coverage.weights = 0.4").passed
+
+
+def test_a_pattern_that_selects_every_layer_and_hides_a_changed_tensor_fails(tmp_path):
+    source = "compressed-tensors/w4a16-asym-g32"
+    with edited_tensors(writable_copy(source, tmp_path).rename(tmp_path / "model")) as tensors:
+        tensors["model.norm.weight"][:] = 7
+    assert verify(tmp_path, against=source, layers="proj").passed
+    assert only(judge(tmp_path), "coverage-too-low").found == "all but 7 tensors"
+
+
+def test_a_dense_model_that_was_only_resharded_passes(tmp_path):
+    weighbridge.convert(fixture(SOURCE), tmp_path / "dense", "dense")
+    weighbridge.convert(tmp_path / "dense", tmp_path / "model", "dense", max_shard_size=100_000)
+    assert verify(tmp_path, against=tmp_path / "dense").passed
+    assert judge(tmp_path).passed
+    assert verify(tmp_path, against=tmp_path / "dense", layers="norm").passed
+    assert codes_of(judge(tmp_path, "min_coverage.weights = 0.9")) == {"coverage-too-low"}
+
+
+@pytest.mark.parametrize(
+    ("option", "codes"),
+    [({"dry_run": True}, {"check-missing", "hashes-missing"}), ({"verify": False}, {"check-missing"})],
+)
+def test_a_conversion_that_checked_nothing_fails(release, option, codes):
+    report = release / "report.json"
+    weighbridge.convert(
+        fixture(SOURCE), release / "model", "humming", overwrite=True, report=report, **option
+    )
+    assert codes_of(judge(release)) == codes
+
+
+def test_a_faithful_conversion_of_a_model_that_lacks_a_layer_fails(tmp_path):
+    source = writable_copy("compressed-tensors/w4a16-asym-g32", tmp_path)
+    with edited_tensors(source) as tensors:
+        remove(tensors, "model.layers.1.")
+    assert weighbridge.convert(source, tmp_path / "model", "humming", report=tmp_path / "report.json").passed
+    assert only(judge(tmp_path), "structure-unproven").tensor == "model.layers.1"
+
+
+def test_a_changed_or_lost_base_model_fails(cli, tmp_path):
+    dense, package, report = tmp_path / "dense", tmp_path / "model.pt", tmp_path / "report.json"
+    weighbridge.convert(fixture(SOURCE), dense, "dense")
+    weighbridge.convert(dense, package, "rotorquant", allow_lossy=True, model_id="acme/base", report=report)
+    policy = Policy(min_fidelity="lossy")
+    assert codes_of(gate(report, package, policy=policy), "warning") == {"base-unchecked"}
+    assert codes_of(gate(report, package, policy=policy, base=dense)) == {"base-unchecked"}
+    base = shutil.copytree(dense, tmp_path / "base")
+    assert weighbridge.verify(package, dense, base=base, checks="audit,weights", report=report).passed
+    assert gate(report, package, policy=policy).findings == []
+    with edited_json(base) as config:
+        config["rms_norm_eps"] = 1
+    assert only(gate(report, package, policy=policy), "file-changed").file == str(base / "config.json")
+    shutil.rmtree(base)
+    assert codes_of(gate(report, package, policy=policy)) == {"base-unchecked"}
+    (tmp_path / "policy.toml").write_text('min_fidelity = "lossy"')
+    options = ("--checkpoint", package, "--policy", tmp_path / "policy.toml", "--base", dense)
+    assert cli("gate", report, *options)[0] == 0
+
+
+def test_the_config_beside_a_lone_file_counts(tmp_path):
+    folder = writable_copy("compressed-tensors/w4a16-asym-g32", tmp_path)
+    file, policy = folder / "weights.safetensors", Policy(required_checks=["audit"])
+    report = audit((folder / "model.safetensors").rename(file), report=tmp_path / "report.json")
+    assert gate(report, file, policy=policy).passed
+    with edited_json(folder) as config:
+        config["rms_norm_eps"] = 1
+    assert only(gate(report, file, policy=policy), "file-changed").file == "config.json"
+
+
+def test_links_count_as_what_they_lead_to(release):
+    config = release / "model" / "config.json"
+    config.symlink_to(config.rename(release / "blob"))
+    assert judge(release).passed
+    (release / "model" / "tokenizer.model").symlink_to("nowhere")
+    (release / "blob").write_text((release / "blob").read_text() + " ")
+    assert codes_of(judge(release)) == {"file-changed", "file-unhashable"}
+
+
+@pytest.mark.parametrize("name", ["model.safetensors.index.json", "hf_quant_config.json"])
+def test_no_policy_frees_the_files_that_decode_the_weights(release, name):
+    (release / "model" / name).write_text("{}")
+    assert [finding.file for finding in judge(release, 'editable_files = ["*.json"]').findings] == [name]
+
+
+def test_the_report_may_be_written_into_the_checkpoint_under_any_names(release):
+    paths = [release / "model" / name for name in ("proof.json", "junit.xml", "ci/page.html", "summary.md")]
+    report = weighbridge.verify(release / "model", fixture(SOURCE), checks="audit,weights", report=paths)
+    assert weighbridge.read_report(str(paths[0])) == weighbridge.read_report(paths[0]) == report
+    assert gate(paths[0], release / "model").passed
+    assert gate(report, release / "model").passed
+    paths[1].write_text("<other/>")
+    assert only(gate(report, release / "model"), "file-added").file == "junit.xml"
 
 
 def test_a_checkpoint_compared_with_itself_or_its_copy_fails(release):

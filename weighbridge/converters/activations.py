@@ -30,6 +30,7 @@ def choose_activations(
     scheme: Scheme,
     request: Scheme | None,
     mixed: bool,
+    *,
     same_codes: bool,
 ) -> Choice:
     """`request` is the user's scheme. `mixed`: the module's siblings cannot all have the same setting."""
@@ -43,10 +44,10 @@ def choose_activations(
     objection = fitter.activation_objection(scheme)
     same_basis = same_codes or not (scheme.input_transform or (source and source.input_transform))
     if request is None and scheme.activations and not objection:
-        if mixed:
-            objection = f"{adapter.name} needs one activation setting for this layer and its siblings"
-        elif scheme.activations.static and not same_basis:
+        if scheme.activations.static and not same_basis:
             objection = "its activation scale was calibrated behind the transform"
+        elif mixed:
+            objection = f"{adapter.name} needs one activation setting for this layer and its siblings"
     bare = replace(scheme, activations=None, output_activations=None)
     implied = adapter.implied_activations(bare)
     if objection and request is not None and implied is None:
@@ -54,11 +55,8 @@ def choose_activations(
     if objection or scheme.activations is None:
         scheme = replace(bare, activations=implied)
     loss = objection if request is None else None
-    change = (
-        "its activation quantization changes"
-        if request is not None and had and scheme.activations != had
-        else None
-    )
+    dropped = (had and scheme.activations != had) or (source and source.scheme.output_activations)
+    change = "its activation quantization changes" if request is not None and dropped else None
     if scheme.activations and scheme.activations != had and (request is None or request.activations is None):
         message = f"{adapter.name} also quantizes this layer's activations, in a way that the source does not"
         plan.findings.append(

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from weighbridge.converters.plan import Plan, Step
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.dtypes import CONFIG_NAMES, MANTISSA_BITS, Array
+from weighbridge.ir.dtypes import MANTISSA_BITS, Array
 from weighbridge.ir.findings import RefusedError
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Tensor
@@ -67,7 +66,7 @@ def _model_dtypes(source: Checkpoint) -> set[str]:
 
 
 def _rounded(dtype: str, noise: float) -> Step:
-    return replace(Step(dtype.lower(), Fidelity.ROUNDED), bound=2.0 ** -(MANTISSA_BITS[dtype] + 1) + noise)
+    return Step(dtype.lower(), Fidelity.ROUNDED, 2.0 ** -(MANTISSA_BITS[dtype] + 1) + noise)
 
 
 def _survives(tensor: Tensor, dtype: str) -> bool:
@@ -113,7 +112,6 @@ class _InFloat16Range(Tensor):
         if max(negative, positive) >= _FLOAT16_INFINITY:
             values = convert(self.original.read_rows(start, start + len(tile)), self.original.dtype, "F32")
             if (np.isinf(tile) & np.isfinite(values)).any():
-                raise RefusedError(
-                    f"{self.name} holds values beyond the range of {CONFIG_NAMES['F16']}. Use --dtype bfloat16."
-                )
+                message = f"{self.name} holds values beyond the range of float16. Use --dtype bfloat16."
+                raise RefusedError(message)
         return tile

@@ -1,5 +1,6 @@
 """Choosing, for modules that must share a scheme, one that the target holds."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -22,6 +23,9 @@ class Fitter:
         self._symmetric = symmetric
         self._objection = cache(self._find_objection)
         self._offers = cache(self._find_offers)
+        self._fits_alone: dict[str, bool] = {}
+        self._spelling = cache(self._find_spelling)
+        self._held_near = cache(self._find_held_near)
 
     def site(self, module: str, shape: tuple[int, ...]) -> Site:
         return Site(
@@ -48,53 +52,54 @@ class Fitter:
             (member.weight.scheme, self.site(member.weight.name, member.weight.shape)) for member in members
         )
         for variants in self._offers(uses):
-            best: tuple[float, list[Reached]] | None = None
+            best, least = None, math.inf
             for template in variants:
-                if reached := _reach_all(members, template):
-                    bound = max(result.bound for result in reached)
-                    best = (bound, reached) if best is None or bound < best[0] else best
-                    if bound == 0:
+                if reached := _reach_all(members, template, least):
+                    best, least = reached, max(result.bound for result in reached)
+                    if least == 0:
                         break
             if best is not None:
-                return best[1]
+                return best
         return None
 
-    def why_not(self, members: Sequence[Reachable]) -> tuple[str, str]:
-        """The module that stands in the way of keeping the codes, and the reason."""
+    def fits_alone(self, member: Reachable) -> bool:
+        name = member.weight.name
+        if name not in self._fits_alone:
+            self._fits_alone[name] = self.keep_codes([member]) is not None
+        return self._fits_alone[name]
+
+    def obstacles(self, members: Sequence[Reachable]) -> dict[str, str]:
+        """The modules that stand in the way of keeping the members' codes, each with the reason."""
+        found = {}
         for member in members:
-            weight = member.weight
-            if self.keep_codes([member]) is None:
-                site = self.site(weight.name, weight.shape)
-                return weight.name, self.objection(
-                    weight.scheme, [site]
-                ) or "its scales do not fit the target's dtype"
-        schemes = " and ".join(sorted({str(member.weight.scheme) for member in members})[:3])
+            if not self.fits_alone(member):
+                weight = member.weight
+                objection = self.objection(weight.scheme, [self.site(weight.name, weight.shape)])
+                found[weight.name] = objection or "its scales do not fit the target's dtype"
+        if found:
+            return found
+        schemes = " and ".join(sorted(map(str, {member.weight.scheme for member in members}))[:3])
         scope = "the whole model" if self.adapter.sharing == "model" else "layers that servers fuse"
-        return members[
-            0
-        ].weight.name, f"{self.adapter.name} needs one scheme for {scope}, and none holds {schemes}"
+        reason = f"{self.adapter.name} needs one scheme for {scope}, and none holds {schemes}"
+        return {member.weight.name: reason for member in members}
 
     def spell(self, scheme: Scheme, sites: Iterable[Site]) -> Scheme | None:
         """A scheme for new codes, as the target stores it."""
-        distinct = set(sites)
-        return next(
-            (way for way in spellings(scheme, self.target.dtype) if not self.objection(way, distinct)), None
-        )
+        return self._spelling(scheme, frozenset(sites))
 
     def nearest(self, members: Sequence[Reachable]) -> Scheme | None:
-        """The scheme for new codes. Of those with the nearest width, the one that most members already fit."""
+        """The scheme for new codes: of those with the nearest width, the one that most members fit."""
         source = max((member.weight.scheme for member in members), key=lambda scheme: scheme.element.bits)
-        sites = {self.site(member.weight.name, member.weight.shape) for member in members}
-        held = self._held_near(source, sites)
+        held = self._held_near(source, frozenset(self.site(m.weight.name, m.weight.shape) for m in members))
         alike = [scheme for scheme in held if scheme.element == held[0].element]
-        if len(members) == 1:
-            return next(iter(alike), None)
+        # A member that fits no scheme at all has no say, and need not be tried against each.
+        voters = [member for member in members if len(members) > 1 and self.fits_alone(member)]
         return max(
-            alike, key=lambda scheme: sum(bool(reach_exactly(m, scheme)) for m in members), default=None
+            alike, key=lambda scheme: sum(bool(reach_exactly(m, scheme)) for m in voters), default=None
         )
 
-    def nearest_to(self, scheme: Scheme, sites: set[Site]) -> Scheme | None:
-        return next(iter(self._held_near(scheme, sites)), None)
+    def nearest_to(self, scheme: Scheme, sites: Iterable[Site]) -> Scheme | None:
+        return next(iter(self._held_near(scheme, frozenset(sites))), None)
 
     def why_not_new(self, scheme: Scheme, site: Site) -> str:
         """The objection that remains under the most fitting scale dtype."""
@@ -104,8 +109,12 @@ class Fitter:
             reasons[0] or "no scheme fits all layers",
         )
 
-    def _held_near(self, source: Scheme, sites: set[Site]) -> list[Scheme]:
-        return [scheme for option in nearest_first(source) if (scheme := self.spell(option, sites))]
+    def _find_spelling(self, scheme: Scheme, sites: frozenset[Site]) -> Scheme | None:
+        ways = spellings(scheme, self.target.dtype)
+        return next((way for way in ways if not self.objection(way, sites)), None)
+
+    def _find_held_near(self, source: Scheme, sites: frozenset[Site]) -> list[Scheme]:
+        return [scheme for option in nearest_first(source) if (scheme := self._spelling(option, sites))]
 
     def _find_objection(self, scheme: Scheme, site: Site) -> str | None:
         if self._symmetric and scheme.zero:
@@ -131,12 +140,18 @@ class Fitter:
         # Of the schemes with the source's kind of element, those that also keep its activations come first.
         elements = {scheme.element for scheme in sources}
 
-        def rank(variants: list[Scheme]) -> bool:
-            element = variants[0].element
+        def rank(variants: list[Scheme]) -> tuple[bool, bool]:
+            element, schemes = variants[0].element, [adopt(variants[0], source) for source in sources]
             widened = element.kind != "int" and element not in elements
-            return widened or any(self.activation_objection(adopt(variants[0], source)) for source in sources)
+            loses = widened or any(map(self.activation_objection, schemes))
+            return any(map(self._needs_calibration, schemes)), loses
 
         return sorted(offers, key=rank)
+
+    def _needs_calibration(self, scheme: Scheme) -> bool:
+        """Whether the target would add a static activation scale for which no value can be assumed."""
+        implied = self.adapter.implied_activations(scheme)
+        return bool(implied and implied != scheme.activations and implied.static and not implied.scale_dtype)
 
 
 def reach_exactly(member: Reachable, scheme: Scheme) -> Reached | None:
@@ -150,10 +165,11 @@ def reach_exactly(member: Reachable, scheme: Scheme) -> Reached | None:
     )
 
 
-def _reach_all(members: Sequence[Reachable], template: Scheme) -> list[Reached] | None:
+def _reach_all(members: Sequence[Reachable], template: Scheme, below: float) -> list[Reached] | None:
+    """The members in this scheme, if every one of them changes by less than `below`."""
     results = []
     for member in members:
-        if (reached := member.reach(template)) is None:
+        if (reached := member.reach(template)) is None or reached.bound >= below:
             return None
         results.append(reached)
     return results

@@ -11,6 +11,7 @@ from weighbridge.ir.scheme import Fidelity, Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import StaticScale, Weight
 
+OTHER_WAYS = "name a --scheme, or convert --to dense"
 _MOST_REASONS_SHOWN = 4
 
 
@@ -55,6 +56,8 @@ class Plan:
     options: ConvertOptions
     # The model as it will be written, but for the modules of `recipes`.
     result: Checkpoint
+    # The modules that the options ask to have quantized, whether or not that changes their codes.
+    requested: set[str] = field(default_factory=set)
     recipes: dict[str, Recipe] = field(default_factory=dict)
     # Modules of `result` that keep their codes, and get their static activation scale from calibration.
     uncalibrated: list[str] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from weighbridge.kernels.scales import refines, round_scales, spread_cells
 
 # The largest power of two in E4M3: the largest scale goes there, leaving the most room below it.
 _TOP_E4M3_EXPONENT = 8
+# A decoder adds a center in float32, so the read-back can vouch for no more than this.
+_FLOAT32_STEP = 2.0**-24
 _EXACT_IN_FLOAT32 = ("BF16", "F16", "F8_E4M3", "F8_E5M2", "F8_E5M3", "F8_E8M0")
 
 
@@ -50,6 +52,8 @@ class Reachable:
         if offset is None or scaling is None:
             return None
         scales, factor, bound = scaling
+        if bound and scheme.centered and self._zero_range[0] != self._zero_range[1]:
+            return None
         if (
             scheme == source
             and offset == 0
@@ -66,6 +70,8 @@ class Reachable:
         centers, codebook = weight.centers, weight.codebook
         if scheme.centered and not source.centered:
             centers = constant(scheme.scale_dtype, scheme.grid(*shape), 0.0)
+            if (cells := self._centers(scales, scheme.element.midpoint - offset)) is not None:
+                centers, bound = spread_cells(cells, source, scheme, shape), _FLOAT32_STEP
             codebook = InMemory("F16", np.arange(1 << scheme.element.bits) - scheme.element.midpoint)
         if source.element.kind == "float" and scheme.element != source.element:
             codes = _as_wider_float(weight.codes, source.element, scheme.element)
@@ -124,7 +130,8 @@ class Reachable:
             return 0
         least_zero, most_zero, whole = self._zero_range
         is_constant = whole and least_zero == most_zero
-        if not (is_constant if scheme.zero is None else whole or scheme.zero == "float"):
+        is_symmetric = scheme.zero is None and (is_constant or not scheme.centered)
+        if not (is_constant if is_symmetric else whole or scheme.zero == "float"):
             return None
         top = (1 << element.bits) - 1
         centering = element.midpoint - int(least_zero) if is_constant else 0
@@ -133,7 +140,7 @@ class Reachable:
             low, high = self._rough_range if element.bits < source.element.bits else self._code_range
         if scheme.zero == "int":
             low, high = min(low, int(least_zero)), max(high, int(most_zero))
-        for offset in (centering,) if scheme.zero is None else (centering, -low):
+        for offset in (centering,) if is_symmetric else (centering, -low):
             if low + offset >= 0 and high + offset <= top and self._zeros_survive(scheme, offset):
                 return offset
         return None
@@ -159,6 +166,15 @@ class Reachable:
             zeros = mapped(zeros, dtype, partial(_plus, zeros.dtype, offset))
         return spread_cells(zeros, self.weight.scheme, scheme, shape)
 
+    def _centers(self, scales: Tensor, level_zero: int) -> Tensor | None:
+        """Zero points that vary, as centers. `level_zero` is the source's code that gets the level 0."""
+        zeros = self.weight.zeros
+        if zeros is None or self._zero_range[0] == self._zero_range[1]:
+            return None
+        wanted = _center_rows(scales, zeros, level_zero, "F64", 0, scales.shape[0])
+        dtype = scales.dtype if round_scales(wanted, scales.dtype)[1] == 0 else "F32"
+        return Computed(dtype, scales.shape, partial(_center_rows, scales, zeros, level_zero, dtype))
+
     @cached_property
     def _gain(self) -> float:
         """How much larger the source's Hadamard matrix is than the one that the target applies."""
@@ -170,6 +186,9 @@ class Reachable:
     def _scaling(self, scheme: Scheme) -> tuple[Tensor, Factor | None, float] | None:
         """The scales, over the source's cells, the global scale, and the bound on what they change."""
         weight, source = self.weight, self.weight.scheme
+        has_factor = scheme.global_scale or source.global_scale or self._gain != 1
+        if not has_factor and scheme.scale_dtype == source.scale_dtype:
+            return weight.scales, None, 0.0
         with np.errstate(all="ignore"):
             folded = self._gain * (weight.global_scale.multipliers() if weight.global_scale else np.ones(1))
             factor, bound = None, 0.0
@@ -178,7 +197,8 @@ class Reachable:
                     return None
                 shift = self._shift(scheme)
                 factor = self._global_scale(scheme, shift)
-                bound = float(np.nan_to_num(np.abs(factor.multipliers() / (folded * shift) - 1)).max())
+                changes = np.abs(factor.multipliers() / (folded * shift) - 1)
+                bound = float(np.fmax.reduce(changes, initial=0.0))
                 folded = np.array([1 / shift])
         if (folded == 1).all() and scheme.scale_dtype == source.scale_dtype:
             return weight.scales, factor, bound
@@ -220,6 +240,7 @@ class Reachable:
         return Factor(InMemory(dtype, 1 / multipliers if divides else multipliers), divides)
 
 
+@lru_cache(maxsize=4096)
 def adopt(template: Scheme, source: Scheme) -> Scheme:
     """`template`, with all that no change of packing can remove from `source`."""
     return replace(
@@ -277,6 +298,11 @@ def share_global_scale(weights: list[Weight]) -> list[Weight]:
 
 def _plus(dtype: str, offset: int, values: Array) -> Array:
     return to_float(values, dtype) + np.float32(offset)
+
+
+def _center_rows(scales: Tensor, zeros: Tensor, level_zero: int, dtype: str, start: int, stop: int) -> Array:
+    steps, points = (to_float(t.read_rows(start, stop), t.dtype, np.float64) for t in (scales, zeros))
+    return round_to((level_zero - points) * steps, dtype)
 
 
 def _scaled(scales: Tensor, factors: Array, dtype: str, start: int, stop: int) -> Array:

@@ -71,12 +71,16 @@ def _expected(plan: Plan, model: Checkpoint) -> Checkpoint:
     for module, weight in source.weights.items():
         planned = model.weights.get(module)
         is_lossy = plan.steps[module].fidelity is Fidelity.LOSSY
-        changes = planned is None or is_lossy or planned.scheme.activations != weight.scheme.activations
+        # Activation quantization may be added with a warning, but not lost or changed.
+        changes = (
+            planned is None or is_lossy or (planned.scheme.activations and not weight.scheme.activations)
+        )
         weights[module] = _with_activations_of(planned, weight) if changes else weight
     for module in plan.uncalibrated:
         weights[module] = _with_activations_of(model.weights[module], weights[module])
     weights |= {module: model.weights[module] for module in plan.recipes}
-    tensors = {name: tensor for name, tensor in source.tensors.items() if name in model.tensors}
+    gone = {f"{module}.weight" for module in plan.recipes} | (model.left_out.keys() - model.tensors.keys())
+    tensors = {name: tensor for name, tensor in source.tensors.items() if name not in gone}
     for bias in tensors.keys() & {f"{module}.bias" for module in plan.recipes}:
         tensors[bias] = source.effective_tensor(bias)
     kv_cache = source.kv_cache if model.kv_cache else None
@@ -111,14 +115,13 @@ def _compare(plan: Plan, job: Job) -> Outcome:
     for module, step in plan.steps.items():
         if step.fidelity is Fidelity.LOSSY and module in layers and layers[module].fidelity:
             layers[module] = layers[module].model_copy(update={"fidelity": step.fidelity, "note": step.note})
-    if plan.options.exact:
-        message = "the layer was planned as exact, and is not"
-        inexact = [
-            Finding("not-exact", "error", message, tensor=name)
-            for name, layer in layers.items()
-            if _is_inexact(layer)
-        ]
-        findings, passed = findings + inexact, passed and not inexact
+    message = "the layer changed more than was planned"
+    unplanned = [
+        Finding("not-exact", "error", message, tensor=name)
+        for name, layer in layers.items()
+        if _is_worse_than_planned(plan, layer)
+    ]
+    findings, passed = findings + unplanned, passed and not unplanned
     merged = list(layers.values())
     update = {
         "status": "passed" if passed else "failed",
@@ -130,8 +133,11 @@ def _compare(plan: Plan, job: Job) -> Outcome:
     return Outcome(arrived.check.model_copy(update=update), findings, fidelity if passed else None)
 
 
-def _is_inexact(layer: Layer) -> bool:
-    return layer.fidelity not in (None, Fidelity.EXACT)
+def _is_worse_than_planned(plan: Plan, layer: Layer) -> bool:
+    if layer.fidelity is Fidelity.LOSSY:
+        step = plan.steps.get(layer.module)
+        return step is None or step.fidelity is not Fidelity.LOSSY
+    return plan.options.exact and layer.fidelity is Fidelity.ROUNDED
 
 
 def _new_codes_against_source(plan: Plan, job: Job) -> Job:

@@ -125,17 +125,17 @@ def _round(rounding: Rounding, shell: Weight, spool: Spool) -> Weight:
     }
     codebook = rounding.fit_codebook() if scheme.centered else None
     multiplier = float(shell.global_scale.multipliers()[0]) if shell.global_scale else 1.0
+    saturated = False
     for tile in rounding.tiles(multiplier, codebook):
         write_rows(
             files["codes"], tile.start, recode(tile.codes, shell.codes.columns, 8, scheme.element.bits, 0)
         )
         for part in files.keys() - {"codes"}:
             write_rows(files[part], tile.first_cell_row, getattr(tile.parameters, part))
-        saturated = to_float(tile.parameters.scales, scheme.scale_dtype).max() == _SCALE_LIMITS.get(
-            scheme.scale_dtype
-        )
-        if saturated and not _covers(rounding, multiplier):
-            raise RefusedError(f"{name}: the weights are too large for the scales that the target stores")
+        largest = to_float(tile.parameters.scales, scheme.scale_dtype).max()
+        saturated |= largest == _SCALE_LIMITS.get(scheme.scale_dtype)
+    if saturated and not _covers(rounding, multiplier):
+        raise RefusedError(f"{name}: the weights are too large for the scales that the target stores")
     return replace(
         shell,
         codes=replace(shell.codes, tensor=files["codes"]),
@@ -156,10 +156,6 @@ def _covers(rounding: Rounding, multiplier: float) -> bool:
 def _with_residual(weight: Weight, source: Tensor, spool: Spool) -> Weight:
     """The best low-rank match of what rounding left over, by subspace iteration over tiles."""
     (rows, columns), rank = weight.shape, weight.scheme.residual_rank
-    if rank > min(rows, columns):
-        raise RefusedError(
-            f"{weight.name}: a residual of rank {rank} is larger than the {rows} x {columns} matrix"
-        )
     rounded = Decoded(replace(weight, scheme=replace(weight.scheme, residual_rank=0), residual=None))
     runs = list(spans(0, rows, _ERROR_TILE_WEIGHTS // columns))
 

@@ -64,8 +64,9 @@ def parse_scheme(name: str) -> Scheme:
         scheme = codebook_scheme(int(match[1] or 128), int(match[2] or 0))
     else:
         raise WeighbridgeError(
-            f"{name!r} is not a scheme. Integer schemes have 2 to 8 bits and read like w4a16-g64, w4a16-g128-asym, "
-            f"w8a16-channel or w8a8. The others are {', '.join(_NAMED)} and rotorquant[-gN][-rankN]."
+            f"{name!r} is not a scheme. Integer schemes have 2 to 8 bits and read like w4a16-g64, "
+            f"w4a16-g128-asym, w8a16-channel or w8a8. The others are {', '.join(_NAMED)} "
+            "and rotorquant[-gN][-rankN]."
         )
     if scheme.cell_columns % 8:
         raise WeighbridgeError(f"--scheme {name}: the group size must be a multiple of 8")

@@ -12,12 +12,26 @@ from weighbridge.ir.reference import decode_reference
 from weighbridge.storage.source import Source
 
 _NAME_THE_BASE = "Name the model that was quantized with --base."
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
 _SAMPLED_MODULES = 4
 _SAMPLED_ROWS = 16
 
 
 def ties_embeddings(config: Json) -> bool:
     return bool(config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings")))
+
+
+def untied(config: Json) -> Json:
+    setting = {"tie_word_embeddings": False}
+    nested = text_config(config)
+    return config | setting | ({} if nested is config else {"text_config": nested | setting})
+
+
+def embedding_name(checkpoint: Checkpoint) -> str | None:
+    """The tensor of the token embedding, whether it is stored plain or quantized."""
+    names = (*checkpoint.tensors, *(f"{module}.weight" for module in checkpoint.weights))
+    found = [name for name in names if name.endswith(_EMBEDDINGS)]
+    return found[0] if len(found) == 1 else None
 
 
 def weight_shape(checkpoint: Checkpoint, tensor_name: str) -> tuple[int, ...] | None:

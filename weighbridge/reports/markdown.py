@@ -55,7 +55,8 @@ def _omitted(total: int, shown: int, noun: str) -> list[str]:
 def _blocks(report: Report) -> Iterator[str]:
     yield f"## Weighbridge {report.command}: {report.verdict.upper()}"
     facts = [
-        f"- {role}: {_name(subject.path)} ({_text(subject.format or 'unknown format')})"
+        f"- {role}: {_name(subject.path)}"
+        + (f" ({_text(subject.format)})" if subject.format else "")
         + (f" at {_name(subject.hub_commit)}" if subject.hub_commit else "")
         for role, subject in subjects_of(report)
     ]

@@ -61,6 +61,8 @@ class Report(_Record):
     fidelity: Fidelity | None = None
     checkpoint: Subject
     reference: Subject | None = None
+    # The model that supplied what a state dict or a package lacks.
+    base: Subject | None = None
     checks: list[Check]
     findings: list[Finding]
     versions: dict[str, str] = {}

@@ -25,8 +25,8 @@ def location_of(finding: Finding) -> str:
 
 
 def subjects_of(report: Report) -> list[tuple[str, Subject]]:
-    both = (("Checkpoint", report.checkpoint), ("Reference", report.reference))
-    return [(role, subject) for role, subject in both if subject is not None]
+    roles = (("Checkpoint", report.checkpoint), ("Reference", report.reference), ("Base", report.base))
+    return [(role, subject) for role, subject in roles if subject is not None]
 
 
 def layer_error(layer: Layer) -> float | None:

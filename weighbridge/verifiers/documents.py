@@ -18,7 +18,9 @@ _POLICY_BYTES = 1 << 20
 _PROBLEMS_SHOWN = 3
 
 
-def read_report(path: Path) -> Report:
+def read_report(path: str | Path) -> Report:
+    """Read a JSON report that `convert`, `verify` or `audit` saved."""
+    path = Path(path).expanduser()
     if path.suffix.lower() in (".md", ".xml", ".html"):
         raise WeighbridgeError(
             f"{path}: only a JSON report can be read back. Write one with --report FILE.json."
@@ -31,7 +33,8 @@ def read_report(path: Path) -> Report:
     return _validated(Report, document, path)
 
 
-def read_policy(path: Path) -> Policy:
+def read_policy(path: str | Path) -> Policy:
+    path = Path(path).expanduser()
     try:
         document = tomllib.loads(read_text(_existing(path), _POLICY_BYTES))
     except (ValueError, RecursionError) as error:

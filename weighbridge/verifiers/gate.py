@@ -1,25 +1,22 @@
 """`gate`: whether a report is good enough to release a checkpoint, and is still about that checkpoint."""
 
-import filecmp
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from weighbridge.execution.runner import Threads
 from weighbridge.ir.findings import Finding, fold_findings
 from weighbridge.ir.scheme import Fidelity
-from weighbridge.reports.files import RENDERERS
 from weighbridge.reports.model import Check, Report, Subject
 from weighbridge.reports.wording import figure_text
 from weighbridge.storage import inventory
-from weighbridge.storage.digests import digest_files
 from weighbridge.storage.source import open_source
+from weighbridge.verifiers.audit.structure import STRUCTURE_CODES
 from weighbridge.verifiers.documents import read_policy, read_report
 from weighbridge.verifiers.policy import CheckName, Limit, Policy, Waiver
-
-_VERIFY = "Run `weighbridge verify PATH --against REF --report FILE.json` again."
+from weighbridge.verifiers.reporting import digests
+from weighbridge.verifiers.unchanged import VERIFY_AGAIN, FileJudge, is_model_file
 
 
 @dataclass(frozen=True)
@@ -38,26 +35,29 @@ class GateResult:
 
 
 def gate(
-    report: str | Path | Report, checkpoint: str | Path, *, policy: str | Path | Policy | None = None
+    report: str | Path | Report,
+    checkpoint: str | Path,
+    *,
+    policy: str | Path | Policy | None = None,
+    base: str | Path | None = None,
 ) -> GateResult:
     """Hold a report against a policy, and its hashes against the files of `checkpoint` as they are now.
 
     Without a policy it takes a passed audit, and every weight `rounded` or better against a reference.
+    `base` is where the base model of a state dict or a package is now, if not where the report says.
     """
     if not isinstance(policy, Policy):
-        policy = Policy() if policy is None else read_policy(Path(policy).expanduser())
+        policy = Policy() if policy is None else read_policy(policy)
     saved_as = None
     if not isinstance(report, Report):
         saved_as = Path(report).expanduser()
         report = read_report(saved_as)
-    root = Path(checkpoint).expanduser()
-    is_sidecar = report.checkpoint.format == "sidecar" and root.is_file()
-    if not (str(checkpoint) and root.is_dir()) and not is_sidecar:
-        root = open_source(checkpoint, faults=[]).origin.root
-    now = digest_files(root, Threads())
+    root = _root_of(checkpoint, report.checkpoint)
+    now, files = digests(root, Threads()), FileJudge(report, saved_as, policy)
     findings = [
         *_judge_results(report, policy),
-        *_judge_files(report.checkpoint, now, policy, root, saved_as),
+        *files.judge(report.checkpoint, now, root),
+        *_judge_base(files, base, root),
     ]
     for name in policy.demanded_checks:
         findings += _judge_check(name, report, policy)
@@ -72,12 +72,39 @@ def gate(
     return GateResult(fold_findings(findings), waived, policy.demanded_checks, len(now))
 
 
+def _root_of(location: str | Path, subject: Subject) -> Path:
+    path = Path(location).expanduser()
+    if (str(location) and path.is_dir()) or (subject.format == "sidecar" and path.is_file()):
+        return path
+    return open_source(location, faults=[]).origin.root
+
+
+def _judge_base(files: FileJudge, given: str | Path | None, checkpoint: Path) -> Iterator[Finding]:
+    then = files.report.base
+    if then is None:
+        message = "the report has no base model, so nothing shows which one fits this checkpoint"
+        fix = "Run `weighbridge verify PATH --against REF --base MODEL --report FILE.json`."
+        if given is not None:
+            yield Finding("base-unchecked", "error", message, fix=fix)
+        elif checkpoint.is_file() and checkpoint.suffix.lower() in inventory.TORCH_SUFFIXES:
+            yield Finding("base-unchecked", "warning", message, fix=fix)
+    elif given is None and not then.hub_commit and not Path(then.path).expanduser().exists():
+        message = "the base model is no longer where the report says"
+        yield Finding("base-unchecked", "error", message, expected=then.path, fix="Name it with --base.")
+    elif then.files:
+        location = then.path if given is None else given
+        root = _root_of(location, then)
+        yield from files.judge(then, digests(root, Threads()), root, f"{str(location).rstrip('/')}/")
+
+
 def _judge_results(report: Report, policy: Policy) -> Iterator[Finding]:
     """Whatever failed counts, required or not."""
     waived = {waiver.code for waiver in policy.waivers}
     grave = ("error", "warning") if policy.fail_on_warnings else ("error",)
     for finding in report.findings:
-        if finding.severity in grave and finding.code not in waived:
+        if finding.code in waived:
+            continue
+        if finding.severity in grave:
             message = f"the report has the {finding.severity} {finding.code}: {finding.message}"
             fix = finding.fix or "Mend it, or waive its code in the policy."
             yield Finding(
@@ -89,6 +116,10 @@ def _judge_results(report: Report, policy: Policy) -> Iterator[Finding]:
                 fix=fix,
                 count=finding.count,
             )
+        elif report.command == "convert" and finding.code in STRUCTURE_CODES:
+            message = f"the model may not fit its config, which `convert` only warns of: {finding.code}"
+            fix = "Gate on a report of `weighbridge verify`, which says whether it is an error."
+            yield Finding("structure-unproven", "error", message, None, finding.tensor, fix=fix)
     errors = {finding.code for finding in report.findings if finding.severity == "error"}
     failed = [check for check in report.checks if check.status == "failed" or _failed_layers(check)]
     for check in failed:
@@ -96,7 +127,7 @@ def _judge_results(report: Report, policy: Policy) -> Iterator[Finding]:
         if not (check.name.startswith(("audit", "sidecar-")) and errors and errors <= waived):
             yield Finding("check-failed", "error", f"the {check.name} check failed", found=check.summary)
     if not report.passed and not failed and not errors:
-        yield Finding("check-failed", "error", "the report's verdict is fail", fix=_VERIFY)
+        yield Finding("check-failed", "error", "the report's verdict is fail", fix=VERIFY_AGAIN)
 
 
 def _failed_layers(check: Check) -> bool:
@@ -110,7 +141,7 @@ def _judge_check(name: CheckName, report: Report, policy: Policy) -> Iterator[Fi
     if not ran:
         reason = check.summary if (check := report.check(name)) else "it is not in the report"
         yield Finding(
-            "check-missing", "error", f"the required {name} check did not run", found=reason, fix=_VERIFY
+            "check-missing", "error", f"the required {name} check did not run", found=reason, fix=VERIFY_AGAIN
         )
         return
     if backend := policy.backends.get(name):
@@ -118,10 +149,10 @@ def _judge_check(name: CheckName, report: Report, policy: Policy) -> Iterator[Fi
         if backend.lower() not in map(str.lower, backends):
             message = f"the {name} check ran on another backend"
             yield Finding(
-                "backend-wrong", "error", message, None, None, backend, ", ".join(backends), _VERIFY
+                "backend-wrong", "error", message, None, None, backend, ", ".join(backends), VERIFY_AGAIN
             )
     for check in ran:
-        yield from _judge_coverage(check, policy.min_coverage.get(name, 1.0))
+        yield from _judge_coverage(report, check, policy.min_coverage.get(name, 1.0))
         yield from _judge_figures(check, policy.limits.get(name, {}))
         if name == "weights" and check.status == "passed":
             yield from _judge_fidelity(report, check, Fidelity(policy.min_fidelity))
@@ -143,14 +174,8 @@ def _judge_reference(report: Report) -> Iterator[Finding]:
 
 def _model(subject: Subject) -> list[str]:
     """The digests that make a model what it is, whatever its files are called."""
-    digests = [digest for name, digest in subject.files.items() if _is_model_file(name)]
+    digests = [digest for name, digest in subject.files.items() if is_model_file(name)]
     return sorted(digests or subject.files.values())
-
-
-def _is_model_file(name: str) -> bool:
-    return (
-        name.lower().endswith((".safetensors", *inventory.TORCH_SUFFIXES)) or name.lower() == inventory.CONFIG
-    )
 
 
 def _judge_fidelity(report: Report, check: Check, least: Fidelity) -> Iterator[Finding]:
@@ -171,24 +196,20 @@ def _judge_fidelity(report: Report, check: Check, least: Fidelity) -> Iterator[F
         )
 
 
-def _judge_coverage(check: Check, least: float) -> Iterator[Finding]:
+def _judge_coverage(report: Report, check: Check, least: float) -> Iterator[Finding]:
     judged = len({layer.module for layer in check.layers if layer.status != "skipped"})
     total = max(check.layers_total, judged)
-    if (total and judged / total < least) or (
-        check.name == "weights" and not (judged and check.layers_total)
-    ):
+    is_short, found = bool(total) and judged / total < least, f"{judged:,} of {total:,}"
+    if check.name == "weights" and not is_short:
+        left_out = sum(finding.count for finding in report.findings if finding.code == "tensor-unselected")
+        if left_out and (least == 1 or not total):
+            is_short, found = True, f"all but {left_out:,} tensors"
+        else:  # two dense models that are equal have tensors, and no layers
+            is_short = not (judged and check.layers_total) and not check.figures.get("other_tensors")
+    if is_short:
         message = f"the {check.name} check judged too few layers"
         fix = "Run it without --layers, or lower min_coverage in a policy."
-        yield Finding(
-            "coverage-too-low",
-            "error",
-            message,
-            None,
-            None,
-            f"{100 * least:g}%",
-            f"{judged:,} of {total:,}",
-            fix,
-        )
+        yield Finding("coverage-too-low", "error", message, None, None, f"{100 * least:g}%", found, fix)
 
 
 def _judge_figures(check: Check, limits: dict[str, Limit]) -> Iterator[Finding]:
@@ -219,51 +240,3 @@ def _broken_bound(limit: Limit, value: float) -> str | None:
     if limit.max is not None and value > limit.max:
         return f"at most {limit.max:g}"
     return f"at least {limit.min:g}" if limit.min is not None and value < limit.min else None
-
-
-def _judge_files(
-    then: Subject, now: dict[str, str], policy: Policy, root: Path, saved_as: Path | None
-) -> Iterator[Finding]:
-    if not then.files:
-        message = "the report has no file hashes, so it cannot be tied to this checkpoint"
-        yield Finding(
-            "hashes-missing", "error", message, fix="Write it with --report, without --headers-only."
-        )
-        return
-    reports = _report_files(root, saved_as)
-    fix = "Verify the checkpoint again, or list the file under editable_files in a policy."
-    for name in sorted(then.files.keys() | now.keys()):
-        is_editable = name in reports or any(fnmatchcase(name, pattern) for pattern in policy.editable_files)
-        if then.files.get(name) == now.get(name) or (is_editable and not _is_model_file(name)):
-            continue
-        advice = _VERIFY if _is_model_file(name) else fix
-        if name not in now:
-            yield Finding("file-removed", "error", "the file was removed after the report", name, fix=advice)
-        elif name not in then.files:
-            yield Finding("file-added", "error", "the file was added after the report", name, fix=advice)
-        else:
-            expected, found = (f"SHA-256 {side[name][:16]}" for side in (then.files, now))
-            yield Finding(
-                "file-changed",
-                "error",
-                "the file was changed after the report",
-                name,
-                None,
-                expected,
-                found,
-                advice,
-            )
-
-
-def _report_files(root: Path, saved_as: Path | None) -> set[str]:
-    """The report and its other renderings, where they lie in the checkpoint or were copied to its top."""
-    if saved_as is None or root.is_file():
-        return set()
-    path, root = saved_as.parent.resolve() / saved_as.name, root.resolve()
-    if not path.is_relative_to(root):
-        copy = root / path.name
-        if not (copy.is_file() and filecmp.cmp(copy, path, shallow=False)):
-            return set()
-        path = copy
-    renderings = (path.with_suffix(suffix) for suffix in RENDERERS if suffix != ".json")
-    return {file.relative_to(root).as_posix() for file in (path, *renderings)}

@@ -17,6 +17,7 @@ CheckName = Literal[
     "sidecar-config",
     "sidecar-tensors",
     "sidecar-runtime",
+    "sidecar-weights",
 ]
 
 

@@ -3,22 +3,31 @@
 import platform
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from weighbridge._version import __version__
-from weighbridge.execution.runner import Runner
+from weighbridge.execution.runner import Runner, Threads
 from weighbridge.ir.checkpoint import Origin
 from weighbridge.ir.findings import Finding, fold_findings
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.reports.files import check_report_path, write_report
 from weighbridge.reports.model import Report, Subject
-from weighbridge.storage.digests import digest_files
+from weighbridge.storage import inventory
+from weighbridge.storage.digests import digest_file, digest_files
 from weighbridge.verifiers.job import Outcome
 
 ReportPaths = str | Path | Sequence[str | Path] | None
 
 _LIBRARIES = ("numpy", "numba", "torch", "triton", "transformers", "compressed_tensors", "humming")
+
+
+@dataclass(frozen=True)
+class Audited(Outcome):
+    """The outcome of an audit, and the base model that completed the checkpoint."""
+
+    base: Origin | None = None
 
 
 def report_paths(given: ReportPaths) -> list[Path]:
@@ -32,8 +41,16 @@ def report_paths(given: ReportPaths) -> list[Path]:
 
 def describe(origin: Origin, format_name: str | None, hash_with: Runner | None = None) -> Subject:
     """Files are hashed only if a runner is given."""
-    files = digest_files(origin.root, hash_with) if hash_with else {}
+    files = digests(origin.root, hash_with) if hash_with else {}
     return Subject(path=origin.label, format=format_name, hub_commit=origin.commit, files=files)
+
+
+def digests(root: Path, runner: Runner) -> dict[str, str]:
+    """A lone safetensors file is decoded by the config beside it, so that counts too."""
+    files, config = digest_files(root, runner), root.parent / inventory.CONFIG
+    if root.suffix.lower() == ".safetensors" and root.is_file() and config.is_file():
+        files[inventory.CONFIG] = digest_file(config)
+    return files
 
 
 def assemble(
@@ -54,10 +71,21 @@ def assemble(
         fidelity=fidelity,
         checkpoint=checkpoint,
         reference=reference,
+        # A conversion reads its output back without the base that users will give it.
+        base=None if command == "convert" else _base(outcomes, bool(checkpoint.files), reference),
         checks=checks,
         findings=findings,
         versions=_versions(),
     )
+
+
+def _base(outcomes: Sequence[Outcome], with_hashes: bool, reference: Subject | None) -> Subject | None:
+    origin = next((outcome.base for outcome in outcomes if isinstance(outcome, Audited)), None)
+    if origin is None:
+        return None
+    if reference is not None and reference.path == origin.label:
+        return reference
+    return describe(origin, None, Threads() if with_hashes else None)
 
 
 def save(report: Report, paths: Iterable[Path]) -> Report:

@@ -9,6 +9,7 @@ from weighbridge.formats.registry import Location, open_checkpoint, read_checkpo
 from weighbridge.ir.findings import CheckpointError, WeighbridgeError
 from weighbridge.reports.model import Check, Report
 from weighbridge.storage.source import Source, open_source
+from weighbridge.verifiers.audit.loaders import runtime_name
 from weighbridge.verifiers.audit.run import audit_checks
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, compile_pattern, skipped
 from weighbridge.verifiers.reporting import ReportPaths, assemble, describe, report_paths, save
@@ -39,24 +40,24 @@ def verify(
 ) -> Report:
     """Check a checkpoint, on its own or against a reference. The arguments are those of `weighbridge verify`.
 
-    A failed check gives a report that has not passed. What keeps the checks from running raises an error.
+    A failed check gives a report that has not passed. A check that was asked for and cannot run raises.
 
         report = weighbridge.verify("model-humming", against="model-w4a16")
         assert report.passed and report.check("weights").status == "passed"
     """
     reports, asked = report_paths(report), _parse_checks(checks)
     wanted = asked or [name for name in CHECKS if name != "model"]
-    _check_usage(asked, wanted, against, backend, runtime)
     options = CheckOptions(
         layers=compile_pattern(layers, "--layers"),
         allow_lossy=allow_lossy,
         backend=backend,
         text=None if text is None else Path(text).expanduser(),
         max_tokens=max_tokens,
-        runtime=runtime,
+        runtime=runtime_name(runtime),
         tensor_parallel=tensor_parallel,
         kernel_source=None if kernel_source is None else Path(kernel_source).expanduser(),
     )
+    _check_usage(asked, wanted, against is not None, options)
     source = open_source(path, faults=[] if "audit" in wanted else None)
     reference = None if against is None else open_checkpoint(against, base=base, base_biases=base_biases)
     with open_runner(workers, cluster) as runner:
@@ -70,9 +71,8 @@ def verify(
             source.report(error)
             outcomes, format_name = _unreadable(source), None
         else:
-            outcomes = _run(
-                Job(source, checkpoint, reference, options, runner), wanted, bool(asked or backend != "auto")
-            )
+            outcomes = _run(Job(source, checkpoint, reference, options, runner), wanted)
+            _insist(outcomes, asked, against is not None, options)
             format_name = checkpoint.format
         hash_with = runner if reports else None
         subjects = (
@@ -92,21 +92,53 @@ def _parse_checks(checks: str | Iterable[str] | None) -> list[str]:
     return [name for name in CHECKS if name in names]
 
 
-def _check_usage(
-    asked: list[str], wanted: list[str], against: object, backend: str, runtime: str | None
-) -> None:
+def _users_of_options(options: CheckOptions) -> dict[str, tuple[str, ...]]:
+    """Each option that was given, and the checks that act on it."""
+    # The model check has no kernels to choose from, but it can be kept off the GPU.
+    on_cpu = ("model",) if options.backend == "cpu" else ()
+    table = {
+        "--layers": (options.layers is not None, ("weights", "forward")),
+        "--backend": (options.backend != "auto", ("forward", "kv", *on_cpu)),
+        "--text": (options.text is not None, ("model", "kv")),
+        "--max-tokens": (options.max_tokens is not None, ("model", "kv")),
+        "--runtime": (options.runtime is not None, ("audit", "model")),
+        "--tensor-parallel": (options.tensor_parallel != 1, ("audit",)),
+        "--kernel-source": (options.kernel_source is not None, ("audit",)),
+    }
+    return {option: users for option, (is_given, users) in table.items() if is_given}
+
+
+def _check_usage(asked: list[str], wanted: list[str], has_reference: bool, options: CheckOptions) -> None:
     for name in _NEED_A_REFERENCE:
-        if name in asked and against is None:
+        if name in asked and not has_reference:
             raise WeighbridgeError(f"the {name} check has nothing to compare with: pass --against REF")
-    if backend not in BACKENDS:
-        raise WeighbridgeError(f"--backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
-    if backend != "auto" and not {"forward", "kv"} & set(wanted):
-        raise WeighbridgeError("--backend applies to the forward and kv checks: add one to --checks")
-    if runtime is not None and "audit" not in wanted:
-        raise WeighbridgeError("--runtime applies to the audit check: add it to --checks")
+    if options.backend not in BACKENDS:
+        raise WeighbridgeError(f"--backend must be one of {', '.join(BACKENDS)}, not {options.backend!r}")
+    if options.tensor_parallel < 1:
+        raise WeighbridgeError(f"--tensor-parallel must be at least 1, not {options.tensor_parallel}")
+    for option, users in _users_of_options(options).items():
+        if not set(users) & set(wanted):
+            raise WeighbridgeError(f"{option} applies to the {' or '.join(users)} check: add it to --checks")
 
 
-def _run(job: Job, wanted: list[str], insisted: bool) -> list[Outcome]:
+def _insist(outcomes: list[Outcome], asked: list[str], has_reference: bool, options: CheckOptions) -> None:
+    """A run passes only if all that was asked for ran, by name or through an option."""
+    checks = {outcome.check.name: outcome.check for outcome in outcomes}
+    if any(check.status == "failed" for check in checks.values()):
+        return
+    ran = [name for name, check in checks.items() if check.status == "passed"]
+    demanded = asked or (["weights"] if has_reference else [])
+    if reasons := "; ".join(f"{name}: {checks[name].summary}" for name in demanded if name not in ran):
+        if not ran:
+            raise WeighbridgeError(f"no check could run ({reasons})")
+        raise WeighbridgeError(
+            f"a check that was asked for could not run ({reasons}). {', '.join(ran)} passed."
+        )
+    if (options.text or options.max_tokens) and not {"model", "kv"} & set(ran):
+        raise WeighbridgeError("--text and --max-tokens apply to the model or kv check: add it to --checks")
+
+
+def _run(job: Job, wanted: list[str]) -> list[Outcome]:
     outcomes = audit_checks(job) if "audit" in wanted else [skipped("audit", "not among --checks")]
     for name in CHECKS[1:]:
         if name not in wanted:
@@ -115,10 +147,6 @@ def _run(job: Job, wanted: list[str], insisted: bool) -> list[Outcome]:
             outcomes.append(skipped(name, "the checkpoint is damaged"))
         else:
             outcomes.append(_run_one(name, job))
-    ran = {outcome.check.name for outcome in outcomes if outcome.check.status != "skipped"}
-    if insisted and not ran:
-        reasons = "; ".join(f"{o.check.name}: {o.check.summary}" for o in outcomes if o.check.name in wanted)
-        raise WeighbridgeError(f"no check could run ({reasons})")
     return outcomes
 
 

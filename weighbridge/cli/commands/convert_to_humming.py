@@ -19,11 +19,19 @@ Examples:
 def command(
     in_dir: Annotated[str, Option(metavar="SRC", help="The checkpoint to convert.")],
     out_dir: Annotated[str | None, Option(metavar="DST", help="The folder to write.")] = None,
-    verify_only: Annotated[bool, Option("--verify-only", help="Check the conversion, and keep no output.")] = False,
-    verify_one: Annotated[str | None, Option(metavar="REGEX", help="Run the layers that match through a kernel.")] = None,
-    target_dtype: Annotated[str | None, Option(metavar="D", help="bfloat16 or float16. Default: the source's.")] = None,
+    verify_only: Annotated[
+        bool, Option("--verify-only", help="Check the conversion, and keep no output.")
+    ] = False,
+    verify_one: Annotated[
+        str | None, Option(metavar="REGEX", help="Run the layers that match through a kernel.")
+    ] = None,
+    target_dtype: Annotated[
+        str | None, Option(metavar="D", help="bfloat16 or float16. Default: the source's.")
+    ] = None,
     symmetric: Annotated[bool, Option("--symmetric", help="Write no zero points.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace DST once the new output is whole.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace DST once the new output is whole.")
+    ] = False,
 ) -> None:
     """Convert to Humming with the flags of GSQ's convert_to_humming.py."""
     from weighbridge.converters.convert import convert
@@ -38,9 +46,15 @@ def command(
         raise WeighbridgeError(f"--verify-one {verify_one!r} matches no quantized layer of {in_dir}")
     with ExitStack() as stack:
         if verify_only or out_dir is None:
-            out_dir = str(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="weighbridge-")), "humming"))
-        report = convert(in_dir, out_dir, "humming", dtype=target_dtype, symmetric=symmetric, overwrite=overwrite)
-        if report.passed and (verify_one or verify_only):
+            out_dir = str(
+                Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="weighbridge-")), "humming")
+            )
+        report = convert(
+            in_dir, out_dir, "humming", dtype=target_dtype, symmetric=symmetric, overwrite=overwrite
+        )
+        if report.passed and (pattern or verify_only):
             print_report(report)
             report = verify(out_dir, checks="forward", layers=verify_one)
-    finish(report, f"{report.verdict.upper()}: {in_dir} as Humming; nothing was kept" if verify_only else None)
+    finish(
+        report, f"{report.verdict.upper()}: {in_dir} as Humming; nothing was kept" if verify_only else None
+    )

@@ -20,11 +20,15 @@ def command(
     report: Annotated[Path, Argument(metavar="REPORT", help="A JSON report of convert, verify or audit.")],
     checkpoint: Annotated[str, Option(metavar="PATH", help="The checkpoint that is about to be released.")],
     policy: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of demands.")] = None,
+    base: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="The base of a state dict or a package. Default: the report's."),
+    ] = None,
 ) -> None:
     """Pass only if a report meets a policy, and the checkpoint has not changed since."""
     from weighbridge.verifiers.gate import gate
 
-    result = gate(report, checkpoint, policy=policy)
+    result = gate(report, checkpoint, policy=policy, base=base)
     for waiver in result.waived:
         say(f"waived [{waiver.code}] {waiver.reason}")
     print_findings(result.findings)

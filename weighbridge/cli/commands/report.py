@@ -35,7 +35,7 @@ def command(
     from weighbridge.verifiers.reporting import report_paths, save
 
     paths = report_paths([*(files or ()), *(report or ())])
-    loaded = save(read_report(saved.expanduser()), paths)
+    loaded = save(read_report(saved), paths)
     for line in [] if paths else render_markdown(loaded).splitlines():
         say(line)
     for path in paths:

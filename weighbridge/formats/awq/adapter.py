@@ -11,6 +11,7 @@ from weighbridge.formats.exclusions import dense_names
 from weighbridge.formats.naming import HEAD
 from weighbridge.formats.reading import FLOATS, Module, Reader
 from weighbridge.formats.settings import Settings, find_quantization
+from weighbridge.formats.substrings import Substrings
 from weighbridge.formats.transposed import (
     all_fields_equal,
     cell_objection,
@@ -55,16 +56,15 @@ class Awq(Adapter):
             raise damaged("file-missing", "the file is missing", file=_COMPANION, fix="Download it again.")
         _refuse_other_layouts(settings)
         width = group_width(settings, "q_group_size" if settings.has("q_group_size") else "group_size")
-        has_zeros, skipped = settings.flag("zero_point", True), settings.names("modules_to_not_convert")
+        has_zeros = settings.flag("zero_point", True)
+        skipped = Substrings(settings.names("modules_to_not_convert"))
         reader = Reader(source, self.name, self.own_files)
         reader.read_modules(
             lambda parts: "qweight" in parts,
             lambda module: _read_weight(module, width, has_zeros, source.headers_only),
         )
         # vLLM also finds dense layers by their tensors, so only a wrong skip does harm.
-        return reader.finish(
-            lambda module: module in reader.weights and not any(s in module for s in skipped)
-        )
+        return reader.finish(lambda module: module in reader.weights and not skipped.match(module))
 
     def objection(self, scheme: Scheme, site: Site) -> str | None:
         if extra := extras_objection(self.name, scheme):

@@ -1,7 +1,6 @@
 """Reading and writing ModelOpt exports, and what they can hold."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.companion import has_companion
@@ -19,7 +18,6 @@ from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import Finding, RefusedError
 from weighbridge.ir.scheme import FP8, FP8_STATIC, Activations, Scheme
 from weighbridge.ir.tensor import Tensor
-from weighbridge.ir.weight import Factor, StaticScale, Weight
 from weighbridge.storage.source import Source
 from weighbridge.storage.text import json_bytes
 
@@ -87,17 +85,6 @@ class ModelOpt(Adapter):
         if cache.scheme != FP8_STATIC or cache.native or not only_scales:
             return "ModelOpt's KV cache is FP8, with one static scale a layer for keys and one for values"
         return None
-
-    def settle(self, weight: Weight, target: Target) -> tuple[Weight, str | None]:
-        activations = weight.scheme.activations or self.implied_activations(weight.scheme)
-        loss = (
-            None if activations == weight.scheme.activations else f"ModelOpt adds {activations} activations"
-        )
-        input_scale = weight.input_scale
-        if activations and activations.static and input_scale is None:
-            input_scale = StaticScale(Factor.of(1.0), assumed=True)
-        scheme = replace(weight.scheme, activations=activations)
-        return replace(weight, scheme=scheme, input_scale=input_scale), loss
 
     def write(self, checkpoint: Checkpoint, target: Target) -> Output:
         algorithms = {_algorithm(weight.scheme) for weight in checkpoint.weights.values()}

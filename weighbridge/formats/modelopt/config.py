@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from weighbridge.formats.companion import read_companion
 from weighbridge.formats.exclusions import dense_names
 from weighbridge.formats.settings import Settings, find_quantization
+from weighbridge.formats.substrings import Substrings
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import UnsupportedError, damaged
 from weighbridge.ir.scheme import (
@@ -43,13 +44,13 @@ _PRODUCER = {"name": "modelopt", "version": "0.49.0"}
 class Config:
     algorithm: str
     has_kv_cache: bool
-    exclusions: tuple[str, ...]
+    exclusions: Substrings
     wildcards: re.Pattern[str] | None
 
     def excludes(self, module: str) -> bool:
         """As vLLM decides it: an entry is a substring, or a shell wildcard."""
         is_wild = self.wildcards is not None and self.wildcards.match(module) is not None
-        return is_wild or any(entry in module for entry in self.exclusions)
+        return is_wild or self.exclusions.match(module)
 
 
 def read_config(source: Source) -> Config:
@@ -113,7 +114,7 @@ def _parse(settings: Settings) -> Config:
     exclusions = (*settings.names("ignore"), *settings.names("exclude_modules"))
     wildcards = [fnmatch.translate(entry) for entry in exclusions if any(mark in entry for mark in "*?[")]
     pattern = re.compile("|".join(wildcards)) if wildcards else None
-    return Config(algorithm, _has_kv_cache(settings), exclusions, pattern)
+    return Config(algorithm, _has_kv_cache(settings), Substrings(exclusions), pattern)
 
 
 def _has_kv_cache(settings: Settings) -> bool:

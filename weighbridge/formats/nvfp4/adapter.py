@@ -1,7 +1,11 @@
 """The WUSH state dict, and what it can hold."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.fp4 import GROUP_SIZES, SCALED_ACTIVATIONS, classify_stack
@@ -15,11 +19,13 @@ from weighbridge.formats.nvfp4.tensors import (
     write_record,
 )
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.dtypes import round_to, to_float
+from weighbridge.ir.dtypes import Array, round_to, to_float
 from weighbridge.ir.findings import Finding, RefusedError
 from weighbridge.ir.scheme import FP4, Activations, Scheme
+from weighbridge.ir.tensor import mapped
 from weighbridge.ir.transform import hadamard
 from weighbridge.ir.weight import Factor, StaticScale, Weight
+from weighbridge.kernels.scales import round_scales
 from weighbridge.storage.source import Source
 
 _TRANSFORMS = ("hadamard", "signs", "shared", "per-block", "diagonal")
@@ -79,6 +85,8 @@ class Wush(Adapter):
         return NVFP4_GLOBAL_SCALE if target.single_file and scheme.is_nvfp4 else None
 
     def settle(self, weight: Weight, target: Target) -> tuple[Weight, str | None]:
+        if target.single_file and activation_scale(weight) != global_scale(weight):
+            weight = _with_room_for_activations(weight)
         given, own = weight.scheme.activations, self.implied_activations(weight.scheme)
         activations = own if target.single_file or given is None else given
         loss = None if activations == given else f"WUSH quantizes activations by its own rule, as {own}"
@@ -119,6 +127,24 @@ class Wush(Adapter):
 
 def _clips_activations(weight: Weight) -> bool:
     return weight.scheme.is_nvfp4 and global_scale(weight) * _NVFP4_RANGE < _LEAST_USEFUL_RANGE
+
+
+def _with_room_for_activations(weight: Weight) -> Weight:
+    """The same weights, under a global scale as near to WUSH's own as exact group scales allow."""
+    scale = global_scale(weight)
+    if not (scale > 0 and _clips_activations(weight)):
+        return weight
+    scales, shift = weight.scales.read_floats(np.float64), 2.0 ** round(math.log2(NVFP4_GLOBAL_SCALE / scale))
+    while scale * shift * _NVFP4_RANGE >= _LEAST_USEFUL_RANGE:
+        if round_scales(scales / shift, "F8_E4M3")[1] == 0:
+            divided = mapped(weight.scales, "F8_E4M3", partial(_divided, shift))
+            return replace(weight, scales=divided, global_scale=Factor.of(scale * shift))
+        shift /= 2
+    return weight
+
+
+def _divided(divisor: float, scales: Array) -> Array:
+    return round_to(to_float(scales, "F8_E4M3", np.float64) / divisor, "F8_E4M3")
 
 
 def _dict_warnings(checkpoint: Checkpoint) -> Iterator[Finding]:

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target
-from weighbridge.formats.base_model import ties_embeddings, weight_shape
-from weighbridge.formats.rotorquant.reading import HEAD_WEIGHT, embedding_name, read_package
+from weighbridge.formats.base_model import embedding_name, ties_embeddings, weight_shape
+from weighbridge.formats.rotorquant.reading import HEAD_WEIGHT, read_package
 from weighbridge.formats.rotorquant.records import Recipe, write_record
 from weighbridge.formats.rotorquant.stream import BITS
 from weighbridge.ir.checkpoint import Checkpoint
@@ -42,7 +42,10 @@ class RotorQuant(Adapter):
             return "RotorQuant has no g_idx, and these columns are really reordered"
         if scheme.global_scale:
             return "RotorQuant has no global scale"
-        return None if scheme.scale_dtype == "F16" else "RotorQuant's runtime computes with float16 scales"
+        # Weights under a rotor come from a package, whose scales stay as they are.
+        if scheme.scale_dtype != "F16" and transform is None:
+            return "RotorQuant's runtime computes with float16 scales"
+        return None
 
     def write(self, checkpoint: Checkpoint, target: Target) -> Output:
         if not target.model_id:

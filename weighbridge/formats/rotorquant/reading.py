@@ -7,8 +7,10 @@ from weighbridge.formats.adapter import ReadOptions
 from weighbridge.formats.base_model import (
     adopt_base,
     check_base,
+    embedding_name,
     note_missing_base,
     ties_embeddings,
+    untied,
     weight_shape,
 )
 from weighbridge.formats.naming import HEAD
@@ -26,7 +28,7 @@ from weighbridge.formats.rotorquant.records import (
 )
 from weighbridge.formats.rotorquant.stream import BITS, better_bit_order
 from weighbridge.formats.settings import Settings
-from weighbridge.ir.checkpoint import Checkpoint, text_config
+from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import same_bytes
 from weighbridge.ir.findings import Finding, UnsupportedError, damaged
 from weighbridge.ir.modules import natural_key
@@ -37,7 +39,6 @@ from weighbridge.storage.source import Source
 from weighbridge.storage.stored import StoredTensor
 
 HEAD_WEIGHT = f"{HEAD}.weight"
-_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
 # Read rightly, a package is about 0.19 from its base; with a wrong seed, 0.40 or more.
 _PLAUSIBLE_ERROR = 0.35
 _LARGEST_BLOCK = 1 << 20
@@ -78,13 +79,6 @@ def read_package(source: Source, options: ReadOptions, format_name: str) -> Chec
         message = "the package lacks this tensor, so it is taken from the base model"
         checkpoint.notes.append(Finding("tensor-from-base", "warning", message, tensor=name))
     return checkpoint
-
-
-def embedding_name(checkpoint: Checkpoint) -> str | None:
-    """The tensor of the token embedding, whether it is stored plain or quantized."""
-    names = (*checkpoint.tensors, *(f"{module}.weight" for module in checkpoint.weights))
-    found = [name for name in names if name.endswith(_EMBEDDINGS)]
-    return found[0] if len(found) == 1 else None
 
 
 class _Records:
@@ -185,9 +179,6 @@ def _settle_tied_head(checkpoint: Checkpoint, headers_only: bool) -> None:
             return
         if headers_only or all(map(same_bytes, head.tiles(), embedding.tiles())):
             return
-    untied = {"tie_word_embeddings": False}
-    if text_config(checkpoint.config) is not checkpoint.config:
-        checkpoint.config["text_config"] = checkpoint.config["text_config"] | untied
-    checkpoint.config |= untied
+    checkpoint.config = untied(checkpoint.config)
     message = "the base ties the head to the embedding, but the package's two differ, so they are untied"
     checkpoint.notes.append(Finding("head-untied", "warning", message, tensor=HEAD_WEIGHT))

@@ -44,7 +44,9 @@ def count(config: Json, *keys: str) -> int:
 
 
 def expert_count(config: Json) -> int:
-    return count(config, "n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+    # ERNIE's vision models store a second set of experts, for images, in the same bank.
+    sets = 2 if str(config.get("model_type")).startswith("ernie4_5_vl") else 1
+    return sets * count(config, "n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 
 
 def layer_shapes(config: Json, family: Family) -> dict[str, Shape]:

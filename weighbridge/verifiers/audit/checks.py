@@ -24,6 +24,7 @@ from weighbridge.verifiers.audit.structure import check_names, check_structure
 from weighbridge.verifiers.audit.values import scan_values
 from weighbridge.verifiers.audit.zero_points import check_wrapped_zeros, check_zero_point_storage
 from weighbridge.verifiers.job import Job, Outcome
+from weighbridge.verifiers.reporting import Audited
 
 # The format of a checkpoint whose config no reader could make sense of.
 UNKNOWN = "unknown"
@@ -90,7 +91,7 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
         backend=runtime_name(job.options.runtime),
         figures=figures,
     )
-    return Outcome(check, findings)
+    return Audited(check, findings, base=checkpoint.base)
 
 
 def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
@@ -119,6 +120,7 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
     if reference is not None:
         damaged = set(unread) if is_whole and is_understood else None
         yield check_against(checkpoint, reference, damaged, job.options.allow_lossy)
+        yield _unselected(job)
     if not source.headers_only:
         scan = scan_values(checkpoint, unread, job.runner)
         yield (_with_stored_name(finding, source) for finding in scan.findings)
@@ -126,6 +128,17 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
         yield check_fused_scales(checkpoint, scan.global_scales, runtime)
         if compare_values and reference is not None:
             yield check_misreadings(checkpoint, reference, job.runner)
+
+
+def _unselected(job: Job) -> Iterator[Finding]:
+    """A pattern can select every quantized layer, and still leave out the norms and embeddings."""
+    if job.options.layers is None:
+        return
+    names = (*job.checkpoint.weights, *(name.removesuffix(".weight") for name in job.checkpoint.tensors))
+    for name in names:
+        if not (job.options.selects(name) or job.options.selects(name.removesuffix(".bias"))):
+            message = "--layers leaves this out, so its values are not compared with the reference"
+            yield Finding("tensor-unselected", "info", message, tensor=name)
 
 
 def _unread(source: Source, checkpoint: Checkpoint) -> dict[str, Tensor]:

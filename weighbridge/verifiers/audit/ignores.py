@@ -21,7 +21,7 @@ _READINGS = {
     "compressed-tensors": {"transformers": {"regex"}, "vllm": {"regex"}, "sglang": {"regex", "suffix"}},
     "modelopt": {"vllm": {"substring", "glob"}, "sglang": {"glob", "segment"}},
     "humming": {"vllm": {"substring", "regex"}, "sglang": {"substring", "regex"}, "humming": {"substring"}},
-    "awq": {"transformers": {"suffix", "parent"}, "vllm": {"substring"}, "sglang": {"substring"}},
+    "awq": {"transformers": {"suffix", "parent", "glob"}, "vllm": {"substring"}, "sglang": {"substring"}},
 }
 _STACKED = re.compile(r"(.*\.experts)\.[a-z_]+(\.weight)?")
 _HEAD_LENGTH = 8

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from functools import cache
 
 from weighbridge.formats.adapter import Site, Target
+from weighbridge.formats.compressed_tensors.loaders import loader_warnings
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.formats.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.modules import expert_bank, fused_name, is_embedding
-from weighbridge.ir.scheme import FP4, FP8, Scheme
+from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.weight import Layout, Weight
 from weighbridge.storage.source import Source
+from weighbridge.verifiers.audit import vllm
 from weighbridge.verifiers.audit.loaders import SERVERS, for_loaders
 
 _CT = "compressed-tensors"
@@ -60,10 +62,20 @@ def check_needs(source: Source, checkpoint: Checkpoint, runtime: str | None) -> 
                 "loader-limit", "warning", reason, None, module, None, str(weight.scheme), _REQUANTIZE
             )
             yield for_loaders(finding, (runtime,), runtime)
-    cache_scheme = checkpoint.kv_cache and checkpoint.kv_cache.scheme
-    if runtime == "vllm" and cache_scheme and cache_scheme.element != FP8 and checkpoint.format == _CT:
-        message, fix = "a quantized KV cache must be FP8", "Remove kv_cache_scheme from the config."
-        yield for_loaders(Finding("loader-limit", "warning", message, fix=fix), (runtime,), runtime)
+    for finding in vllm.config_limits(source, checkpoint) if runtime == "vllm" else ():
+        yield for_loaders(finding, ("vllm",), runtime)
+    if checkpoint.format == _CT:
+        yield from _known_to_the_writer(checkpoint, runtime)
+
+
+def _known_to_the_writer(checkpoint: Checkpoint, runtime: str | None) -> Iterator[Finding]:
+    """What `convert` warns of as it writes compressed-tensors. Each message begins with its loader."""
+    for finding in loader_warnings(checkpoint, Target(checkpoint.dtype)):
+        loader = finding.message.partition(" ")[0].lower()
+        if (loader, finding.code) == ("transformers", "transform-ignored-by-loader"):
+            continue  # reported with the other loaders that skip transforms
+        if loader == runtime or "without an error" in finding.message or finding.code != "loader-limit":
+            yield for_loaders(finding, (loader,), runtime)
 
 
 def _humming_config_demands(source: Source, checkpoint: Checkpoint) -> Iterator[Demand]:
@@ -119,13 +131,6 @@ def _limit(
         return _humming_limit(runtime, format_name, scheme, site)
     element, is_server = scheme.element, runtime in SERVERS
     is_weight_only_int = element.kind == "int" and scheme.activations is None
-    if runtime == "transformers" and format_name == _CT:
-        if embeds:
-            return "the loader cannot load a quantized embedding"
-        if site.expert and scheme.zero:
-            return "the loader cannot load experts with zero points"
-        if element == FP4 and site.target.dtype == "F16":
-            return "the loader decodes FP4 to bfloat16, and then fails in a float16 model"
     if runtime == "vllm" and format_name == "gptq" and (scheme.zero or element.bits not in (4, 8)):
         return "the loader runs only symmetric GPTQ of 4 or 8 bits"
     if runtime == "vllm" and format_name == "modelopt" and scheme.input_transform:
@@ -138,15 +143,13 @@ def _limit(
         return f"the loader has no kernel for {element.bits}-bit weight-only integers"
     if runtime == "sglang":
         return None
-    if scheme.zero and scheme.activations and element.bits == 8:
-        return "W8A8 weights must be symmetric"
     if embeds and not is_weight_only_int:
         return "a quantized embedding must hold weight-only integers"
     if scheme.input_transform and scheme.input_transform.name in ("shared", "per-block"):
         return (
             "the loader divides a random-matrix transform by the root of its size, and the library does not"
         )
-    return None
+    return vllm.compressed_tensors_limit(scheme, layout, site.expert)
 
 
 def _humming_limit(runtime: str, format_name: str, scheme: Scheme, site: Site) -> str | None:

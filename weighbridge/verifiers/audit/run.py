@@ -99,7 +99,7 @@ def _collect_seldom(stack: ExitStack) -> None:
 
 
 def _outcomes(job: Job, compare_values: bool) -> list[Outcome]:
-    outcomes = [run_rules(job, compare_values), *sidecar_checks(job)]
+    outcomes = [run_rules(job, compare_values), *sidecar_checks(job, compare_values)]
     if job.source.headers_only:
         outcomes.append(skipped("values", "--headers-only reads no scales or codes"))
     return outcomes

@@ -26,6 +26,16 @@ _MISPLACED = re.compile(r"language_model\.(model\.)?(language_model|visual|visio
 _WRAPPER_PREFIXES = ("module.", "model.model.", "base_model.model.")
 _LLAMA_NAMES = {"self_attn.q_proj", "self_attn.qkv_proj", "self_attn.o_proj"}
 _LEAST_LOOPED_LAYERS = 8
+# The codes of a model that does not fit its config. `convert` only warns of them: its source is at fault.
+STRUCTURE_CODES = (
+    "attention-shape",
+    "config-missing",
+    "expert-missing",
+    "layer-missing",
+    "layer-unexpected",
+    "module-missing",
+    "shape-mismatch",
+)
 _RESTORE = "Export the model again, or correct the config if it is the one at fault."
 
 
@@ -77,6 +87,9 @@ def check_structure(
     is_renamed = not any(_LLAMA_NAMES & layer.modules for layer in layers.values())
     if is_renamed and (config is not checkpoint.config or prefix == "layers"):
         family = None
+    # A draft model takes its target's model_type, and has only some of its parts.
+    if "eagle" in str(checkpoint.config.get("architectures")).lower():
+        return
     depth = count(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
     if not depth or config.get("is_encoder_decoder") or (not layers and family is None):
         return
@@ -134,7 +147,7 @@ def _check_depth(
     predictors = count(config, *_PREDICTION_KEYS)
     if predictors and depth not in layers and not any("mtp" in name or "nextn" in name for name in present):
         message = "the config promises multi-token prediction layers, but they have no tensors"
-        fix = "Copy them from the original model, or set their number to 0 in the config."
+        fix = "Speculative decoding needs them: copy them from the original, or set their number to 0."
         finding = Finding("layer-missing", "warning", message, None, f"{prefix}.{depth}", fix=fix)
         yield for_loaders(finding, SERVERS, runtime)
     kinds = {frozenset(layer.modules) for index, layer in layers.items() if index < depth}

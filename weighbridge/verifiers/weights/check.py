@@ -2,108 +2,103 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import batches
-from weighbridge.formats.naming import HEAD, dense_matrices
 from weighbridge.formats.registry import ADAPTERS
-from weighbridge.ir.checkpoint import Checkpoint, text_config
+from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import Finding, WeighbridgeError
-from weighbridge.ir.modules import is_embedding, natural_key
+from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.reports.model import Check, Layer, Status
 from weighbridge.verifiers.job import Job, Outcome, skipped
-from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge, judge_all
-from weighbridge.verifiers.weights.rescaled import find_rescaled
+from weighbridge.verifiers.weights.copies import is_dequantized_copy
+from weighbridge.verifiers.weights.names import Items, aligned_items
+from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge_all
+from weighbridge.verifiers.weights.rescaled import RESCALED, rejudge_rescaled
+from weighbridge.verifiers.weights.settings import compare_configs, compare_kv_caches, with_activations
 
 _WEIGHTS_A_TASK = 1 << 25
 _LEAST_COST = 1 << 18
-_RESCALED = "rescaled with the norm before it, as by AWQ or SmoothQuant, so it cannot be judged alone"
-
-Items = dict[str, Weight | Tensor]
 
 
 def check_weights(job: Job) -> Outcome:
     checkpoint, reference, options = job.checkpoint, job.reference, job.options
     if reference is None:
         return skipped("weights", "there is nothing to compare with: pass --against")
-    ours, theirs = _items(checkpoint), _items(reference)
-    _tie_heads(checkpoint, reference, ours, theirs)
-    matrices = {
-        *checkpoint.weights,
-        *reference.weights,
-        *dense_matrices(checkpoint),
-        *dense_matrices(reference),
-    }
-    names = [name for name in sorted(ours.keys() | theirs.keys(), key=natural_key) if options.selects(name)]
+    ours, theirs = aligned_items(checkpoint, reference)
+    items = theirs | ours
+    # A pattern that selects a module selects its bias too.
+    names = [name for name in items if options.selects(name) or options.selects(name.removesuffix(".bias"))]
+    names.sort(key=natural_key)
     if not names:
         pattern = options.layers and options.layers.pattern
         raise WeighbridgeError(f"nothing to compare: --layers {pattern!r} matches no module or tensor")
-    computed = {name.removesuffix(".weight") for name in checkpoint.derived | reference.derived}
-    computed |= {
-        f"{name}.bias"
-        for side in (checkpoint, reference)
-        for name, w in side.weights.items()
-        if w.output_transform
-    }
-    pairs = [
-        Pair(name, ours[name], theirs[name], options.allow_lossy, name in computed)
-        for name in names
-        if name in ours and name in theirs
-    ]
     verdicts = {
-        name: _unpaired(name, name in ours, job) for name in names if name not in ours or name not in theirs
+        name: _unpaired(name, items[name], checkpoint if name in theirs else reference, job)
+        for name in names
+        if name not in ours or name not in theirs
     }
-    verdicts |= _judge(pairs, job)
-    judges_new_codes = options.allow_lossy or any(
-        isinstance(p.found, Weight) and isinstance(p.wanted, Tensor) for p in pairs
-    )
-    rescaled = find_rescaled(pairs, verdicts, job.runner) if judges_new_codes else set()
-    for name in rescaled:
-        fix = "Use --checks model for this checkpoint."
-        finding = Finding("weights-rescaled", "warning", _RESCALED, tensor=name, fix=fix)
-        verdicts[name] = Verdict(Fidelity.LOSSY, findings=(finding,), note=_RESCALED)
+    pairs, has_new_codes = _pairs(job, reference, ours, theirs)
+    chosen = [pairs[name] for name in names if name in pairs]
+    verdicts |= _judge(chosen, job)
+    if has_new_codes and not all(verdict.fidelity for verdict in verdicts.values()):
+        verdicts |= rejudge_rescaled(list(pairs.values()), verdicts, job.runner)
+    for pair in chosen:
+        verdicts[pair.name] = with_activations(pair, verdicts[pair.name], not checkpoint.weights)
     for name, reason in (reference.altered | checkpoint.altered).items():
-        if name in verdicts and verdicts[name].fidelity:
+        if name in verdicts and verdicts[name].fidelity and verdicts[name].note != RESCALED:
             verdicts[name] = replace(verdicts[name], fidelity=Fidelity.LOSSY, note=reason)
-    overall = list(_whole_model(checkpoint, reference, options.allow_lossy)) if options.layers is None else []
 
+    matrices = {
+        name
+        for name, item in items.items()
+        if len(item.shape) == 2 and name not in checkpoint.tensors and name not in reference.tensors
+    }
     layers = [
-        _layer(name, ours.get(name) or theirs[name], verdicts[name], name in rescaled)
+        _layer(name, items[name], verdicts[name])
         for name in names
         if name in matrices or verdicts[name].fidelity is not Fidelity.EXACT
     ]
-    everything = [*(verdicts[name] for name in names), *overall]
-    total = len(layers) + sum(not options.selects(name) for name in matrices)
+    settings = [
+        *compare_configs(checkpoint, reference, ours, theirs),
+        *compare_kv_caches(checkpoint, reference, options),
+    ]
+    everything = [*(verdicts[name] for name in names), *settings]
     findings = [finding for verdict in everything for finding in verdict.findings]
-    return Outcome(
-        _summarize(layers, total, len(names) - len(layers), everything), findings, _fidelity(everything)
-    )
+    if checkpoint.base is reference.origin:
+        message = "the file lacks this tensor and took it from the reference, so it was compared with itself"
+        borrowed = (pair.name for pair in chosen if pair.found is pair.wanted)
+        findings += [Finding("tensor-from-reference", "info", message, tensor=name) for name in borrowed]
+    check = _summarize(layers, len(names) - len(layers), list(verdicts.values()), settings)
+    check.layers_total = len(layers) + len(matrices - verdicts.keys())
+    return Outcome(check, findings, _fidelity(everything))
 
 
-def _items(checkpoint: Checkpoint) -> Items:
-    """Matrices by module, and all other tensors by their own names."""
-    modules = {f"{module}.weight": module for module in dense_matrices(checkpoint)}
-    tensors = {modules.get(name, name): checkpoint.effective_tensor(name) for name in checkpoint.tensors}
-    return {**tensors, **checkpoint.weights}
-
-
-def _tie_heads(checkpoint: Checkpoint, reference: Checkpoint, ours: Items, theirs: Items) -> None:
-    """A head that is tied to the embedding may be stored, or not."""
-    for side, items, other in ((checkpoint, ours, theirs), (reference, theirs, ours)):
-        tied = side.config.get(
-            "tie_word_embeddings", text_config(side.config).get("tie_word_embeddings", True)
-        )
-        if tied and HEAD in other and HEAD not in items:
-            embeddings = [
-                item for name, item in items.items() if is_embedding(name) and item.shape == other[HEAD].shape
-            ]
-            if len(embeddings) == 1:
-                items[HEAD] = embeddings[0]
+def _pairs(job: Job, reference: Checkpoint, ours: Items, theirs: Items) -> tuple[dict[str, Pair], bool]:
+    """Every pair, selected or not, and whether the checkpoint's codes may have been chosen anew."""
+    checkpoint, allow_lossy = job.checkpoint, job.options.allow_lossy
+    computed = {name.removesuffix(".weight") for name in checkpoint.derived | reference.derived}
+    for side in (checkpoint, reference):
+        computed |= {f"{name}.bias" for name, weight in side.weights.items() if weight.output_transform}
+    against_dense = [
+        (weight, dense)
+        for name, weight in checkpoint.weights.items()
+        if isinstance(dense := theirs.get(name), Tensor)
+        and dense.shape == weight.shape
+        and dense.dtype in DENSE_FLOATS
+    ]
+    is_copy = not allow_lossy and is_dequantized_copy(against_dense)
+    pairs = {
+        name: Pair(name, item, theirs[name], allow_lossy, name in computed, is_copy)
+        for name, item in ours.items()
+        if name in theirs
+    }
+    return pairs, allow_lossy or (bool(against_dense) and not is_copy)
 
 
 def _judge(pairs: list[Pair], job: Job) -> dict[str, Verdict]:
@@ -124,15 +119,15 @@ def _stored_bytes(pair: Pair) -> int:
     )
 
 
-def _unpaired(name: str, is_extra: bool, job: Job) -> Verdict:
-    if is_extra:
-        fix = "Check that this is the right reference."
-        return Verdict(
-            None,
-            findings=(
-                Finding("tensor-added", "error", "the reference has no such tensor", tensor=name, fix=fix),
-            ),
+def _unpaired(name: str, item: Weight | Tensor, lacking: Checkpoint, job: Job) -> Verdict:
+    if isinstance(item, Tensor) and any(note.code == "base-missing" for note in lacking.notes):
+        raise WeighbridgeError(
+            f"{name} cannot be compared: {lacking.origin.label} leaves it to its base model. "
+            "Name that with --base, or choose the quantized layers with --layers."
         )
+    if lacking is not job.checkpoint:
+        message, fix = "the reference has no such tensor", "Check that this is the right reference."
+        return Verdict(None, findings=(Finding("tensor-added", "error", message, tensor=name, fix=fix),))
     has_no_room = (
         name.removesuffix(".bias") in job.checkpoint.weights
         and ADAPTERS[job.checkpoint.format].bias_objection()
@@ -145,36 +140,8 @@ def _unpaired(name: str, is_extra: bool, job: Job) -> Verdict:
     return Verdict(Fidelity.LOSSY if accepted else None, findings=(finding,), note="missing")
 
 
-def _whole_model(checkpoint: Checkpoint, reference: Checkpoint, allow_lossy: bool) -> Iterator[Verdict]:
-    """What belongs to no one module."""
-    # A dense model cannot quantize anything at run time, and whoever asked for one knows that.
-    dropped = Fidelity.LOSSY if checkpoint.weights else Fidelity.EXACT
-    for name, weight in reference.weights.items():
-        if weight.scheme.activations and name not in checkpoint.weights:
-            message = "the reference quantizes this layer's activations, and the dense layer does not"
-            yield Verdict(dropped, findings=(Finding("activations-differ", "warning", message, tensor=name),))
-    ours, theirs = checkpoint.kv_cache, reference.kv_cache
-    if ours is None or theirs is None or ours.scheme != theirs.scheme:
-        if ours or theirs:
-            shown = [str((side and side.scheme) or "none") for side in (theirs, ours)]
-            message = "the KV cache is not quantized as in the reference"
-            finding = Finding("kv-cache-differs", "warning", message, expected=shown[0], found=shown[1])
-            yield Verdict(dropped if theirs else Fidelity.EXACT, findings=(finding,))
-        return
-    for name in sorted(ours.tensors.keys() | theirs.tensors.keys(), key=natural_key):
-        found, wanted = ours.tensors.get(name), theirs.tensors.get(name)
-        if (
-            found
-            and wanted
-            and judge(Pair(name, found.reshape(found.size), wanted.reshape(wanted.size))).fidelity
-        ):
-            continue
-        message = "this KV-cache scale is missing, added or changed"
-        finding = Finding("kv-cache-differs", "warning" if allow_lossy else "error", message, tensor=name)
-        yield Verdict(Fidelity.LOSSY if allow_lossy else None, findings=(finding,))
-
-
-def _layer(name: str, item: Weight | Tensor, verdict: Verdict, rescaled: bool) -> Layer:
+def _layer(name: str, item: Weight | Tensor, verdict: Verdict) -> Layer:
+    rescaled = verdict.note == RESCALED and verdict.fidelity is not None
     status: Status = "skipped" if rescaled else "passed" if verdict.fidelity else "failed"
     return Layer(
         module=name,
@@ -191,14 +158,19 @@ def _fidelity(verdicts: list[Verdict]) -> Fidelity | None:
     return None if None in fidelities else Fidelity.worst(*filter(None, fidelities))
 
 
-def _summarize(layers: list[Layer], total: int, other_tensors: int, verdicts: list[Verdict]) -> Check:
-    failed = any(verdict.fidelity is None for verdict in verdicts)
-    judged = any(verdict.fidelity and verdict.note != _RESCALED for verdict in verdicts)
+def _summarize(
+    layers: list[Layer], other_tensors: int, tensors: list[Verdict], settings: list[Verdict]
+) -> Check:
+    changed = not all(verdict.fidelity for verdict in settings)
+    failed = changed or not all(verdict.fidelity for verdict in tensors)
+    judged = not layers or any(layer.status != "skipped" for layer in layers)
+    summary = summary_of(layers, other_tensors)
+    if not (failed or judged):
+        summary = "the selected layers were all rescaled: use --checks model"
     return Check(
         name="weights",
         status="failed" if failed else "passed" if judged else "skipped",
-        summary=summary_of(layers, other_tensors),
-        layers_total=total,
+        summary=f"{summary}; the config or the KV cache differs" if changed else summary,
         figures=worst_figures(layers) | {"other_tensors": other_tensors},
         layers=layers,
     )

@@ -1,33 +1,59 @@
-"""Judging new codes: how much error a scheme explains, and whether a layer was rescaled first."""
+"""Judging new codes: how much error a scheme explains, and of what kind."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from weighbridge.ir.dtypes import Array, to_float
 from weighbridge.ir.findings import CheckpointError
 from weighbridge.ir.scheme import Scheme
-from weighbridge.ir.tensor import InMemory, Tensor
+from weighbridge.ir.tensor import Tensor
+from weighbridge.kernels.dense import Difference
 from weighbridge.kernels.quantize import GAUSSIAN_CODEBOOK, Rounding, fitted_global_scale
+from weighbridge.verifiers.weights.values import RowSums, locate, measure_rows
 
-# Calibrated methods trade weight error for output error: GPTQ and WUSH reach 2.3 times that of rounding.
-_MARGIN, _CODEBOOK_MARGIN = 3.0, 2.0
-# A layer of zeros has an error of 1, and no scheme may explain that.
-_MOST_ERROR = 0.9
-_DENSE_NOISE = 2.0**-6
-_SAMPLED_ROWS = 512
-_FITTING_STEPS = 6
-_LEAST_CORRELATION = 0.5
+# Calibrated methods trade weight error for output error: GPTQ reaches 2.8 times that of rounding.
+_MARGIN, _CODEBOOK_MARGIN = 4.0, 2.0
+_LEAST_ERROR, _MOST_ERROR = 2.0**-8, 1.25
+# What the signs alone leave of a normal distribution.
+_ONE_BIT_ERROR = 0.6
+# No quantizer moves a weight by much more than the layer's largest.
+_LARGEST_MOVE = 1.25
+# Clipping shrinks a layer. But zeros, or another layer's weights, keep nothing of it.
+_SHRINK_MARGIN, _MOST_SHRINKAGE = 1.5, 0.6
+_ROW_MARGIN = 6.0
+_ROWS_EXAMINED = 8
+
+# What the scheme explains, and what was found in its place.
+Objection = tuple[str, str]
 
 
-def explained_error(scheme: Scheme | None, wanted: Tensor, squared_size: float) -> float:
-    """The largest relative error that quantizing `wanted` to `scheme` can account for."""
-    if scheme is None:
-        return _DENSE_NOISE
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    difference: Difference
+    limit: float
+    objection: Objection | None
+
+
+def assess(scheme: Scheme, found: Tensor, wanted: Tensor) -> Assessment:
+    difference, rows = measure_rows(found, wanted)
+    rounding = _rounding_error(scheme, wanted, difference.squared_size)
+    margin = _CODEBOOK_MARGIN if scheme.element.kind == "codebook" else _MARGIN
+    limit = min(margin * rounding + _LEAST_ERROR, _MOST_ERROR)
+    objection = None
+    if not (difference.relative_error <= limit and difference.max_error <= _LARGEST_MOVE + limit):
+        worst = f"{difference.relative_error:.3g}; the worst is {locate(found, wanted)}"
+        objection = f"a relative error up to {limit:.3g}", worst
+    elif difference.worst:
+        objection = _bias(difference, rows, rounding) or _ruined_row(scheme, wanted, rows, rounding)
+    return Assessment(difference, limit, objection)
+
+
+def _rounding_error(scheme: Scheme, wanted: Tensor, squared_size: float) -> float:
+    """The relative error of rounding `wanted` to the nearest levels of `scheme`."""
     element = scheme.element
     if element.kind == "int" and element.bits == 1:
-        return _MOST_ERROR
+        return _ONE_BIT_ERROR
     scale_dtype = scheme.scale_dtype if scheme.is_nvfp4 or scheme.is_microscaled else "F32"
     plain = Scheme(element, scheme.cell_rows, scheme.cell_columns, scale_dtype, scheme.zero and "int")
     if element.kind == "float" and element.exponent_bits == 0:
@@ -40,33 +66,38 @@ def explained_error(scheme: Scheme | None, wanted: Tensor, squared_size: float) 
         )
     except CheckpointError:
         return 0.0
-    margin = _CODEBOOK_MARGIN if element.kind == "codebook" else _MARGIN
-    rounded = math.sqrt(squared_error / squared_size) if squared_size > 0 else 0.0
-    return min(margin * rounded + _DENSE_NOISE / 4, _MOST_ERROR)
+    return math.sqrt(squared_error / squared_size) if squared_size > 0 else 0.0
 
 
-def undo_rescaling(found: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Array]:
-    """Rows of `found`; the same of `wanted`, times the best row and column factors; and the column factors."""
-    rows = min(found.shape[0], _SAMPLED_ROWS)
-    ours, theirs = (np.nan_to_num(to_float(side.read_rows(0, rows), side.dtype)) for side in (found, wanted))
-    row_factors, column_factors = np.ones(rows, np.float32), np.ones(found.shape[1], np.float32)
-    with np.errstate(all="ignore"):
-        products, squares = ours * theirs, theirs * theirs
-        for _ in range(_FITTING_STEPS):
-            column_factors = np.nan_to_num(row_factors @ products / (row_factors**2 @ squares))
-            row_factors = np.nan_to_num(products @ column_factors / (squares @ column_factors**2))
-        fitted = theirs * row_factors[:, None] * column_factors
-    return InMemory("F32", ours), InMemory("F32", fitted), column_factors
+def _bias(difference: Difference, rows: RowSums, rounding: float) -> Objection | None:
+    """A quantizer's errors cancel on the whole. Those of wrong scales or zero points do not."""
+    most = min(max(_SHRINK_MARGIN * rounding, (2 * rounding) ** 2) + _LEAST_ERROR, _MOST_SHRINKAGE)
+    growth = rows.errors_times_values.sum() / difference.squared_size
+    if abs(growth) > most:
+        return f"the reference's size, to within {most:.1%}", f"{1 + growth:.3g} times its size"
+    offset = rows.errors.sum() / math.sqrt(difference.count * difference.squared_size)
+    if abs(offset) > most:
+        return (
+            f"a mean error within {most:.3g} of a typical weight",
+            f"{offset:.3g}, as from wrong zero points",
+        )
+    return None
 
 
-def cancels_norm(column_factors: Array, found_norm: Array, wanted_norm: Array) -> bool:
-    """Whether a Linear's columns grew where the norm before it shrank."""
-    if column_factors.shape != found_norm.shape or found_norm.size < 8:
-        return False
-    for offset in (0, 1):  # Gemma's norms multiply by one plus their weight
-        with np.errstate(all="ignore"):
-            logs = np.log([column_factors, (wanted_norm + offset) / (found_norm + offset)])
-            logs = logs[:, np.isfinite(logs).all(axis=0)]
-            if logs.shape[1] >= found_norm.size // 2 and np.corrcoef(logs)[0, 1] > _LEAST_CORRELATION:
-                return True
-    return False
+def _ruined_row(scheme: Scheme, wanted: Tensor, rows: RowSums, rounding: float) -> Objection | None:
+    """A few rows that have little to do with the reference's hide in the error of a large layer."""
+    # A small row may share its scales with larger ones.
+    yardsticks = np.maximum(rows.squared_sizes, rows.squared_sizes.mean())
+    is_unlike = np.abs(rows.errors_times_values) >= _MOST_SHRINKAGE * rows.squared_sizes
+    relative = np.sqrt(rows.squared_errors / yardsticks) * is_unlike
+    for row in map(int, np.argsort(-relative)[:_ROWS_EXAMINED]):
+        if relative[row] <= _ROW_MARGIN * (rounding + _LEAST_ERROR):
+            break
+        # Only rounding the row's own cells shows whether an outlier in them is to blame.
+        height = scheme.cell_rows or len(relative)
+        first = row - row % height
+        cells = wanted.slice_rows(first, min(first + height, len(relative)))
+        own = _rounding_error(scheme, cells, float(yardsticks[row]) * cells.shape[0])
+        if relative[row] > (most := _ROW_MARGIN * max(own, rounding)):
+            return f"a relative error up to {most:.3g} in each row", f"{relative[row]:.3g} in row {row}"
+    return None

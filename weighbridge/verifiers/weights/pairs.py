@@ -6,20 +6,21 @@ from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import CheckpointError, Finding
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Tensor
-from weighbridge.ir.weight import StaticScale, Weight
+from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded, decodes_exactly
 from weighbridge.kernels.dense import Difference
-from weighbridge.verifiers.weights.lossy import explained_error
-from weighbridge.verifiers.weights.packed import comparable, factor_rounding, same_levels, scale_rounding
-from weighbridge.verifiers.weights.values import Place, identical, locate, measure
+from weighbridge.verifiers.weights.copies import (
+    ARITHMETIC_NOISE,
+    SHORT_NOISE,
+    is_rounded_twice,
+    resembles_copy,
+)
+from weighbridge.verifiers.weights.lossy import assess
+from weighbridge.verifiers.weights.packed import comparable, same_levels, scale_rounding
+from weighbridge.verifiers.weights.values import Place, as_values, identical, locate, measure
 
-# Float32 arithmetic in another order, relative to the largest value of a row.
-_ARITHMETIC_NOISE = 2.0**-19
-# A dense reference that matches this well is a dequantized copy, not the original.
-_COPY_SHARE = 0.99
-# No quantizer moves a weight by more than the layer's largest.
-_LARGEST_MOVE = 1.25
-_CONVERT_AGAIN = "Convert it again from the reference."
+CONVERT_AGAIN = "Convert it again from the reference."
+_OR_ALLOW_LOSSY = f"{CONVERT_AGAIN} If it was quantized anew on purpose, pass --allow-lossy."
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,8 @@ class Pair:
     allow_lossy: bool = False
     # Whether a reader computed either side, in float32.
     computed: bool = False
+    # Whether a dense reference is known to be a dequantized copy, and not the original.
+    against_copy: bool = False
 
     @property
     def size(self) -> int:
@@ -63,17 +66,13 @@ def judge(pair: Pair) -> Verdict:
         )
     try:
         if isinstance(found, Weight) and isinstance(wanted, Weight):
-            return _with_activations(pair, found, wanted, _both_quantized(pair, found, wanted))
+            return _both_quantized(pair, found, wanted)
         if isinstance(found, Weight) and isinstance(wanted, Tensor):
             return _quantized_against_dense(pair, found, wanted)
         assert isinstance(found, Tensor)
         return _dense(pair, found, wanted)
     except CheckpointError as error:
         return Verdict(None, findings=(error.finding,))
-
-
-def as_values(side: Weight | Tensor) -> Tensor:
-    return Decoded(side) if isinstance(side, Weight) else side
 
 
 def _both_quantized(pair: Pair, found: Weight, wanted: Weight) -> Verdict:
@@ -93,30 +92,30 @@ def _both_quantized(pair: Pair, found: Weight, wanted: Weight) -> Verdict:
             if decodes_exactly(found) and decodes_exactly(wanted)
             else replace(_EXACT, fidelity=Fidelity.ROUNDED)
         )
-    noise = 0.0 if alike or (decodes_exactly(found) and decodes_exactly(wanted)) else _ARITHMETIC_NOISE
+    noise = 0.0 if alike or (decodes_exactly(found) and decodes_exactly(wanted)) else ARITHMETIC_NOISE
     if difference.max_error <= noise and locate(ours, theirs, noise) is None:
         return Verdict(Fidelity.ROUNDED, _figures(difference))
     if pair.allow_lossy:
-        return _new_codes(pair, found, theirs, difference)
-    fix = f"{_CONVERT_AGAIN} If it was quantized anew on purpose, pass --allow-lossy."
-    return _differs(pair, locate(ours, theirs), difference, fix)
+        return _new_codes(pair, found, theirs)
+    return _differs(pair, locate(ours, theirs), difference, _OR_ALLOW_LOSSY)
 
 
 def _quantized_against_dense(pair: Pair, found: Weight, wanted: Tensor) -> Verdict:
+    if wanted.dtype not in DENSE_FLOATS:
+        message = "the dtype differs from the reference"
+        return _failed(pair, "dtype-differs", message, wanted.dtype, found.scheme)
     ours = Decoded(found)
     backwards = measure(wanted, ours)
+    if not (pair.against_copy or resembles_copy(backwards)):
+        return _new_codes(pair, found, wanted)
     difference = measure(ours, wanted)
-    if (
-        backwards.not_nearest > (1 - _COPY_SHARE) * backwards.count
-        and backwards.max_error > _ARITHMETIC_NOISE
-    ):
-        return _new_codes(pair, found, wanted, difference)
-    noise = 0.0 if decodes_exactly(found) else _ARITHMETIC_NOISE
-    if backwards.not_nearest and (place := locate(wanted, ours, noise)):
+    noise = 0.0 if decodes_exactly(found) else ARITHMETIC_NOISE
+    place = locate(wanted, ours, noise) if backwards.not_nearest else None
+    if place and not is_rounded_twice(wanted, found, backwards):
         if pair.allow_lossy:
-            return _new_codes(pair, found, wanted, difference)
+            return _new_codes(pair, found, wanted)
         return _differs(
-            pair, replace(place, found=place.wanted, wanted=place.found), difference, _CONVERT_AGAIN
+            pair, replace(place, found=place.wanted, wanted=place.found), difference, _OR_ALLOW_LOSSY
         )
     return Verdict(Fidelity.ROUNDED if difference.worst or noise else Fidelity.EXACT, _figures(difference))
 
@@ -130,83 +129,34 @@ def _dense(pair: Pair, found: Tensor, wanted: Weight | Tensor) -> Verdict:
             return _failed(
                 pair, "dtype-differs", "the dtype differs from the reference", theirs.dtype, found.dtype
             )
-        return _differs(pair, locate(found, theirs), None, _CONVERT_AGAIN)
+        return _differs(pair, locate(found, theirs), None, CONVERT_AGAIN)
     difference = measure(found, theirs)
     is_exact = not pair.computed and (isinstance(wanted, Tensor) or decodes_exactly(wanted))
-    if difference.not_nearest and (place := locate(found, theirs, 0.0 if is_exact else _ARITHMETIC_NOISE)):
-        return _differs(pair, place, difference, _CONVERT_AGAIN)
+    if difference.not_nearest and (place := locate(found, theirs, 0.0 if is_exact else ARITHMETIC_NOISE)):
+        if is_rounded_twice(found, wanted, difference):
+            message = (
+                "the values went through 16-bit arithmetic, so some are not the nearest to the reference's"
+            )
+            finding = Finding("rounded-twice", "warning", message, found.file, pair.name)
+            return Verdict(Fidelity.LOSSY, _figures(difference), (finding,))
+        is_close = max(difference.relative_error, difference.max_error) <= SHORT_NOISE
+        if pair.allow_lossy and is_close and isinstance(wanted, Weight):
+            return Verdict(Fidelity.LOSSY, _figures(difference))
+        return _differs(pair, place, difference, CONVERT_AGAIN)
     same = difference.worst == 0 and (is_exact or isinstance(wanted, Tensor))
     return Verdict(Fidelity.EXACT if same else Fidelity.ROUNDED, _figures(difference))
 
 
-def _new_codes(pair: Pair, found: Weight, wanted: Tensor, difference: Difference) -> Verdict:
-    limit = explained_error(found.scheme, wanted, difference.squared_size)
-    figures = _figures(difference) | {"error_limit": limit}
-    if difference.relative_error <= limit and difference.max_error <= _LARGEST_MOVE:
+def _new_codes(pair: Pair, found: Weight, wanted: Tensor) -> Verdict:
+    assessment = assess(found.scheme, Decoded(found), wanted)
+    figures = _figures(assessment.difference) | {"error_limit": assessment.limit}
+    if assessment.objection is None:
         return Verdict(Fidelity.LOSSY, figures)
-    finding = Finding(
-        "error-unexplained",
-        "error",
-        "the layer is further from the reference than its scheme can explain",
-        file=found.codes.tensor.file,
-        tensor=pair.name,
-        expected=f"a relative error up to {limit:.3g}",
-        found=f"{difference.relative_error:.3g}; the worst is {locate(Decoded(found), wanted)}",
-        fix="Check that this is the right reference. For a rotated model, use --checks model.",
-    )
+    message = "the layer is further from the reference than its scheme can explain"
+    fix = "Check that this is the right reference. For a rotated model, use --checks model."
+    file = found.codes.tensor.file
+    finding = Finding("error-unexplained", "error", message, file, pair.name, *assessment.objection, fix)
     return Verdict(None, figures, (finding,))
-
-
-def _with_activations(pair: Pair, found: Weight, wanted: Weight, verdict: Verdict) -> Verdict:
-    sides = (
-        (found.scheme.activations, wanted.scheme.activations, found.input_scale, wanted.input_scale),
-        (
-            found.scheme.output_activations,
-            wanted.scheme.output_activations,
-            found.output_scale,
-            wanted.output_scale,
-        ),
-    )
-    for ours, theirs, our_scale, their_scale in sides:
-        if verdict.fidelity is None or not (ours or theirs):
-            continue
-        if ours != theirs:
-            message = "activations are not quantized as in the reference"
-            finding = Finding(
-                "activations-differ",
-                "warning",
-                message,
-                None,
-                pair.name,
-                str(theirs or "none"),
-                str(ours or "none"),
-            )
-            fidelity = Fidelity.LOSSY if theirs else verdict.fidelity
-            verdict = replace(verdict, fidelity=fidelity, findings=(*verdict.findings, finding))
-        elif our_scale and their_scale and not _same_static_scale(our_scale, their_scale):
-            values = [f"{side.scale.multipliers()[0]:.9g}" for side in (their_scale, our_scale)]
-            message = "the activation scale or its zero point differs from the reference"
-            finding = Finding(
-                "activation-scale-differs",
-                "warning" if pair.allow_lossy else "error",
-                message,
-                None,
-                pair.name,
-                values[0],
-                values[1],
-                _CONVERT_AGAIN,
-            )
-            verdict = replace(
-                verdict, fidelity=Fidelity.LOSSY if pair.allow_lossy else None, findings=(finding,)
-            )
-    return verdict
-
-
-def _same_static_scale(found: StaticScale, wanted: StaticScale) -> bool:
-    ours, theirs = (
-        None if side.zero is None else side.zero.read_floats().tolist() for side in (found, wanted)
-    )
-    return ours == theirs and factor_rounding(found.scale, wanted.scale) is not None
 
 
 def _figures(difference: Difference) -> dict[str, float]:
@@ -220,7 +170,7 @@ def _differs(pair: Pair, place: Place | None, difference: Difference | None, fix
 
 
 def _failed(
-    pair: Pair, code: str, message: str, expected: object, found: object, fix: str = _CONVERT_AGAIN
+    pair: Pair, code: str, message: str, expected: object, found: object, fix: str = CONVERT_AGAIN
 ) -> Verdict:
     file = (pair.found.codes.tensor if isinstance(pair.found, Weight) else pair.found).file
     shown = [

@@ -7,6 +7,8 @@ import numpy as np
 
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, round_to, same_bytes, to_float
 from weighbridge.ir.tensor import TILE_BYTES, Tensor, spans
+from weighbridge.ir.weight import Weight
+from weighbridge.kernels.decode import Decoded
 from weighbridge.kernels.dense import Difference, convert, difference
 
 # Reads of this size stay in a core's own cache until they have been compared.
@@ -30,6 +32,20 @@ class Place:
         return f"{self.found:.9g} at {where}{others}"
 
 
+@dataclass(frozen=True, slots=True)
+class RowSums:
+    """One sum for each row of a matrix."""
+
+    squared_errors: Array
+    squared_sizes: Array
+    errors_times_values: Array
+    errors: Array
+
+
+def as_values(side: Weight | Tensor) -> Tensor:
+    return Decoded(side) if isinstance(side, Weight) else side
+
+
 def identical(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors of the same size hold the same bytes."""
     if first is second:
@@ -47,6 +63,24 @@ def measure(found: Tensor, wanted: Tensor) -> Difference:
     for _, ours, theirs in _paired_tiles(found, wanted):
         total += difference(ours, found.dtype, _widened(theirs, wanted.dtype))
     return total
+
+
+def measure_rows(found: Tensor, wanted: Tensor) -> tuple[Difference, RowSums]:
+    total, parts = Difference(), []
+    for ours, theirs in float_tiles(found, wanted):
+        total += difference(ours, "F32", theirs)
+        with np.errstate(all="ignore"):
+            gaps = ours - theirs
+            products = (
+                np.einsum("ij,ij->i", *pair) for pair in ((gaps, gaps), (theirs, theirs), (gaps, theirs))
+            )
+            parts.append([*products, np.einsum("ij->i", gaps)])
+    return total, RowSums(*np.concatenate(parts, axis=1, dtype=np.float64))
+
+
+def float_tiles(found: Tensor, wanted: Tensor) -> Iterator[tuple[Array, Array]]:
+    for _, ours, theirs in _paired_tiles(found, wanted):
+        yield convert(ours, found.dtype, "F32"), convert(theirs, wanted.dtype, "F32")
 
 
 def locate(found: Tensor, wanted: Tensor, noise: float = 0.0) -> Place | None:
