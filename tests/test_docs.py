@@ -41,7 +41,7 @@ def workspace(tmp_path, monkeypatch):
     weighbridge.convert("dense", "w4a16", "compressed-tensors", scheme="w4a16-g64")
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_the_commands_run(cli, workspace, page):
     for words in commands(page):
         code, output, errors = cli(*("dense" if word == MODEL else word for word in words))

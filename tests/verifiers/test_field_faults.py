@@ -263,7 +263,9 @@ def test_fused_projections_at_different_precisions(copy, name, module, shape):
         tensors[f"{module}.weight"] = np.ones(shape, BF16)
         config["quantization_config"]["ignore"].append(module)
     assert_fatal_only_to(folder, "fused-scheme-mismatch", "sglang")
-    assert audit(folder, runtime="transformers").passed
+    # transformers fuses nothing, but it has a limit of its own on dense experts.
+    errors = {f.code for f in audit(folder, runtime="transformers").findings if f.severity == "error"}
+    assert errors == ({"loader-limit"} if name == MOE else set())
 
 
 def test_a_fused_member_absent_by_design_is_no_fault(copy):

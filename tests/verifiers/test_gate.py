@@ -102,8 +102,8 @@ def test_a_pattern_that_selects_every_layer_and_hides_a_changed_tensor_fails(tmp
     source = "compressed-tensors/w4a16-asym-g32"
     with edited_tensors(writable_copy(source, tmp_path).rename(tmp_path / "model")) as tensors:
         tensors["model.norm.weight"][:] = 7
-    assert verify(tmp_path, against=source, layers="proj").passed
-    assert only(judge(tmp_path), "coverage-too-low").found == "all but 7 tensors"
+    assert verify(tmp_path, against=source, layers="proj|embed|lm_head").passed
+    assert only(judge(tmp_path), "coverage-too-low").found == "all but 5 tensors"
 
 
 def test_a_dense_model_that_was_only_resharded_passes(tmp_path):

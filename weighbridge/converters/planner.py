@@ -11,12 +11,11 @@ from weighbridge.converters.plan import OTHER_WAYS, Plan
 from weighbridge.converters.selection import chosen_modules, requested_scheme, with_head_apart
 from weighbridge.converters.sharing import bound_to_dense, check_sharing, share_global_scales, units
 from weighbridge.formats.adapter import Adapter, Target
-from weighbridge.formats.naming import HEAD
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint, with_dtype
 from weighbridge.ir.dtypes import CONFIG_NAMES
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
-from weighbridge.ir.modules import is_embedding, natural_key
+from weighbridge.ir.modules import is_embedding, is_head, natural_key
 from weighbridge.ir.scheme import Fidelity
 
 
@@ -125,7 +124,7 @@ def _plan_quantized(plan: Plan) -> None:
 def _has_room_for(adapter: Adapter, module: str) -> bool:
     if is_embedding(module):
         return adapter.holds_embeddings
-    return adapter.holds_head or not module.endswith(HEAD)
+    return adapter.holds_head or not is_head(module)
 
 
 def _plan_without_room(plan: Plan, module: str, is_chosen: bool) -> None:

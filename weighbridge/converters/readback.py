@@ -15,18 +15,9 @@ from weighbridge.kernels.decode import Decoded
 from weighbridge.reports.model import Layer
 from weighbridge.storage.source import open_source
 from weighbridge.verifiers.audit.run import audit_checks
+from weighbridge.verifiers.audit.structure import STRUCTURE_CODES
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome
 from weighbridge.verifiers.weights.check import check_weights, summary_of, worst_figures
-
-_STRUCTURE_CODES = (
-    "attention-shape",
-    "config-missing",
-    "expert-missing",
-    "layer-missing",
-    "layer-unexpected",
-    "module-missing",
-    "shape-mismatch",
-)
 
 
 def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Runner) -> list[Outcome]:
@@ -41,9 +32,12 @@ def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Run
 
 
 def _excuse_the_source(audit: Outcome) -> Outcome:
-    """A part of a model converts faithfully to a part of a model. The comparison shows if we lost more."""
+    """A part of a model converts faithfully to a part of a model. The comparison shows if we lost more.
+
+    The gate still fails on these findings.
+    """
     findings = [
-        replace(finding, severity="warning") if finding.code in _STRUCTURE_CODES else finding
+        replace(finding, severity="warning") if finding.code in STRUCTURE_CODES else finding
         for finding in audit.findings
     ]
     if audit.check.status != "failed" or any(finding.severity == "error" for finding in findings):

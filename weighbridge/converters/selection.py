@@ -9,7 +9,7 @@ from weighbridge.formats.base_model import embedding_name, ties_embeddings, unti
 from weighbridge.formats.naming import HEAD, dense_matrices
 from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
-from weighbridge.ir.modules import is_block_linear, is_embedding, natural_key
+from weighbridge.ir.modules import is_block_linear, is_embedding, is_head, natural_key
 from weighbridge.ir.scheme import FP4, Scheme, TransformKind
 
 # These store their Linears transposed, and no quantized loader expects that.
@@ -66,7 +66,7 @@ def chosen_modules(plan: Plan) -> set[str]:
     chosen = wanted
     # A pattern like `mlp` also matches routers and towers. It takes those only if no usual layer matches.
     if matched & usual:
-        chosen = {m for m in wanted if m in usual or is_embedding(m) or m.endswith(HEAD)}
+        chosen = {m for m in wanted if m in usual or is_embedding(m) or is_head(m)}
     if not chosen:
         raise RefusedError("--exclude leaves no layer to quantize")
     for module in sorted(wanted - chosen, key=natural_key):

@@ -7,7 +7,7 @@ from weighbridge.ir.modules import natural_key
 
 def dense_names(checkpoint: Checkpoint) -> dict[str, bool]:
     """Each name under which a loader must skip a layer, and whether it is also part of a quantized one's."""
-    quantized = with_served_names(checkpoint.weights)
+    quantized = with_served_names(checkpoint.weights, checkpoint.config)
     all_quantized = "\n".join(quantized)
-    names = with_served_names(unquantized_linears(checkpoint)) - quantized
+    names = with_served_names(unquantized_linears(checkpoint), checkpoint.config) - quantized
     return {name: name in all_quantized for name in sorted(names, key=natural_key)}

@@ -48,8 +48,8 @@ def detect(source: Source) -> Adapter:
             return adapter
     if source.package is not None:
         raise UnsupportedError(
-            f"{source.origin.label}: this is not a flat state dict, an NVFP4 state dict or a RotorQuant package. "
-            "Save the model with save_pretrained() and use that folder."
+            f"{source.origin.label}: this is not a flat state dict, an NVFP4 state dict or a RotorQuant "
+            "package. Save the model with save_pretrained() and use that folder."
         )
     raise UnsupportedError(
         f"{source.config_file}: the quantization method {method!r} is not supported. Weighbridge reads "

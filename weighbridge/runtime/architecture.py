@@ -85,5 +85,6 @@ def _parameters_on_meta() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(to_meta):
+    # torch uses what the hook returns, though its annotation says None.
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield

@@ -99,7 +99,7 @@ class Assembly:
         """A Linear's stored bias. One that the config does not know of counts too."""
         sources = self._placement.sources
         name = sources.get(f"{part}.bias") or str(sources[f"{part}.weight"]).removesuffix("weight") + "bias"
-        return self.checkpoint.tensors.get(name)
+        return self.checkpoint.tensors.get(str(name))
 
     def linears(self, part: str) -> dict[str, str]:
         """The Linears in a part: the model's name for each, by the checkpoint's."""

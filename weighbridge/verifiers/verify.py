@@ -97,7 +97,7 @@ def _users_of_options(options: CheckOptions) -> dict[str, tuple[str, ...]]:
     # The model check has no kernels to choose from, but it can be kept off the GPU.
     on_cpu = ("model",) if options.backend == "cpu" else ()
     table = {
-        "--layers": (options.layers is not None, ("weights", "forward")),
+        "--layers": (options.layers is not None, ("weights", "forward", "kv")),
         "--backend": (options.backend != "auto", ("forward", "kv", *on_cpu)),
         "--text": (options.text is not None, ("model", "kv")),
         "--max-tokens": (options.max_tokens is not None, ("model", "kv")),

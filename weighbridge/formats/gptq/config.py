@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 from weighbridge._version import __version__
 from weighbridge.formats.companion import read_companion
@@ -11,6 +12,7 @@ from weighbridge.formats.settings import Settings, find_quantization
 from weighbridge.formats.transposed import group_width
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding, UnsupportedError, damaged
+from weighbridge.ir.modules import is_head
 from weighbridge.ir.scheme import Scheme
 from weighbridge.storage.source import Source
 
@@ -62,12 +64,12 @@ def write_config(checkpoint: Checkpoint, version: str) -> Json:
         members[_settings_of(weight.scheme)].append(module)
     usual = max(members, key=lambda layer: len(members[layer]), default=LayerSettings(4, 128, True, False))
     dynamic: Json = {}
-    dense = with_served_names(set(unquantized_linears(checkpoint)) - {HEAD})
-    quantized = with_served_names(checkpoint.weights)
+    served = partial(with_served_names, model_config=checkpoint.config)
+    dense = served(set(unquantized_linears(checkpoint)) - {HEAD})
+    quantized = served(checkpoint.weights)
     for layer, modules in members.items():
         if layer != usual:
-            others = with_served_names(checkpoint.weights.keys() - modules)
-            patterns = fold(with_served_names(modules), others | dense)
+            patterns = fold(served(modules), served(checkpoint.weights.keys() - modules) | dense)
             dynamic |= {f"+:{pattern}": _keys(layer) for pattern in patterns}
     dynamic |= {f"-:{pattern}": {} for pattern in fold(dense - quantized, quantized)}
     return {
@@ -76,7 +78,7 @@ def write_config(checkpoint: Checkpoint, version: str) -> Json:
         "checkpoint_format": version,
         "format": version,
         "pack_dtype": "int32",
-        "lm_head": any(module.endswith(HEAD) for module in checkpoint.weights),
+        "lm_head": any(map(is_head, checkpoint.weights)),
         **({"dynamic": dynamic} if dynamic else {}),
         "meta": {"quantizer": [f"weighbridge:{__version__}"]},
     }

@@ -81,7 +81,7 @@ def _layout_needs(checkpoint: Checkpoint) -> Iterator[tuple[int, str]]:
 
 def _check_overlaps(settings: Settings, checkpoint: Checkpoint, runtime: str | None) -> Iterator[Finding]:
     """The library ranks names before patterns, and patterns by alphabet. Servers go by the file's order."""
-    config = parse_config(settings)
+    config = parse_config(settings, checkpoint.config)
     entries = [entry for entry in config.groups if entry not in config.targets.classes]
     if len({config.groups[entry] for entry in entries}) < 2:
         return

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
-from weighbridge.ir.findings import Finding
+from weighbridge.ir.findings import Finding, Severity
 from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import Activations, Fidelity
 from weighbridge.ir.weight import StaticScale, Weight
@@ -81,7 +81,7 @@ def with_activations(pair: Pair, verdict: Verdict, is_dense_model: bool) -> Verd
     ):
         if ours != theirs:
             message = "activations are not quantized as in the reference"
-            severity = "error" if ours and theirs and not pair.allow_lossy else "warning"
+            severity: Severity = "error" if ours and theirs and not pair.allow_lossy else "warning"
             finding = Finding("activations-differ", severity, message, None, pair.name, *_shown(theirs, ours))
             verdict = _joined(verdict, finding, is_dense_model)
         elif our_scale and their_scale and (values := _differing_scale(our_scale, their_scale)):
@@ -98,10 +98,10 @@ def compare_kv_caches(
     ours, theirs, exact = checkpoint.kv_cache, reference.kv_cache, Verdict(Fidelity.EXACT)
     if not (ours or theirs):
         return
-    schemes = [side and side.scheme for side in (theirs, ours)]
+    schemes = [side.scheme if side else None for side in (theirs, ours)]
     if ours is None or theirs is None or ours.scheme != theirs.scheme:
         message = "the KV cache is not quantized as in the reference"
-        severity = "error" if all(schemes) and not options.allow_lossy else "warning"
+        severity: Severity = "error" if all(schemes) and not options.allow_lossy else "warning"
         finding = Finding("kv-cache-differs", severity, message, None, None, *_shown(*schemes))
         yield _joined(exact, finding, not (checkpoint.weights if theirs else reference.weights))
     if ours is None or theirs is None:
