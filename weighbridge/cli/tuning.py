@@ -1,5 +1,6 @@
 """Settings of the whole process, which a command may choose and a library may not."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -12,6 +13,8 @@ def tune_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A large model is a million small objects that all stay alive, so collecting often is waste.
     gc.set_threshold(100_000)
+    # The collections of Python's shutdown would walk them all, several times.
+    atexit.register(gc.freeze)
     # glibc would hand each freed tile back to the system, and then take page faults on the next one.
     if configure := getattr(ctypes.CDLL(None), "mallopt", None):
         configure(_MMAP_THRESHOLD, 32 << 20)

@@ -13,6 +13,7 @@ from weighbridge.kernels.cpu.simd import (
     address_of,
     floats,
     gather,
+    gather_pairs,
     load_codes,
     load_floats,
     look_up,
@@ -50,7 +51,11 @@ def decode_kernel(element: Element, dtype: str, indexed: bool, finished: bool) -
         cell_groups = groups if indexed else cell_width // LANES
         table = load_floats(address_of(codebook))
         spare = np.zeros(groups * bits + 4, np.uint8)
+        pairs = np.zeros((scales.shape[1], 2), np.float32)
         for row in range(rows):
+            if indexed and is_integer:
+                for cell in range(len(pairs)):
+                    pairs[cell, 0], pairs[cell, 1] = scales[row, cell], zeros[row, cell]
             reading = address_of(stream) + row * row_bytes
             if (rows - row) * row_bytes < len(spare):
                 # Loads reach past the codes, which near the end would leave the array.
@@ -66,9 +71,10 @@ def decode_kernel(element: Element, dtype: str, indexed: bool, finished: bool) -
                 for group in range(cell * cell_groups, min((cell + 1) * cell_groups, groups)):
                     if indexed:
                         cells = address_of(cell_of_column) + 4 * LANES * group
-                        scale = gather(address_of(scales) + row * scales.strides[0], cells)
                         if is_integer:
-                            zero = gather(address_of(zeros) + row * zeros.strides[0], cells)
+                            scale, zero = gather_pairs(address_of(pairs), cells)
+                        else:
+                            scale = gather(address_of(scales) + row * scales.strides[0], cells)
                         if finished:
                             center = gather(address_of(centers) + row * centers.strides[0], cells)
                     codes = load_codes(reading + group * bits, bits)
@@ -82,6 +88,6 @@ def decode_kernel(element: Element, dtype: str, indexed: bool, finished: bool) -
                     if finished:
                         values = (values + center) * factor
                     store_dense(writing, group * LANES, kind, values)
-        spare[0] = 0  # keeps the buffer alive while it is read by address
+        spare[0] = pairs[0, 0] = 0  # keeps the buffers alive while they are read by address
 
     return decode

@@ -233,6 +233,28 @@ def gather(typing: Any, table: Any, indices: Any) -> Any:
     return _FLOATS(types.int64, types.int64), generate
 
 
+@_intrinsic
+def gather_pairs(typing: Any, table: Any, indices: Any) -> Any:
+    """Like `gather`, from a table of pairs: the eight first floats, and the eight second ones."""
+    both = types.UniTuple(_FLOATS, 2)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wide, halves = ir.IntType(64), []
+        # In this order, the shuffles below stay inside each half of a register.
+        for positions in ((0, 1, 4, 5), (2, 3, 6, 7)):
+            pairs = ir.Constant(ir.VectorType(ir.DoubleType(), 4), None)
+            for slot, position in enumerate(positions):
+                index = builder.zext(_load(builder, builder.add(values[1], wide(4 * position)), _I32), wide)
+                entry = _load(builder, builder.add(values[0], builder.shl(index, wide(3))), ir.DoubleType())
+                pairs = builder.insert_element(pairs, entry, _I32(slot))
+            halves.append(builder.bitcast(pairs, _FLOATS.llvm))
+        firsts = (0, 2, 8, 10, 4, 6, 12, 14)
+        parts = [builder.shuffle_vector(*halves, _lanes([n + side for n in firsts])) for side in (0, 1)]
+        return context.make_tuple(builder, both, parts)
+
+    return both(types.int64, types.int64), generate
+
+
 def code_loader(bits: int) -> Kernel:
     """Loads the eight codes in `bits` bytes. It may read up to three bytes past them."""
     if bits == 8:
