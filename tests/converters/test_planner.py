@@ -1,5 +1,6 @@
 """Exact paths and refusals, on weights made for each."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -313,3 +314,39 @@ def test_the_read_back_notices_what_a_plan_drops_unannounced(tmp_path, monkeypat
     source = save_weights(tmp_path / "in", "compressed-tensors", weights, {"extra": InMemory("BF16", [1.0])})
     monkeypatch.setattr("weighbridge.converters.convert.make_plan", careless)
     assert not weighbridge.convert(source, tmp_path / "out", "compressed-tensors").passed
+
+
+def with_settings(tmp_path, tensors, group=None, **settings):
+    """One quantized layer beside a dense one, and more in its config."""
+    tensors = {f"{QKV[0]}.weight": InMemory("BF16", np.ones((64, 128))), **tensors}
+    source = save_weights(
+        tmp_path / "in", "compressed-tensors", [random_weight(W4, (64, 128), name=DOWN)], tensors
+    )
+    config = json.loads((source / "config.json").read_text())
+    quantization = config["quantization_config"]
+    quantization |= {"ignore": ["lm_head"], **settings}
+    quantization["config_groups"]["group_0"]["targets"] = [DOWN]
+    quantization["config_groups"] |= {"inputs": group} if group else {}
+    (source / "config.json").write_text(json.dumps(config))
+    return source
+
+
+def test_a_group_of_activations_alone_is_not_called_the_kv_cache(tmp_path):
+    inputs = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
+    scale = f"{QKV[0]}.input_scale"
+    group = {"targets": [QKV[0]], "input_activations": inputs}
+    source = with_settings(tmp_path, {scale: InMemory("F32", [0.5])}, group)
+    with pytest.raises(weighbridge.RefusedError, match=f"{QKV[0]}: only its activations") as refusal:
+        weighbridge.convert(source, tmp_path / "out", "gptq")
+    assert "KV" not in str(refusal.value)
+    for to, code in (("gptq", "lossy-conversion"), ("dense", "activations-dropped")):
+        report = weighbridge.convert(source, tmp_path / to, to, allow_lossy=True)
+        found = {(finding.code, finding.tensor or finding.file) for finding in report.findings}
+        assert report.passed and {(code, QKV[0]), ("left-out", scale)} <= found
+        assert "KV" not in str(report.findings)
+
+
+def test_a_rotation_that_cancels_in_attention_is_no_loss(tmp_path):
+    places = [{"location": place, "targets": ["LlamaAttention"]} for place in ("q_attn", "k_cache")]
+    rotation = {"config_groups": {"R3": {"type": "hadamard", "head_dim": 64, "apply": places}}}
+    assert converts_exactly(with_settings(tmp_path, {}, transform_config=rotation), tmp_path, "gptq")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from weighbridge.converters.fitting import Fitter
 from weighbridge.converters.plan import Plan
+from weighbridge.ir.checkpoint import KVCache
 from weighbridge.ir.findings import Finding, RefusedError
 from weighbridge.ir.scheme import Activations, Scheme
 from weighbridge.ir.tensor import cast
@@ -92,3 +93,30 @@ def _assumed_scale(plan: Plan, module: str, activations: Activations, divides: b
             )
         )
     return StaticScale(Factor.of(value).oriented(divides), assumed=True)
+
+
+def plan_weightless(plan: Plan) -> None:
+    """Quantization that belongs to no quantized weight: the KV cache's, and groups of activations alone."""
+    adapter, cache = plan.adapter, plan.result.kv_cache
+    if cache is None or adapter.kv_objection(cache) is None:
+        return
+    plan.result.kv_cache = None
+    plan.result.left_out |= dict.fromkeys(cache.tensors, f"{adapter.name} has no use for it")
+    groups = cache.native.get("groups", {}).values()
+    for target in (target for group in groups for target in group["targets"]):
+        if adapter.stores_dense_only:
+            message = "activation quantization is dropped: a dense model has none"
+            plan.findings.append(Finding("activations-dropped", "warning", message, tensor=target))
+        else:
+            plan.lose(target, f"only its activations are quantized, which {adapter.name} cannot express")
+    # Without a scheme, what remains is a rotation of queries and keys, which cancels in the scores.
+    if cache.scheme is None:
+        return
+    if adapter.stores_dense_only:
+        message = "KV-cache quantization is dropped: a dense model has none"
+        plan.findings.append(Finding("kv-cache-dropped", "warning", message))
+    else:
+        objection = adapter.kv_objection(KVCache(cache.scheme, {})) if groups else adapter.kv_objection(cache)
+        plan.lose(
+            "the KV cache", objection or "it goes with the layers whose activations alone are quantized"
+        )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from weighbridge.converters.activations import plan_weightless
 from weighbridge.converters.dense_steps import cast_tensors, make_dense
 from weighbridge.converters.fitting import Fitter
 from weighbridge.converters.keeping import carry
@@ -77,10 +78,6 @@ def _plan_dense(plan: Plan) -> None:
         if weight.scheme.activations or weight.scheme.output_activations:
             message = "activation quantization is dropped: a dense model has none"
             plan.findings.append(Finding("activations-dropped", "warning", message, tensor=weight.name))
-    if plan.source.kv_cache:
-        plan.result.kv_cache = None
-        message = "KV-cache quantization is dropped: a dense model has none"
-        plan.findings.append(Finding("kv-cache-dropped", "warning", message))
 
 
 def _plan_quantized(plan: Plan) -> None:
@@ -140,9 +137,7 @@ def _plan_without_room(plan: Plan, module: str, is_chosen: bool) -> None:
 
 def _plan_the_rest(plan: Plan) -> None:
     source, result, adapter = plan.source, plan.result, plan.adapter
-    if result.kv_cache and (objection := adapter.kv_objection(result.kv_cache)):
-        result.kv_cache = None
-        plan.lose("the KV cache", objection)
+    plan_weightless(plan)
     restored = {note.tensor for note in source.notes if note.code == "bias-restored"}
     if objection := adapter.bias_objection():
         for module in (*result.weights, *plan.recipes):
