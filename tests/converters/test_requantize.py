@@ -190,3 +190,15 @@ def test_a_residual_that_is_too_large_is_refused_in_the_plan(tmp_path, dense):
     options = {"scheme": "rotorquant-rank200", "model_id": "org/base", "dry_run": True}
     with pytest.raises(weighbridge.RefusedError, match="rank 200 is larger"):
         weighbridge.convert(dense, tmp_path / "out.pt", "rotorquant", **options)
+
+
+@pytest.mark.parametrize("every", [4096, 128])
+def test_a_codebook_keeps_weights_that_lie_far_out(tmp_path, every):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=64 * 384)
+    values[5::every] = rng.choice([-30, 30], len(values) // every)
+    tensors = {f"{DOWN}.weight": InMemory("BF16", values.reshape(64, 384))}
+    source, package = save_tensors(tmp_path / "in", tensors, {}), tmp_path / "out.pt"
+    assert weighbridge.convert(source, package, "rotorquant", scheme="rotorquant", model_id="org/base").passed
+    found = weighbridge.open(package, base=source).dequantize(DOWN).reshape(-1)
+    np.testing.assert_allclose(found[5::every], values[5::every], rtol=0.25)

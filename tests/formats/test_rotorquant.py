@@ -29,14 +29,15 @@ GAUSSIAN_LEVELS = np.array([-2.152, -1.344, -0.756, -0.245, 0.245, 0.756, 1.344,
 SCHEME = Scheme(CODEBOOK3, 1, 128, "F16", centered=True)
 
 
-def pack(name, values, block=64, flat=False, code_bits=(0, 1, 2), bitorder="little"):
+def pack(name, values, block=64, flat=False, code_bits=(0, 1, 2), bitorder="little", shift=0.0):
     """A record and the weight that it stands for, from the format's formulas alone."""
     matrix = rotor(name, 1337, 1.0).matrices()[0]
     rows = values.double().numpy().reshape(1 if flat else len(values), -1)
     count, size = rows.shape
     rotated = (np.pad(rows, ((0, 0), (0, -size % 3))).reshape(-1, 3) @ matrix.T).reshape(count, -1)
     blocks = np.pad(rotated, ((0, 0), (0, -rotated.shape[1] % block))).reshape(-1, block)
-    centers, scales = blocks.mean(1).astype(np.float16), (blocks.std(1) + 1e-6).astype(np.float16)
+    centers = (blocks.mean(1) + shift).astype(np.float16)
+    scales = (blocks.std(1) + 1e-6).astype(np.float16)
     codes = np.abs(((blocks - centers[:, None]) / scales[:, None])[..., None] - GAUSSIAN_LEVELS).argmin(-1)
     stream = np.packbits((codes[..., None] >> np.array(code_bits)) & 1, bitorder=bitorder)
     arrays = {"packed_indices": stream, "codebook": GAUSSIAN_LEVELS, "scales": scales, "centers": centers}
@@ -184,6 +185,10 @@ def test_another_bit_order_is_refused(packer, code_bits, bitorder, flat):
     assert (
         fault_code(packer.save(code_bits=code_bits, bitorder=bitorder, flat=flat)) == "rotorquant-bit-order"
     )
+
+
+def test_blocks_that_are_not_centred_are_no_sign_of_another_order(packer):
+    assert packer.error(weighbridge.open(packer.save(shift=0.5))) < 1e-12
 
 
 def test_wrong_seed_shows_against_the_base(packer):

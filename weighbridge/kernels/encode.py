@@ -1,5 +1,6 @@
 """Round to nearest: scales and codes for a tile of float32 values."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -15,7 +16,8 @@ _INTEGER_SEARCH = (1.0, 0.95, 0.9, 0.85)
 _FEW_LEVELS_SEARCH = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 _FP4_SEARCH = (1.0, 0.92, 1.1, 1.2, 1.35, 1.5)
 _POWER_OF_TWO_SEARCH = (1.0, 0.5)
-_CODEBOOK_SEARCH = (1.0, 0.92, 1.08)
+_DEVIATION_SEARCH = (1.0, 0.92, 1.08, 1.2)
+_RANGE_SEARCH = (1.0, 0.9, 0.8)
 # The least and the greatest positive scale of each dtype. A zero scale breaks loaders that divide by it.
 _SCALE_RANGE = {
     "BF16": (2.0**-100, 2.0**127),
@@ -74,31 +76,15 @@ def choose_parameters(
 ) -> CellParameters:
     """Scales, and zero points or centers, for finite float32 cells."""
     element = scheme.element
-    lowest, highest = cell_extremes(cells)
-    centers = None
-    if element.kind == "codebook":
-        centers = round_to(cells.mean(axis=1), scheme.scale_dtype)
-        ideal = cells.std(axis=1)
-    elif element.kind == "float":
-        ideal = np.maximum(highest, -lowest) / np.float32(largest_level(element))
-    elif scheme.zero:
-        ideal = (highest - lowest) / np.float32(largest_level(element))
-    else:
-        ideal = np.maximum(highest, -lowest) / np.float32(largest_level(element) / 2)
-
-    def trial(factor: float) -> CellParameters:
-        scales = store_scales(ideal * np.float32(factor / global_multiplier), scheme.scale_dtype)
-        steps = to_float(scales, scheme.scale_dtype) * np.float32(global_multiplier)
-        zeros = None
-        if scheme.zero:
-            zeros = np.clip(np.rint(-lowest * factor / steps), 0, largest_level(element)).astype(np.uint8)
-        return CellParameters(scales, steps, zeros, centers)
-
-    first, *others = _search_factors(scheme) if search else (1.0,)
-    best = trial(first)
-    if others:
-        least = _run(cells, element, best, codebook, None)
-    for candidate in map(trial, others):
+    trials = (
+        _scale_trials(cells, scheme, global_multiplier)
+        if element.kind != "codebook" or codebook is None
+        else _codebook_trials(cells, scheme.scale_dtype, codebook)
+    )
+    best, least = next(trials), None
+    for candidate in trials if search else ():
+        if least is None:
+            least = _run(cells, element, best, codebook, None)
         errors = _run(cells, element, candidate, codebook, None)
         better = errors < least
         np.minimum(least, errors, out=least)
@@ -124,12 +110,43 @@ def store_scales(ideal: Array, dtype: str) -> Array:
     return round_to(ideal, dtype)
 
 
+def _scale_trials(cells: Array, scheme: Scheme, multiplier: float) -> Iterator[CellParameters]:
+    element, (lowest, highest) = scheme.element, cell_extremes(cells)
+    if element.kind == "float":
+        ideal = np.maximum(highest, -lowest) / np.float32(largest_level(element))
+    elif scheme.zero:
+        ideal = (highest - lowest) / np.float32(largest_level(element))
+    else:
+        ideal = np.maximum(highest, -lowest) / np.float32(largest_level(element) / 2)
+    for factor in _search_factors(scheme):
+        scales = store_scales(ideal * np.float32(factor / multiplier), scheme.scale_dtype)
+        steps = to_float(scales, scheme.scale_dtype) * np.float32(multiplier)
+        zeros = None
+        if scheme.zero:
+            zeros = np.clip(np.rint(-lowest * factor / steps), 0, largest_level(element)).astype(np.uint8)
+        yield CellParameters(scales, steps, zeros)
+
+
+def _codebook_trials(cells: Array, dtype: str, codebook: Array) -> Iterator[CellParameters]:
+    means, deviations = cells.mean(axis=1), cells.std(axis=1)
+    for factor in _DEVIATION_SEARCH:
+        scales = store_scales(deviations * np.float32(factor), dtype)
+        yield CellParameters(scales, to_float(scales, dtype), centers=round_to(means, dtype))
+    # Those clip at about two deviations, and a model can hang on a few weights ten times as far out.
+    # These put the outermost level on the cell's furthest value.
+    lowest, highest = cell_extremes(cells)
+    is_high = highest - means > means - lowest
+    furthest, level = np.where(is_high, highest, lowest), np.where(is_high, codebook[-1], codebook[0])
+    for factor in _RANGE_SEARCH:
+        scales = store_scales((highest - lowest) * np.float32(factor / np.ptp(codebook)), dtype)
+        steps = to_float(scales, dtype)
+        yield CellParameters(scales, steps, centers=round_to(furthest - level * steps, dtype))
+
+
 def _search_factors(scheme: Scheme) -> tuple[float, ...]:
     element = scheme.element
     if scheme.scale_dtype == "F8_E8M0":
         return _POWER_OF_TWO_SEARCH
-    if element.kind == "codebook":
-        return _CODEBOOK_SEARCH
     if element.bits > 5:
         return (1.0,)
     if element.kind == "float":
@@ -138,8 +155,10 @@ def _search_factors(scheme: Scheme) -> tuple[float, ...]:
 
 
 def _searched(parameters: CellParameters) -> list[Array]:
-    arrays = [parameters.scales.view(f"u{parameters.scales.itemsize}"), parameters.steps]
-    return arrays if parameters.zeros is None else [*arrays, parameters.zeros]
+    scales = parameters.scales.view(f"u{parameters.scales.itemsize}")
+    return [
+        part for part in (scales, parameters.steps, parameters.zeros, parameters.centers) if part is not None
+    ]
 
 
 def _padded(cells: Array) -> Array:

@@ -50,21 +50,21 @@ def write_codes(codes: Codes) -> Tensor:
 def better_bit_order(weights: Iterable[Weight]) -> str | None:
     """Another order of the bits that clearly fits the data better than lowest first, if there is one.
 
-    A packer centres each block, so under the right order its levels average to nearly zero.
+    Upstream's packer centres each block, so under the right order its levels average to nearly zero.
+    Other packers need not, so that order must also do clearly better than chance.
     """
-    samples = list(islice(filter(None, map(_block_means, weights)), _SAMPLED_RECORDS))
+    samples = list(islice(filter(None, map(_block_levels, weights)), _SAMPLED_RECORDS))
     if sum(len(sample[None]) for sample in samples) < _LEAST_BLOCKS:
         return None
-    spread = {
-        order: float(np.sqrt(np.mean(np.concatenate([sample[order] for sample in samples]) ** 2)))
-        for order in samples[0]
-    }
+    blocks = {order: np.concatenate([sample[order] for sample in samples]) for order in samples[0]}
+    spread = {order: float(np.sqrt(np.mean(levels.mean(1) ** 2))) for order, levels in blocks.items()}
     best = min(spread, key=spread.__getitem__)
-    return best if spread[best] * _CLEARLY_BETTER < spread[None] else None
+    by_chance = float(np.sqrt(blocks[best].var(1).mean() / blocks[best].shape[1]))
+    return best if spread[best] * _CLEARLY_BETTER < min(spread[None], by_chance) else None
 
 
-def _block_means(weight: Weight) -> dict[str | None, Array] | None:
-    """The mean level of some blocks under each order; None is the order that Weighbridge reads."""
+def _block_levels(weight: Weight) -> dict[str | None, Array] | None:
+    """The levels of some blocks under each order; None is the order that Weighbridge reads."""
     assert weight.codebook is not None and weight.centers is not None
     block, levels = weight.scheme.cell_columns, weight.codebook.read_floats(np.float64)
     whole_blocks = min(weight.shape[1] // block, _SAMPLED_BLOCKS)
@@ -89,7 +89,7 @@ def _block_means(weight: Weight) -> dict[str | None, Array] | None:
         "bytes filled from their highest bit": mirrored,
         "codes written from their highest bit": _REVERSED_CODES[plain],
     }
-    return {order: levels[codes].reshape(rows, -1, block).mean(2)[varied] for order, codes in orders.items()}
+    return {order: levels[codes].reshape(rows, -1, block)[varied] for order, codes in orders.items()}
 
 
 def _joined_bytes(codes: Codes, start: int, stop: int) -> Array:
