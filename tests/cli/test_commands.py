@@ -122,3 +122,28 @@ def test_gsq_verify_only_keeps_nothing(cli, tmp_path):
         "convert-to-humming", "--in-dir", source, "--out-dir", tmp_path / "out", "--verify-only"
     )
     assert code == 0 and "forward  passed" in output and list(tmp_path.iterdir()) == [source]
+
+
+def test_the_shell_completes_commands_and_values(cli, monkeypatch):
+    monkeypatch.setenv("_WEIGHBRIDGE_COMPLETE", "complete_bash")
+    for line, offered in (
+        ("ver", "verify"),
+        ("convert a b --to h", "humming"),
+        ("verify a --backend t", "triton"),
+    ):
+        monkeypatch.setenv("COMP_WORDS", f"weighbridge {line}")
+        monkeypatch.setenv("COMP_CWORD", str(len(line.split())))
+        assert cli()[1].split() == [offered]
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("a" * 300, "cannot be read"),
+        ("~no-such-user/model", "no such file or folder"),
+        ("https://huggingface.co/acme/model/tree/main", "by its id, acme/model"),
+    ],
+)
+def test_a_path_that_cannot_exist_gets_a_named_error(path, message):
+    with pytest.raises(weighbridge.WeighbridgeError, match=message):
+        weighbridge.open(path)

@@ -232,3 +232,49 @@ def test_a_sidecar_that_would_fail_the_audit_is_refused_before_writing(tmp_path,
         weighbridge.CheckpointError, match=f"{source.name}/fused_turboquant.json: .*placeholder"
     ):
         weighbridge.convert(source, tmp_path / "out", "dense", dry_run=True)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["out/llama/config.json", "out/llama/model.safetensors"], "only a checkpoint"),
+        (["out/config.json", "out/main.py"], "only a checkpoint"),
+        (["out"], "only a checkpoint"),
+        (["out/config.json", "out/model.safetensors", "out/.git/HEAD"], "Git repository"),
+        (["out/config.json", "out/model.safetensors", "out/text.txt"], "contains the source"),
+    ],
+)
+def test_overwrite_deletes_nothing_but_a_checkpoint(tmp_path, source, files, message):
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    before, text = contents(tmp_path), next(tmp_path.glob("*/text.txt"), None)
+    with pytest.raises(weighbridge.WeighbridgeError, match=message):
+        weighbridge.convert(source, tmp_path / "out", "humming", overwrite=True, calibration=text)
+    assert contents(tmp_path) == before
+
+
+def test_a_folder_that_cannot_be_renamed_is_refused_before_the_work(tmp_path, source, monkeypatch):
+    for name in ("volume", "here"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setattr(os.path, "ismount", lambda path: path.name == "volume")
+    for destination, message in (("../volume", "mount point"), (".", "working directory")):
+        with pytest.raises(weighbridge.WeighbridgeError, match=message):
+            weighbridge.convert(source, destination, "humming", dry_run=True)
+        assert weighbridge.convert(source, f"{destination}/out", "humming").passed
+
+
+def test_a_report_never_replaces_a_file_of_the_model(tmp_path, source):
+    for path in (source / "config.json", tmp_path / "out" / "weighbridge.json"):
+        with pytest.raises(weighbridge.WeighbridgeError, match="the report would replace"):
+            weighbridge.convert(source, tmp_path / "out", "humming", report=path)
+    assert weighbridge.convert(
+        source, tmp_path / "out", "humming", report=tmp_path / "out/report.json"
+    ).passed
+
+
+def test_a_pipe_in_the_source_is_left_out(tmp_path, source):
+    os.mkfifo(source / "pipe")
+    report = weighbridge.convert(source, tmp_path / "out", "humming", report=tmp_path / "report.json")
+    assert report.passed and "pipe" in {finding.tensor for finding in report.findings}

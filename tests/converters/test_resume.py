@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import os
 import signal
 import subprocess
@@ -105,3 +107,43 @@ def test_a_second_run_on_one_destination_is_turned_away(tmp_path, source):
         with pytest.raises(weighbridge.WeighbridgeError, match="another conversion is writing there"):
             weighbridge.convert(source, tmp_path / "out", **OPTIONS)
         assert first.output.is_dir()
+
+
+@pytest.mark.parametrize(
+    ("error", "exit_code", "message"),
+    [
+        (KeyboardInterrupt(), 130, "interrupted"),
+        (OSError(errno.ENOSPC, "No space left on device"), 2, "the disk is full"),
+        (OSError(errno.ESTALE, "Stale file handle"), 2, "Stale file handle"),
+        (weighbridge.WeighbridgeError("cannot be read: Input/output error"), 2, "Input/output error"),
+        (MemoryError(), 2, "out of memory"),
+    ],
+)
+def test_a_passing_fault_keeps_the_finished_shards_and_says_so(
+    cli, tmp_path, source, monkeypatch, error, exit_code, message
+):
+    mark = Staging.mark_finished
+
+    def mark_then_fail(*arguments):
+        mark(*arguments)
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Staging, "mark_finished", mark_then_fail)
+        code, _, errors = cli(
+            "convert", source, tmp_path / "out", "--to", "humming", "--max-shard-size", "40kB"
+        )
+    assert code == exit_code and message in errors and errors.count(".out.partial") == 1
+    assert "from 1 of" in resume(source, tmp_path / "out")
+
+
+def test_a_file_system_without_locks_still_admits_one_run(tmp_path, source, monkeypatch):
+    def unsupported(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    with staged(tmp_path / "out") as first:
+        first.begin("first")
+        with pytest.raises(weighbridge.WeighbridgeError, match=r"delete .*claim"):
+            weighbridge.convert(source, tmp_path / "out", **OPTIONS)
+    assert resume(source, tmp_path / "out") == ""

@@ -6,6 +6,7 @@ import pytest
 
 import weighbridge
 from tests.support.checkpoints import contents, dense_llama
+from weighbridge.execution.cluster import open_runner
 from weighbridge.storage.staging import Staging
 
 distributed = pytest.importorskip("distributed")
@@ -47,3 +48,26 @@ def test_a_local_cluster_is_started_on_request(cli, tmp_path):
         "convert", source, tmp_path / "out", "--to", "dense", "--cluster", "local", "--workers", 1
     )
     assert code == 0 and "PASS" in output
+
+
+def test_a_lost_scheduler_is_named_and_the_finished_shards_are_kept(tmp_path, cluster, monkeypatch):
+    source, mark = dense_llama(tmp_path / "in", layers=30), Staging.mark_finished
+
+    def mark_and_close(*arguments):
+        mark(*arguments)
+        cluster.close()
+
+    options = {"to": "dense", "max_shard_size": "10kB"}
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(weighbridge.WeighbridgeError, match="the cluster lost"),
+    ):
+        patch.setattr(Staging, "mark_finished", mark_and_close)
+        weighbridge.convert(source, tmp_path / "out", cluster=cluster.scheduler_address, **options)
+    report = weighbridge.convert(source, tmp_path / "out", **options)
+    assert report.passed and "resumed" in {finding.code for finding in report.findings}
+
+
+def test_local_workers_leave_ctrl_c_to_the_command():
+    with open_runner(1, "local") as runner:
+        assert list(runner.map(signal.getsignal, [signal.SIGINT])) == [signal.SIG_IGN]

@@ -1,12 +1,15 @@
 """Hub sources, downloaded or streamed, against a stand-in on 127.0.0.1."""
 
+import errno
 import json
+import socket
 
 import pytest
 from huggingface_hub import constants
 
 import weighbridge
-from tests.support.checkpoints import contents
+from tests.support import range_hub
+from tests.support.checkpoints import contents, stored_bytes
 from tests.support.fixtures import writable_copy
 from tests.support.range_hub import COMMIT, REPOSITORY, serving
 from weighbridge.storage import streaming
@@ -87,3 +90,42 @@ def test_a_stream_that_breaks_off_goes_on_from_its_finished_shards(tmp_path, hub
     report = weighbridge.convert(REPOSITORY, tmp_path / "out", "humming", **options)
     assert any("went on from" in finding.message for finding in report.findings)
     assert weighbridge.verify(tmp_path / "out", hub.folder, checks="weights").fidelity == "exact"
+
+
+def test_an_answer_that_breaks_off_is_taken_up_where_it_ended(tmp_path, hub, small_cache, monkeypatch):
+    send = range_hub._Handler._send
+
+    def send_a_part(handler, status, body, **headers):
+        part = body[:6000] if status == 206 and len(body) <= 10_000 else body
+        send(handler, status, part, **{"Content-Length": len(body)} | headers)
+
+    monkeypatch.setattr(range_hub._Handler, "_send", send_a_part)
+    weighbridge.convert(REPOSITORY, tmp_path / "out", "dense", stream=True, verify=False)
+    weighbridge.convert(hub.folder, tmp_path / "local", "dense")
+    assert stored_bytes(tmp_path / "out") == stored_bytes(tmp_path / "local")
+
+
+def test_a_hub_that_never_answers_gives_way_to_the_cache(hub, monkeypatch):
+    weighbridge.open(REPOSITORY)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr("weighbridge.storage.hub.TIMEOUT_SECONDS", 0.2)
+        assert "hub-unreachable" in {note.code for note in weighbridge.open(REPOSITORY).notes}
+
+
+def test_a_full_cache_disk_is_named(hub, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", full)
+    with pytest.raises(weighbridge.WeighbridgeError, match="--stream"):
+        weighbridge.open(REPOSITORY)
+
+
+def test_inspect_downloads_no_weights_and_works_offline(cli, tmp_path, hub, monkeypatch):
+    remote, local = (json.loads(cli("inspect", place, "--json")[1]) for place in (REPOSITORY, hub.folder))
+    assert (remote["modules"], remote["parameters"]) == (local["modules"], local["parameters"])
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    weighbridge.open(REPOSITORY)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert json.loads(cli("inspect", REPOSITORY, "--json")[1])["modules"] == local["modules"]

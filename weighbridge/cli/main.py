@@ -53,7 +53,8 @@ def build_app() -> typer.Typer:
     app.callback(epilog=_EXAMPLES)(_options)
     for found in pkgutil.iter_modules(commands.__path__):
         module = import_module(f"{commands.__name__}.{found.name}")
-        app.command(found.name.replace("_", "-"), epilog=module.EXAMPLES)(module.command)
+        name, summary = found.name.replace("_", "-"), module.command.__doc__
+        app.command(name, short_help=summary, epilog=module.EXAMPLES)(module.command)
     return app
 
 
@@ -63,19 +64,38 @@ def run(arguments: list[str]) -> int:
     try:
         with show_progress(sys.stderr.isatty()):
             build_app()([word for word in arguments if word != "--debug"], prog_name="weighbridge")
-    except SystemExit as stop:
-        return stop.code if isinstance(stop.code, int) else 0
-    except KeyboardInterrupt:
-        return _INTERRUPTED
+    except (SystemExit, KeyboardInterrupt) as stop:
+        code = stop.code if isinstance(stop, SystemExit) else _INTERRUPTED
+        if code == _INTERRUPTED:
+            print_error(_with_notes("interrupted", stop))
+        return code if isinstance(code, int) else 0
     except Exception as error:
         if debug:
             import traceback
 
             traceback.print_exc()
-        is_ours = isinstance(error, WeighbridgeError)
-        print_error(str(error) if is_ours else f"{type(error).__name__}: {error} (--debug shows where)")
+        print_error(_with_notes(_describe(error), error))
         return COULD_NOT_RUN
     return 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, WeighbridgeError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return f"out of memory: {error}" if str(error) else "out of memory"
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return f"{type(error).__name__}: {error} (--debug shows where)"
+
+
+def _with_notes(message: str, error: BaseException | None) -> str:
+    # Typer turns Ctrl-C into an exit, so the notes may lie further down the chain.
+    while error is not None:
+        for note in getattr(error, "__notes__", ()):
+            message = f"{message.removesuffix('.')}. {note}"
+        error = error.__context__
+    return message
 
 
 def main() -> None:

@@ -1,10 +1,25 @@
 """Arguments and options that several commands have."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+
+def completing(*words: str) -> Callable[[], tuple[str, ...]]:
+    """What the shell offers for an option's value. The command itself checks what it is given."""
+    return lambda: words
+
+
+Dtype = Annotated[
+    str | None,
+    Option(
+        metavar="D",
+        help="bfloat16, float16 or float32. Default: the checkpoint's.",
+        autocompletion=completing("bfloat16", "float16", "float32"),
+    ),
+]
 CheckpointPath = Annotated[
     str, Argument(metavar="PATH", help="A folder, a file or a Hub id (org/name[@revision]).")
 ]
@@ -30,7 +45,12 @@ Cluster = Annotated[
     ),
 ]
 Runtime = Annotated[
-    str | None, Option(metavar="NAME", help="Also demand what transformers, vllm, sglang or humming needs.")
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Also demand what transformers, vllm, sglang or humming needs.",
+        autocompletion=completing("transformers", "vllm", "sglang", "humming"),
+    ),
 ]
 TensorParallel = Annotated[
     int, Option(min=1, metavar="N", help="The number of GPUs that will share each layer.")

@@ -1,6 +1,7 @@
 """`weighbridge.convert`: plan, write, read back, publish."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -32,8 +33,10 @@ from weighbridge.formats.registry import Location, read_checkpoint, read_options
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.reports.model import Report
-from weighbridge.storage.source import open_source
-from weighbridge.storage.staging import Staging, check_destination, free_bytes, staged
+from weighbridge.storage import inventory
+from weighbridge.storage.destination import check_destination
+from weighbridge.storage.source import find_local, open_source
+from weighbridge.storage.staging import Staging, free_bytes, staged
 from weighbridge.verifiers.job import Job, Outcome, compile_pattern, skipped
 from weighbridge.verifiers.reporting import ReportPaths, report_paths, save
 from weighbridge.verifiers.sidecars import sidecar_checks
@@ -112,11 +115,8 @@ def convert(
             "--stream and --cluster exclude each other: a cluster reads a shared file system"
         )
     path, single_file = _destination(destination, adapter)
-    check_destination(
-        path,
-        [Path(name).expanduser() for name in (source, base) if name and Path(name).expanduser().exists()],
-        overwrite,
-    )
+    named = (find_local(name) for name in (source, base, calibration) if name)
+    check_destination(path, filter(None, named), overwrite)
 
     with ExitStack() as stack:
         if stream:
@@ -132,6 +132,7 @@ def convert(
             plan, {m: placeholder(recipe, adapter, plan.target) for m, recipe in plan.recipes.items()}
         )
         _check_space(path, plan, layout)
+        _check_reports(reports, (path, checkpoint.origin.root), layout)
         if not adapter.writes_sidecar and not single_file:
             _check_carried_sidecars(Job(files, checkpoint))
         origin = Origin(str(destination), path)
@@ -157,7 +158,7 @@ def convert(
 def _destination(destination: Location, adapter: Adapter) -> tuple[Path, bool]:
     if not str(destination).strip():
         raise WeighbridgeError("the destination is empty")
-    path = Path(destination).expanduser()
+    path = Path(os.path.expanduser(destination))
     single_file = path.suffix.lower() in (".pt", ".pth")
     if single_file and "file" not in adapter.destinations:
         raise WeighbridgeError(f"{path}: {adapter.name} is written as a folder, not as a {path.suffix} file")
@@ -181,6 +182,16 @@ def _check_carried_sidecars(source: Job) -> None:
         for finding in outcome.findings:
             if finding.severity == "error":
                 raise CheckpointError(finding)
+
+
+def _check_reports(reports: list[Path], folders: Iterable[Path], layout: Files) -> None:
+    names = {inventory.CONFIG, inventory.INDEX, *layout.documents}
+    taken = {folder.resolve() / name for folder in folders for name in names}
+    for path in reports:
+        if path.parent.resolve() / path.name in taken:
+            raise WeighbridgeError(
+                f"{path}: the report would replace a checkpoint's file. Choose another name."
+            )
 
 
 def _check_space(destination: Path, plan: Plan, layout: Files) -> None:

@@ -1,9 +1,10 @@
 """Running the same tasks on Dask workers that share our file system."""
 
 import logging
+import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from weighbridge._version import __version__
@@ -26,16 +27,18 @@ class Cluster:
 
         pending: deque[Any] = deque()
         try:
-            for task in tasks:
-                # As bytes, since Dask would search a task's lists and tuples for tasks of its own.
-                pending.append(self._client.submit(_call, cloudpickle.dumps((function, task)), pure=False))
-                if len(pending) >= 4 * max(self.workers, 16):
-                    yield _result(pending.popleft())
-            while pending:
-                yield _result(pending.popleft())
+            with _naming_losses():
+                for task in tasks:
+                    # As bytes, since Dask would search a task's lists and tuples for tasks of its own.
+                    pickled = cloudpickle.dumps((function, task))
+                    pending.append(self._client.submit(_call, pickled, pure=False))
+                    if len(pending) >= 4 * max(self.workers, 16):
+                        yield pending.popleft().result()
+                while pending:
+                    yield pending.popleft().result()
         finally:
-            for future in pending:
-                future.cancel()
+            with suppress(Exception):  # a scheduler that is gone has nothing to cancel
+                self._client.cancel(list(pending))
 
 
 @contextmanager
@@ -73,7 +76,14 @@ def open_runner(workers: int | None, cluster: str | None) -> Iterator[Runner]:
             raise WeighbridgeError(
                 f"--cluster {cluster}: workers run Weighbridge {sorted(versions)}, not {__version__}"
             )
+        if cluster == "local":
+            client.run(_ignore_ctrl_c)
         yield Cluster(client)
+
+
+def _ignore_ctrl_c() -> None:
+    """The terminal signals our workers too, and each would print a traceback. We stop them ourselves."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _version() -> str:
@@ -87,14 +97,17 @@ def _call(pickled: bytes) -> Any:
     return function(task)
 
 
-def _result(future: Any) -> Any:
+@contextmanager
+def _naming_losses() -> Iterator[None]:
     from concurrent.futures import CancelledError
 
     from distributed import KilledWorker
+    from distributed.client import ClosedClientError
+    from distributed.comm import CommClosedError
 
     try:
-        return future.result()
-    except (KilledWorker, CancelledError) as error:
+        yield
+    except (KilledWorker, CancelledError, ClosedClientError, CommClosedError) as error:
         raise Interrupted(
-            f"the cluster lost a task ({type(error).__name__}). Run the same command again to go on."
+            f"the cluster lost a task or its scheduler ({type(error).__name__}). Mend it, and run again."
         ) from error

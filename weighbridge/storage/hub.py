@@ -1,5 +1,6 @@
 """Models on the Hugging Face Hub."""
 
+import errno
 import glob
 import re
 from collections.abc import Iterator
@@ -11,7 +12,11 @@ from weighbridge.execution.progress import progress_shown
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.storage import inventory
 
+# The library waits for ever unless it is told otherwise.
+TIMEOUT_SECONDS = 30
+
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
+_HUB_PAGE = re.compile(r"(?:https?://(?:huggingface|hf)\.co/|hf://)([\w.-]+/[\w.-]+)")
 _FILE_SUFFIXES = (".safetensors", ".json", *inventory.TORCH_SUFFIXES)
 
 
@@ -29,6 +34,8 @@ class Snapshot:
 def parse_id(label: str) -> tuple[str, str | None]:
     """The repository and revision of a Hub id. Anything else is a path that does not exist."""
     match = _HUB_ID.fullmatch(label)
+    if page := _HUB_PAGE.match(label):
+        raise WeighbridgeError(f"{label}: name a Hub model by its id, {page[1]}")
     if match is None or label.lower().endswith(_FILE_SUFFIXES):
         raise WeighbridgeError(f"{label}: no such file or folder")
     parent = label.partition("/")[0]
@@ -46,8 +53,8 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
 
     with hub_errors(label):
         try:
-            info = HfApi().model_info(repository, revision=revision)
-        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            info = HfApi().model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS)
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.DisabledRepoError):
             raise
         except Exception as error:  # the HTTP client, and so its errors, differ between releases
             try:
@@ -59,14 +66,17 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
                 raise error from None
             folder = Path(cached)
             return Snapshot(repository, folder.name, folder, inventory.list_files(folder), from_cache=True)
-        files = sorted(
-            item.rfilename for item in info.siblings or () if not inventory.is_clutter(item.rfilename)
-        )
+        files = sorted(item.rfilename for item in info.siblings or () if is_a_models_file(item.rfilename))
         wanted = [glob.escape(name) for name in _needed(files, with_weights)]
         with _download_bars():
             folder = Path(snapshot_download(repository, revision=info.sha, allow_patterns=wanted))
         _remember_revision(folder, revision or "main")
     return Snapshot(repository, folder.name, folder, files)
+
+
+def is_a_models_file(name: str) -> bool:
+    """Whether a name that the server lists stays inside the model's folder, and is no clutter."""
+    return not (".." in name.split("/") or name.startswith("/") or "\\" in name or inventory.is_clutter(name))
 
 
 def download_files(snapshot: Snapshot, names: list[str]) -> None:
@@ -95,7 +105,13 @@ def hub_errors(label: str) -> Iterator[None]:
         raise WeighbridgeError(
             f"{label}: no such local path, and no such Hub repository. If it is private, run `hf auth login`."
         ) from error
+    except errors.DisabledRepoError as error:
+        raise WeighbridgeError(f"{label}: the Hub has disabled this repository") from error
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise WeighbridgeError(
+                f"{label}: the Hub cache has no space left. Move it with HF_HOME, or convert with --stream."
+            ) from error
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise WeighbridgeError(
             f"{label}: no such local path, and it could not be fetched from the Hub: {cause}"

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -15,7 +15,7 @@ from weighbridge.ir.dtypes import NUMPY, Array
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
 from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import inventory, limits
-from weighbridge.storage.hub import hub_errors, parse_id
+from weighbridge.storage.hub import TIMEOUT_SECONDS, hub_errors, is_a_models_file, parse_id
 from weighbridge.storage.safetensors import parse_header
 from weighbridge.storage.source import Source, read_folder
 from weighbridge.storage.stored import StoredTensor
@@ -24,7 +24,7 @@ from weighbridge.storage.stored import StoredTensor
 _OPENING_BYTES = 64 << 10
 _SIDE_FILE_BYTES = 1 << 20
 _CONNECTIONS = 8
-_TIMEOUT_SECONDS = 30
+_ATTEMPTS = 4
 
 # From an offset and a length to the bytes there.
 Fetch = Callable[[int, int], bytes]
@@ -37,31 +37,39 @@ class RemoteFile:
     size: int
 
     def fetch(self, offset: int, length: int) -> bytes:
-        utils = import_module("huggingface_hub.utils")  # it is public, but its exports are not typed
+        # The library retries a request, but not an answer that breaks off.
+        data = b""
+        for _ in range(_ATTEMPTS):
+            if len(data) < length:
+                data += self._receive(offset + len(data), length - len(data))
+        if len(data) < length:
+            raise WeighbridgeError(f"{self.label}: the server sent fewer bytes than it lists. Run again.")
+        return data
 
-        if length == 0:
-            return b""
+    def _receive(self, offset: int, length: int) -> bytes:
+        """As much of the range as one request brings."""
+        utils = import_module("huggingface_hub.utils")  # it is public, but its exports are not typed
         headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
         request = utils.http_stream_backoff(
             "GET",
             self.url,
             headers=utils.build_hf_headers() | headers,
-            timeout=_TIMEOUT_SECONDS,
+            timeout=TIMEOUT_SECONDS,
             max_retries=2,
         )
         with hub_errors(self.label), request as response:
             utils.hf_raise_for_status(response)
             # A server that ignores the range sends the whole file: only its beginning is read.
             unwanted = 0 if response.status_code == 206 else offset
-            if unwanted > limits.HEADER_BYTES:
+            sent = response.headers.get("Content-Range", f"bytes {offset}-")
+            if unwanted > limits.HEADER_BYTES or not (unwanted or sent.startswith(f"bytes {offset}-")):
                 raise WeighbridgeError(f"{self.label}: the server does not answer range requests")
             data = bytearray()
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) > unwanted + length:
-                    break
-        if len(data) < unwanted + length:
-            raise WeighbridgeError(f"{self.label}: the server sent fewer bytes than it lists. Run again.")
+            with suppress(Exception):  # the HTTP client, and so its errors, differ between releases
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) > unwanted + length:
+                        break
         return bytes(data[unwanted : unwanted + length])
 
 
@@ -116,24 +124,18 @@ def list_remote_files(label: str) -> tuple[str, str, dict[str, RemoteFile]]:
     from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
 
     with hub_errors(label):
-        info = HfApi().model_info(
-            repository, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
-        )
-    sizes = {item.rfilename: item.size for item in info.siblings or () if _is_a_models_file(item.rfilename)}
+        info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
+    sizes = {item.rfilename: item.size for item in info.siblings or () if is_a_models_file(item.rfilename)}
 
     def locate(name: str) -> RemoteFile:
         url, size = hf_hub_url(repository, name, revision=info.sha), sizes[name]
         # Mirrors list no sizes. Only files that may be read are worth a request each.
         if size is None and name.lower().endswith((".safetensors", ".json", ".jinja")):
             with hub_errors(label):
-                size = get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size
+                size = get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size
         return RemoteFile(label, url, size or 0)
 
     return repository, str(info.sha), dict(zip(sizes, Threads(_CONNECTIONS).map(locate, sizes), strict=True))
-
-
-def _is_a_models_file(name: str) -> bool:
-    return not (".." in name.split("/") or name.startswith("/") or "\\" in name or inventory.is_clutter(name))
 
 
 def _is_worth_fetching(name: str, size: int) -> bool:

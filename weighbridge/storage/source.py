@@ -1,5 +1,6 @@
 """A checkpoint's files, opened but not yet understood."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import hub, inventory, limits
 from weighbridge.storage.inventory import find_name
 from weighbridge.storage.safetensors import read_header
-from weighbridge.storage.text import read_json
+from weighbridge.storage.text import read_json, unreadable
 
 HeaderReader = Callable[[Path], dict[str, Tensor]]
 _INDEX_FIX = "The index and the shards come from different saves: fetch both again."
@@ -52,13 +53,21 @@ class Source:
         self.faults.append(error.finding)
 
 
+def find_local(location: str | Path) -> Path | None:
+    """The file or folder of this name, if there is one. Otherwise the name may be a Hub id."""
+    if not str(location).strip():
+        raise WeighbridgeError("the path is empty")
+    path = Path(os.path.expanduser(location))
+    try:
+        return path if path.exists() else None
+    except OSError as error:
+        raise unreadable(location, error) from error
+
+
 def open_source(location: str | Path, faults: list[Finding] | None = None) -> Source:
     """Open a folder, a file or a Hub id (`org/name[@revision]`)."""
-    label = str(location)
-    path = Path(location).expanduser()
-    if not label.strip():
-        raise WeighbridgeError("the path is empty")
-    if not path.exists():
+    label, path = str(location), find_local(location)
+    if path is None:
         snapshot = hub.download(label)
         origin = Origin(label, snapshot.folder, hub_id=snapshot.repository, commit=snapshot.commit)
         message = "the Hub cannot be reached, so this is the cached copy, which may lack side files"
@@ -247,6 +256,9 @@ def _sort_other_file(source: Source, name: str, read_shard: HeaderReader) -> Non
     path = source.origin.root / name
     if inventory.is_duplicate_weights(name):
         source.left_out[name] = "the weights again, for another runtime"
+        return
+    if os.path.exists(path) and not path.is_file():
+        source.left_out[name] = "not a regular file"
         return
     if "/" not in name and name.lower().endswith(".safetensors"):
         if read_shard(path).keys() & source.tensors.keys():

@@ -2,41 +2,20 @@
 
 import ctypes
 import errno
-import fcntl
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from weighbridge.ir.findings import Interrupted, WeighbridgeError
+from weighbridge.ir.findings import CheckpointError, RefusedError, UnsupportedError, WeighbridgeError
 from weighbridge.storage import inventory
+from weighbridge.storage.destination import check_destination
+from weighbridge.storage.lock import LOCK_FILES, locked
 from weighbridge.storage.writer import flush
 
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
-
-
-def check_destination(destination: Path, inputs: Iterable[Path], overwrite: bool) -> None:
-    """Refuse a destination whose writing or replacing would harm an input or unrelated files."""
-    target = destination.resolve()
-    for path in inputs:
-        for spelling in (path.resolve(), path.parent.resolve() / path.name):
-            if target.is_relative_to(spelling):
-                place = "is the source" if target == spelling else f"is inside the source {path}"
-                raise WeighbridgeError(f"{destination}: the destination {place}. Choose a path outside it.")
-            if spelling.is_relative_to(target):
-                raise WeighbridgeError(
-                    f"{destination}: the destination contains the source {path}. Choose another."
-                )
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return
-    if not overwrite:
-        raise WeighbridgeError(
-            f"{destination}: the destination already exists. Pass --overwrite to replace it."
-        )
-    if target.is_dir() and Path.cwd().is_relative_to(target):
-        raise WeighbridgeError(f"{destination}: --overwrite will not replace the working directory")
 
 
 def staging_folder(destination: Path) -> Path:
@@ -48,7 +27,7 @@ def free_bytes(destination: Path) -> int:
     """The space that a conversion can use, counting what an interrupted one already took."""
     target, partial = destination.resolve(), staging_folder(destination)
     existing = next(parent for parent in target.parents if parent.exists())
-    names = inventory.list_files(partial) if partial.is_dir() else []
+    names = inventory.list_files(partial) if os.path.isdir(partial) else []
     taken = 0
     for name in names:
         with suppress(OSError):  # another run may be moving these files; the lock deals with that
@@ -69,14 +48,18 @@ class Staging:
         marker = self.folder / "fingerprint"
         previous = marker.read_bytes() if marker.exists() else None
         if previous != fingerprint.encode():
-            for entry in self.folder.iterdir():
-                if entry.name != "lock":
-                    _remove(entry)
+            self.discard()
             marker.write_text(fingerprint)
         shutil.rmtree(self.scratch, ignore_errors=True)
         for folder in (self.output, self.scratch, self._finished):
             folder.mkdir(exist_ok=True)
         return previous in (None, b"", fingerprint.encode())
+
+    def discard(self) -> None:
+        # The fingerprint goes first, so that no later run trusts what a crash leaves of the rest.
+        for entry in sorted(self.folder.iterdir(), key=lambda entry: entry.name != "fingerprint"):
+            if entry.name not in LOCK_FILES:
+                _remove(entry)
 
     def mark_finished(self, name: str, receipt: str = "") -> None:
         (self._finished / name).write_text(receipt)
@@ -111,70 +94,41 @@ class Staging:
             except BaseException:
                 (self.folder / "replaced").rename(self.destination)
                 raise
+        shutil.rmtree(self._finished)
         flush(self.destination.parent)
 
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Staging]:
-    """Hold the destination's lock. Finished shards outlive only an interruption or a full disk."""
-    staging = Staging(destination)
-    try:
-        lock = _lock(staging.folder, destination)
-    except OSError as error:
-        raise WeighbridgeError(f"{destination}: cannot write there: {error.strerror}") from error
-    keep = False
-    try:
-        if (staging.folder / "replaced").exists() and not staging.destination.exists():
-            (staging.folder / "replaced").rename(staging.destination)
-        yield staging
-    except (KeyboardInterrupt, Interrupted):
-        keep = staging.has_finished_work
-        raise
-    except OSError as error:
-        if error.errno not in _OUT_OF_SPACE:
-            raise WeighbridgeError(
-                f"{error.filename or destination}: cannot be written: {error.strerror}"
-            ) from error
-        keep = staging.has_finished_work
-        kept = f" It goes on from the finished shards in {staging.folder}." if keep else ""
-        raise WeighbridgeError(
-            f"{destination}: the disk is full ({error.strerror}). "
-            f"Free some space and run the same command again.{kept}"
-        ) from error
-    finally:
-        if not keep:
-            _discard(staging.folder)
-        os.close(lock)
-
-
-def _lock(folder: Path, destination: Path) -> int:
-    while True:
-        folder.mkdir(parents=True, exist_ok=True)
+    """Hold the destination's lock. Finished shards outlive any error that a second run may not meet."""
+    staging, keep = Staging(destination), False
+    with locked(staging.folder, destination):
         try:
-            descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o644)
-        except FileNotFoundError:
-            continue
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(descriptor)
-            if isinstance(error, BlockingIOError):
-                raise WeighbridgeError(f"{destination}: another conversion is writing there now") from None
+            with _naming_write_errors(destination):
+                if (staging.folder / "replaced").exists() and not staging.destination.exists():
+                    (staging.folder / "replaced").rename(staging.destination)
+                yield staging
+        except (CheckpointError, RefusedError, UnsupportedError):
             raise
-        # The previous holder deletes the file as it ends; a lock on a deleted file guards nothing.
-        if os.fstat(descriptor).st_nlink:
-            return descriptor
-        os.close(descriptor)
+        except BaseException as error:
+            if keep := staging.has_finished_work:
+                error.add_note(f"The same command goes on from the finished shards in {staging.folder}.")
+            raise
+        finally:
+            with suppress(OSError):
+                _remove(staging.scratch) if keep else staging.discard()
 
 
-def _discard(folder: Path) -> None:
-    # The lock goes last, so that a run which starts meanwhile never has its files deleted.
-    with suppress(OSError):
-        for entry in sorted(
-            folder.iterdir(), key=lambda entry: (entry.name == "lock", entry.name != "fingerprint")
-        ):
-            _remove(entry)
-        folder.rmdir()
+@contextmanager
+def _naming_write_errors(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _OUT_OF_SPACE:
+            message = f"{destination}: the disk is full ({error.strerror}). Free some space, and run again."
+        else:
+            message = f"{error.filename or destination}: cannot be written: {error.strerror or error}"
+        raise WeighbridgeError(message) from error
 
 
 def _remove(path: Path) -> None:

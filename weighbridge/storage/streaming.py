@@ -13,7 +13,7 @@ from weighbridge.ir.findings import CheckpointError, Interrupted, UnsupportedErr
 from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import hub
 from weighbridge.storage.remote import Fetch, RemoteFile, list_remote_files, read_remote_header
-from weighbridge.storage.source import Source, read_folder
+from weighbridge.storage.source import Source, find_local, read_folder
 
 # Weights come in large chunks; shapes and global scales, which lie scattered, in small ones.
 _LARGE_CHUNK, _SMALL_CHUNK = 8 << 20, 64 << 10
@@ -50,9 +50,7 @@ class _ChunkCache:
             try:
                 data = remote.fetch(start, min(self._chunk_bytes, remote.size - start))
             except WeighbridgeError as error:
-                raise Interrupted(
-                    f"the download broke off: {error} Run the same command again to go on."
-                ) from error
+                raise Interrupted(f"the download broke off: {error}") from error
             with self._lock:
                 slot = self._free.pop() if self._free else self._slots.popitem(last=False)[1]
                 if os.pwrite(self._descriptor, data, slot * self._chunk_bytes) == len(data):
@@ -65,7 +63,7 @@ class _ChunkCache:
 @contextmanager
 def open_streamed(label: str, destination: Path) -> Iterator[Source]:
     """Side files go to the Hub cache. Up to 2.4 GB of weights are kept, on the destination's disk."""
-    if Path(label).expanduser().exists():
+    if find_local(label):
         raise WeighbridgeError(f"--stream reads a Hub model, and {label} is a local path")
     snapshot = hub.download(label, with_weights=False)
     _, _, files = list_remote_files(f"{snapshot.repository}@{snapshot.commit}")

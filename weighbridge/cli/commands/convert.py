@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from weighbridge.cli.options import Base, BaseBiases, Cluster, Reports, Workers
+from weighbridge.cli.options import Base, BaseBiases, Cluster, Dtype, Reports, Workers, completing
 from weighbridge.cli.output import finish
 from weighbridge.ir.findings import WeighbridgeError
 
@@ -16,7 +16,17 @@ Examples:
   weighbridge convert ./quantized.pt ./dense --to dense --base org/model
   weighbridge convert ./gptq ./awq --to awq --dry-run"""
 
-_FORMATS = "compressed-tensors, humming, nvfp4, rotorquant, turboquant, modelopt, gptq, awq or dense."
+_FORMATS = (
+    "compressed-tensors",
+    "humming",
+    "nvfp4",
+    "rotorquant",
+    "turboquant",
+    "modelopt",
+    "gptq",
+    "awq",
+    "dense",
+)
 
 
 def command(
@@ -24,10 +34,10 @@ def command(
         str, Argument(metavar="SRC", help="A folder, a file or a Hub id (org/name[@revision]).")
     ],
     destination: Annotated[str, Argument(metavar="DST", help="A new folder, or a .pt file.")],
-    to: Annotated[str, Option(metavar="FORMAT", help=_FORMATS)],
-    dtype: Annotated[
-        str | None, Option(metavar="D", help="bfloat16, float16 or float32. Default: the source's.")
-    ] = None,
+    to: Annotated[
+        str, Option(metavar="FORMAT", help=f"{', '.join(_FORMATS)}.", autocompletion=completing(*_FORMATS))
+    ],
+    dtype: Dtype = None,
     scheme: Annotated[
         str | None,
         Option(metavar="S", help="Quantize to w4a16-g64, w4a16-g128-asym, w8a16-channel, fp8, nvfp4, ..."),
@@ -53,10 +63,20 @@ def command(
         Path | None, Option(metavar="FILE", help="Plain text, or JSON Lines with `text` or `messages`.")
     ] = None,
     method: Annotated[
-        str | None, Option(metavar="rtn|gptq", help="Default: gptq with --calibration, else rtn.")
+        str | None,
+        Option(
+            metavar="rtn|gptq",
+            help="Default: gptq with --calibration, else rtn.",
+            autocompletion=completing("rtn", "gptq"),
+        ),
     ] = None,
     transform: Annotated[
-        str, Option(metavar="identity|hadamard|wush", help="Rotate before quantizing.")
+        str,
+        Option(
+            metavar="identity|hadamard|wush",
+            help="Rotate before quantizing.",
+            autocompletion=completing("identity", "hadamard", "wush"),
+        ),
     ] = "identity",
     activation_quantile: Annotated[
         float | None, Option(metavar="Q", help="The quantile of activations that a static scale covers.")

@@ -1,10 +1,12 @@
+"""`weighbridge generate`."""
+
 import sys
 import warnings
 from typing import Annotated
 
 from typer import Option
 
-from weighbridge.cli.options import Base, BaseBiases, CheckpointPath
+from weighbridge.cli.options import Base, BaseBiases, CheckpointPath, Dtype
 from weighbridge.cli.output import say
 
 EXAMPLES = """\b
@@ -25,9 +27,7 @@ def command(
     device: Annotated[
         str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: the GPU if there is one.")
     ] = None,
-    dtype: Annotated[
-        str | None, Option(metavar="D", help="bfloat16, float16 or float32. Default: the model's.")
-    ] = None,
+    dtype: Dtype = None,
     sidecar_cache: Annotated[
         bool, Option(help="Use the quantized KV cache that a TurboQuant sidecar asks for.")
     ] = True,

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +11,7 @@ from typer import Option
 from weighbridge.cli.options import Base, CheckpointPath
 from weighbridge.cli.output import print_findings, print_table, say
 from weighbridge.execution.progress import size_text
-from weighbridge.ir.findings import fold_findings
+from weighbridge.ir.findings import CheckpointError, WeighbridgeError, fold_findings
 
 if TYPE_CHECKING:
     from weighbridge.ir.checkpoint import Checkpoint
@@ -27,10 +28,9 @@ def command(
     base: Base = None,
 ) -> None:
     """Show a checkpoint's format, schemes and size, from its headers."""
-    from weighbridge.formats.registry import open_checkpoint
-
-    checkpoint = open_checkpoint(path, base=base)
-    summary = _summary(checkpoint)
+    with ExitStack() as stack:
+        checkpoint, size = _open(path, base, stack)
+        summary = _summary(checkpoint, size)
     if as_json:
         print(json.dumps(summary, indent=2))
         return
@@ -54,7 +54,29 @@ def command(
     print_findings(fold_findings(checkpoint.notes))
 
 
-def _summary(checkpoint: "Checkpoint") -> dict[str, Any]:
+def _open(path: str, base: str | None, stack: ExitStack) -> tuple["Checkpoint", int]:
+    """The checkpoint and its size. A Hub model's weights are downloaded only if they have no headers."""
+    from weighbridge.formats.registry import read_checkpoint, read_options
+    from weighbridge.storage.remote import open_remote
+    from weighbridge.storage.source import find_local, open_source
+
+    source = None
+    if find_local(path) is None:
+        try:
+            source = stack.enter_context(open_remote(path))
+        except CheckpointError:
+            raise
+        except WeighbridgeError:
+            pass  # the cache may serve, and otherwise the download names the cause
+    if source is None:
+        source = open_source(path)
+        size = sum(file.stat().st_size for file in source.origin.weight_files)
+    else:
+        size = sum(tensor.nbytes for tensor in source.tensors.values())
+    return read_checkpoint(source, read_options(base)), size
+
+
+def _summary(checkpoint: "Checkpoint", size: int) -> dict[str, Any]:
     from weighbridge.ir.dtypes import CONFIG_NAMES
 
     names = {scheme: str(scheme) for scheme in {weight.scheme for weight in checkpoint.weights.values()}}
@@ -72,7 +94,7 @@ def _summary(checkpoint: "Checkpoint") -> dict[str, Any]:
         "dtype": CONFIG_NAMES[checkpoint.dtype],
         "parameters": sum(entry["parameters"] for entry in schemes.values())
         + sum(tensor.size for tensor in checkpoint.tensors.values()),
-        "bytes": sum(file.stat().st_size for file in files),
+        "bytes": size,
         "weight_files": [file.name for file in files],
         "side_files": sorted(checkpoint.side_files),
         "other_tensors": len(checkpoint.tensors),

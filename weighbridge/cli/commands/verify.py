@@ -16,6 +16,7 @@ from weighbridge.cli.options import (
     Runtime,
     TensorParallel,
     Workers,
+    completing,
 )
 from weighbridge.cli.output import finish
 
@@ -37,7 +38,14 @@ def command(
     allow_lossy: Annotated[
         bool, Option("--allow-lossy", help="Accept the error that new codes explain.")
     ] = False,
-    backend: Annotated[str, Option(metavar="auto|cpu|triton|humming", help="The kernels to check.")] = "auto",
+    backend: Annotated[
+        str,
+        Option(
+            metavar="auto|cpu|triton|humming",
+            help="The kernels to check.",
+            autocompletion=completing("auto", "cpu", "triton", "humming"),
+        ),
+    ] = "auto",
     text: Annotated[Path | None, Option(metavar="FILE", help="Text for the model and kv checks.")] = None,
     max_tokens: Annotated[
         int | None, Option(min=2, metavar="N", help="Use at most this much of the text.")
