@@ -1,3 +1,5 @@
+import ast
+import inspect
 import json
 import pickle
 import subprocess
@@ -8,12 +10,18 @@ import numpy as np
 import pytest
 
 import weighbridge
+from tests.support.checkpoints import dense_llama, save_weights
 from tests.support.fixtures import base_of, checkpoints, find, fixture, writable_copy
 from tests.support.planting import codes_of, edited_json, edited_tensors, only, remove, save_tensors
+from tests.support.weights import random_weight
+from weighbridge.converters.schemes import NVFP4
 from weighbridge.execution.runner import Threads
+from weighbridge.formats.compressed_tensors import loaders
 from weighbridge.formats.registry import read_checkpoint
 from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.storage.source import open_source
+from weighbridge.verifiers.audit.loaders import RELEASES
 from weighbridge.verifiers.audit.run import audit, audit_checks
 from weighbridge.verifiers.job import Job
 
@@ -347,3 +355,33 @@ def test_an_audit_loads_neither_torch_nor_numba():
     script = "import sys, weighbridge as w; assert w.audit(sys.argv[1]).passed; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script, fixture(FP8)], text=True).split()
     assert not {"torch", "numba", "huggingface_hub"} & set(loaded)
+
+
+@pytest.mark.parametrize(("to", "key"), [("gptq", "desc_act"), ("gptq", "sym"), ("awq", "zero_point")])
+def test_vllm_needs_keys_that_other_readers_have_defaults_for(tmp_path, to, key):
+    weighbridge.convert(dense_llama(tmp_path / "dense", layers=1), tmp_path / "out", to, scheme="w4a16-g64")
+    with edited_json(tmp_path / "out") as config:
+        del config["quantization_config"][key]
+    assert audit(tmp_path / "out").passed
+    assert only(audit(tmp_path / "out", runtime="vllm"), "loader-limit").tensor == key
+
+
+def test_transformers_cannot_load_gptq_with_dynamic_rules(tmp_path):
+    weights = [
+        random_weight(
+            Scheme(integer(bits), 1, 64, "F16"), (64, 128), name=f"model.layers.{bits}.mlp.down_proj"
+        )
+        for bits in (4, 8)
+    ]
+    folder = save_weights(tmp_path / "mixed", "gptq", weights)
+    assert "loader-limit" in codes_of(audit(folder, runtime="transformers"))
+    assert "loader-limit" not in codes_of(audit(folder, runtime="vllm"))
+
+
+def test_the_writer_words_its_limits_as_the_audit_reads_them():
+    """The audit takes the loader from the first word, and knows a silent misreading by the last."""
+    tree = ast.parse(inspect.getsource(loaders))
+    texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    limits = [text for text in texts if isinstance(text, str) and " " in text and not text.endswith(".")]
+    assert limits and {text.split()[0].lower() for text in limits} <= RELEASES.keys()
+    assert loaders.expert_limit(NVFP4, 64, 64).endswith("without an error")

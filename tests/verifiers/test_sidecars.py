@@ -313,13 +313,15 @@ def test_a_layer_may_have_its_own_head_count(tmp_path, changes):
     assert found(folder / TURBOKV) == set()
 
 
-def test_an_option_that_cannot_apply_is_reported_as_skipped(tmp_path):
+def test_an_option_that_cannot_apply_never_looks_like_a_pass(tmp_path):
     folder = add_weights(sidecar_folder(tmp_path, keep=[FUSED]))
     weighbridge.convert(folder, tmp_path / "packed", to="compressed-tensors", scheme="w4a16-g32")
     assert statuses(tmp_path / "packed", against=folder)["sidecar-weights"] == "skipped"
-    assert statuses(folder / FUSED, runtime="vllm")["audit"] == "skipped"
+    with pytest.raises(WeighbridgeError, match="--runtime applies to the audit check, which did not run"):
+        statuses(folder / FUSED, runtime="vllm")
     (folder / FUSED).unlink()
-    assert statuses(folder, kernel_source=tmp_path)["sidecar-pins"] == "skipped"
+    with pytest.raises(WeighbridgeError, match="sidecar-pins check, which did not run"):
+        statuses(folder, kernel_source=tmp_path)
 
 
 def test_packed_weights_that_no_config_declares(tmp_path):

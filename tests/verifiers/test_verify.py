@@ -2,7 +2,9 @@
 
 import pytest
 
+import weighbridge
 from tests.support.checkpoints import dense_llama
+from tests.support.planting import codes_of, edited_json, edited_tensors
 
 
 @pytest.mark.parametrize(
@@ -15,6 +17,8 @@ from tests.support.checkpoints import dense_llama
         (("--checks", "weights", "--tensor-parallel", "2"), "--tensor-parallel applies to"),
         (("--checks", "audit", "--layers", "q_proj"), "--layers applies to"),
         (("--checks", "model", "--backend", "triton"), "--backend applies to"),
+        (("--checks", "model", "--runtime", "vllm"), "--runtime applies to"),
+        (("--kernel-source", "."), "sidecar-pins check, which did not run"),
     ],
 )
 def test_what_was_asked_for_and_did_not_run_is_an_error(cli, tmp_path, flags, message):
@@ -26,3 +30,38 @@ def test_what_was_asked_for_and_did_not_run_is_an_error(cli, tmp_path, flags, me
 def test_a_failure_is_reported_though_another_check_could_not_run(cli, tmp_path):
     first, second = (dense_llama(tmp_path / str(seed), layers=1, seed=seed) for seed in (0, 1))
     assert cli("verify", first, "--against", second, "--checks", "weights,forward")[0] == 1
+
+
+def test_layers_that_no_check_looked_at_are_an_error(cli, tmp_path):
+    code, _, errors = cli("verify", dense_llama(tmp_path / "dense", layers=1), "--layers", "q_proj")
+    assert code == 2 and "--layers applies to" in errors
+
+
+def test_a_config_that_no_reader_understands_hides_no_other_finding(tmp_path):
+    folder = dense_llama(tmp_path / "dense", layers=1)
+    with edited_json(folder) as config:
+        config["quantization_config"] = {"quant_method": "gptq", "bits": "four"}
+    (folder / "tokenizer.json").write_text("{")
+    report = weighbridge.verify(folder)
+    assert codes_of(report) == codes_of(weighbridge.audit(folder)) > {"json-invalid"}
+
+
+@pytest.mark.parametrize("command", [weighbridge.verify, weighbridge.audit])
+def test_a_shard_that_changes_before_it_is_hashed_gets_no_report(tmp_path, monkeypatch, command):
+    folder = dense_llama(tmp_path / "dense", layers=1)
+
+    def overwrite(root, runner):
+        with edited_tensors(folder) as tensors:
+            tensors["model.norm.weight"][0] = float("nan")
+        return {}
+
+    monkeypatch.setattr("weighbridge.verifiers.reporting.digests", overwrite)
+    with pytest.raises(weighbridge.WeighbridgeError, match="changed while it was being checked"):
+        command(folder, report=tmp_path / "report.json")
+    assert not (tmp_path / "report.json").exists()
+
+
+def test_a_report_never_takes_the_place_of_a_config(cli, tmp_path):
+    folder = dense_llama(tmp_path / "dense", layers=1)
+    assert cli("verify", folder, "--report", folder / "config.json")[0] == 2
+    assert weighbridge.audit(folder).passed

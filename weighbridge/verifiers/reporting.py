@@ -10,13 +10,15 @@ from typing import Literal
 from weighbridge._version import __version__
 from weighbridge.execution.runner import Runner, Threads
 from weighbridge.ir.checkpoint import Origin
-from weighbridge.ir.findings import Finding, fold_findings
+from weighbridge.ir.findings import Finding, WeighbridgeError, fold_findings
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.reports.files import check_report_path, write_report
 from weighbridge.reports.model import Report, Subject
 from weighbridge.storage import inventory
 from weighbridge.storage.digests import digest_file, digest_files
+from weighbridge.verifiers.audit.files import is_read_by_loaders
 from weighbridge.verifiers.job import Outcome
+from weighbridge.verifiers.unchanged import is_model_file
 
 ReportPaths = str | Path | Sequence[str | Path] | None
 
@@ -30,12 +32,38 @@ class Audited(Outcome):
     base: Origin | None = None
 
 
+class Watch:
+    """Files are hashed after the checks, so the hashes vouch for them only if nothing changed in between."""
+
+    def __init__(self, origins: Iterable[Origin]) -> None:
+        self._stamps = {origin.root: _stamps(origin.root) for origin in origins}
+
+    def confirm(self) -> None:
+        for root, before in self._stamps.items():
+            if changed := sorted(str(path) for path, _ in before ^ _stamps(root)):
+                raise WeighbridgeError(
+                    f"{changed[0]} changed while it was being checked. Run again once nothing writes to it."
+                )
+
+
+def _stamps(root: Path) -> set[tuple[Path, tuple[int, int]]]:
+    """Logs and the like may grow beside the files that make the model."""
+    names = inventory.list_files(root) if root.is_dir() else []
+    paths = [root / name for name in names if is_model_file(name) or is_read_by_loaders(name)] or [root]
+    stats = ((path, path.stat()) for path in paths if path.is_file())
+    return {(path, (stat.st_size, stat.st_mtime_ns)) for path, stat in stats}
+
+
 def report_paths(given: ReportPaths) -> list[Path]:
     """Checked before the work starts, so that a mistyped name does not waste it."""
     names = [] if given is None else [given] if isinstance(given, str | Path) else given
     paths = [Path(name).expanduser() for name in names]
     for path in paths:
         check_report_path(path)
+        if is_model_file(path.name) or is_read_by_loaders(path.name) or path.name.endswith(".index.json"):
+            raise WeighbridgeError(
+                f"{path}: this is the name of a model's own file. Give the report another."
+            )
     return paths
 
 

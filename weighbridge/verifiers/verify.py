@@ -5,14 +5,15 @@ from importlib import import_module
 from pathlib import Path
 
 from weighbridge.execution.cluster import open_runner
-from weighbridge.formats.registry import Location, open_checkpoint, read_checkpoint, read_options
+from weighbridge.formats.registry import Location, open_checkpoint, read_options
 from weighbridge.ir.findings import CheckpointError, WeighbridgeError
 from weighbridge.reports.model import Check, Report
-from weighbridge.storage.source import Source, open_source
+from weighbridge.storage.source import open_source
+from weighbridge.verifiers.audit.checks import UNKNOWN
 from weighbridge.verifiers.audit.loaders import runtime_name
-from weighbridge.verifiers.audit.run import audit_checks
+from weighbridge.verifiers.audit.run import audit_checks, read_despite_damage
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, compile_pattern, skipped
-from weighbridge.verifiers.reporting import ReportPaths, assemble, describe, report_paths, save
+from weighbridge.verifiers.reporting import ReportPaths, Watch, assemble, describe, report_paths, save
 
 CHECKS = ("audit", "weights", "forward", "model", "kv")
 BACKENDS = ("auto", "cpu", "triton", "humming")
@@ -60,25 +61,19 @@ def verify(
     _check_usage(asked, wanted, against is not None, options)
     source = open_source(path, faults=[] if "audit" in wanted else None)
     reference = None if against is None else open_checkpoint(against, base=base, base_biases=base_biases)
+    watch = Watch([source.origin, *([reference.origin] if reference else [])] if reports else [])
+    # A state dict or package is completed by the dense model that it is held against, if by no other.
+    fallback = reference if source.package is not None and reference and not reference.weights else None
+    checkpoint = read_despite_damage(source, read_options(base or fallback, base_biases))
     with open_runner(workers, cluster) as runner:
-        try:
-            # A state dict or package is completed by the dense model that it is held against, if by no other.
-            fallback = (
-                reference if source.package is not None and reference and not reference.weights else None
-            )
-            checkpoint = read_checkpoint(source, read_options(base or fallback, base_biases))
-        except CheckpointError as error:
-            source.report(error)
-            outcomes, format_name = _unreadable(source), None
-        else:
-            outcomes = _run(Job(source, checkpoint, reference, options, runner), wanted)
-            _insist(outcomes, asked, against is not None, options)
-            format_name = checkpoint.format
+        outcomes = _run(Job(source, checkpoint, reference, options, runner), wanted)
+        _insist(outcomes, asked, against is not None, options)
         hash_with = runner if reports else None
         subjects = (
-            describe(source.origin, format_name, hash_with),
+            describe(source.origin, None if checkpoint.format == UNKNOWN else checkpoint.format, hash_with),
             None if reference is None else describe(reference.origin, reference.format, hash_with),
         )
+    watch.confirm()
     fidelity = next((outcome.fidelity for outcome in outcomes if outcome.check.name == "weights"), None)
     return save(assemble("verify", outcomes, *subjects, fidelity), reports)
 
@@ -96,12 +91,14 @@ def _users_of_options(options: CheckOptions) -> dict[str, tuple[str, ...]]:
     """Each option that was given, and the checks that act on it."""
     # The model check has no kernels to choose from, but it can be kept off the GPU.
     on_cpu = ("model",) if options.backend == "cpu" else ()
+    # Of the loaders, it can try only transformers.
+    loaded = ("model",) if options.runtime == "transformers" else ()
     table = {
         "--layers": (options.layers is not None, ("weights", "forward", "kv")),
         "--backend": (options.backend != "auto", ("forward", "kv", *on_cpu)),
         "--text": (options.text is not None, ("model", "kv")),
         "--max-tokens": (options.max_tokens is not None, ("model", "kv")),
-        "--runtime": (options.runtime is not None, ("audit", "model")),
+        "--runtime": (options.runtime is not None, ("audit", *loaded)),
         "--tensor-parallel": (options.tensor_parallel != 1, ("audit",)),
         "--kernel-source": (options.kernel_source is not None, ("audit",)),
     }
@@ -134,8 +131,17 @@ def _insist(outcomes: list[Outcome], asked: list[str], has_reference: bool, opti
         raise WeighbridgeError(
             f"a check that was asked for could not run ({reasons}). {', '.join(ran)} passed."
         )
-    if (options.text or options.max_tokens) and not {"model", "kv"} & set(ran):
-        raise WeighbridgeError("--text and --max-tokens apply to the model or kv check: add it to --checks")
+    needs = _users_of_options(options) | (
+        {"--kernel-source": ("sidecar-pins",)} if options.kernel_source else {}
+    )
+    if options.backend == "cpu":  # it only keeps the checks off a GPU
+        del needs["--backend"]
+    for option, users in needs.items():
+        if not set(users) & set(ran):
+            reasons = "; ".join(f"{name}: {checks[name].summary}" for name in users if name in checks)
+            raise WeighbridgeError(
+                f"{option} applies to the {' or '.join(users)} check, which did not run ({reasons})"
+            )
 
 
 def _run(job: Job, wanted: list[str]) -> list[Outcome]:
@@ -160,10 +166,3 @@ def _run_one(name: str, job: Job) -> Outcome:
             Check(name=name, status="failed", summary="the checkpoint is damaged"), [error.finding]
         )
     return outcome
-
-
-def _unreadable(source: Source) -> list[Outcome]:
-    audit = Outcome(
-        Check(name="audit", status="failed", summary="the checkpoint cannot be read"), source.faults or []
-    )
-    return [audit, *(skipped(name, "the checkpoint is damaged") for name in CHECKS[1:])]

@@ -14,6 +14,7 @@ from weighbridge.ir.modules import expert_bank
 from weighbridge.storage import inventory
 from weighbridge.storage.text import read_json, read_text
 from weighbridge.verifiers.audit.files import PARSED_JSON_BYTES, is_read_by_loaders
+from weighbridge.verifiers.audit.tokens import check_tokens
 
 _COMPUTED_AT_LOAD = re.compile(r"\.(inv_freq|position_ids|masked_bias)$")
 _STACKED = re.compile(r"(.*\bexperts)\.[a-z_]")
@@ -45,6 +46,7 @@ def check_against(
     # A single file takes its side files from a base model.
     if checkpoint.origin.root.is_dir():
         yield from _check_side_files(checkpoint, reference, dropped)
+        yield from check_tokens(checkpoint, reference)
 
 
 def _named_as_dropped(checkpoint: Checkpoint) -> Json:

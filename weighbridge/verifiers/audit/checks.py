@@ -12,6 +12,7 @@ from weighbridge.ir.tensor import Tensor
 from weighbridge.reports.model import Check
 from weighbridge.storage.source import Source
 from weighbridge.verifiers.audit.against import check_against
+from weighbridge.verifiers.audit.biases import check_biases
 from weighbridge.verifiers.audit.config_groups import check_config_groups
 from weighbridge.verifiers.audit.files import check_files
 from weighbridge.verifiers.audit.fused import check_fused_scales, check_fused_schemes
@@ -109,6 +110,7 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
     yield (judge_note(note, runtime) for note in checkpoint.notes)
     yield check_files(source, runtime)
     yield check_names(source.tensors)
+    yield check_biases(checkpoint, source.headers_only, runtime)
     yield check_structure(checkpoint, unread, is_whole and is_understood, runtime)
     if is_understood:
         yield check_fused_schemes(checkpoint, runtime)

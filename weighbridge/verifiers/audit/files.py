@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from weighbridge.ir.findings import CheckpointError, Finding
@@ -11,7 +12,7 @@ from weighbridge.storage import inventory
 from weighbridge.storage.source import Source
 from weighbridge.storage.stored import read_range
 from weighbridge.storage.text import read_json, refuse_lfs_pointer
-from weighbridge.verifiers.audit.loaders import RELEASES, for_loaders
+from weighbridge.verifiers.audit.loaders import RELEASES, SERVERS, for_loaders
 
 _READ_BY_LOADERS = re.compile(
     r"(generation_config|tokenizer|tokenizer_config|\w*processor_config|chat_template|tekken)\.json"
@@ -35,6 +36,28 @@ def check_files(source: Source, runtime: str | None) -> Iterator[Finding]:
             yield error.finding if is_read_by_loaders(name) else replace(error.finding, severity="warning")
     if source.origin.root.is_dir() and source.package is None and source.tensors:
         yield from _check_config(source, runtime)
+        yield from _check_rivals(source, runtime)
+
+
+def _check_rivals(source: Source, runtime: str | None) -> Iterator[Finding]:
+    """Files that a loader takes in place of the weights that were checked, or on top of them."""
+    read = {path.name for path in source.origin.weight_files}
+    is_indexed = (source.origin.root / inventory.INDEX).exists() or inventory.SINGLE_FILE not in read
+    rivals: dict[str, tuple[str, ...]] = {}
+    for name in sorted({*source.files, *source.left_out}):
+        if fnmatchcase(name, "consolidated*.safetensors"):
+            rivals[name] = ("vllm",)
+        elif name.endswith(".safetensors") and "/" not in name and not is_indexed:
+            rivals[name] = SERVERS
+        elif name == "adapter_config.json":
+            rivals[name] = ("transformers",)
+    named = source.config.get("transformers_weights")
+    if isinstance(named, str) and named not in (*read, inventory.INDEX):
+        rivals[named] = ("transformers",)
+    for name, loaders in rivals.items():
+        message = "a loader takes weights from this file, which the checks do not cover"
+        fix = "Move it out of the folder, and remove transformers_weights from the config if it names it."
+        yield for_loaders(Finding("weights-shadowed", "warning", message, name, fix=fix), loaders, runtime)
 
 
 def _check_side_file(name: str, path: Path) -> None:

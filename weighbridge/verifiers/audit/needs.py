@@ -1,15 +1,18 @@
 """What each loader can load: formats, schemes and shapes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 
 from weighbridge.formats.adapter import Site, Target
 from weighbridge.formats.compressed_tensors.loaders import loader_warnings
+from weighbridge.formats.gptq.config import Config as GptqConfig
+from weighbridge.formats.naming import dense_matrices
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.formats.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
-from weighbridge.ir.modules import expert_bank, fused_name, is_embedding
+from weighbridge.ir.modules import expert_bank, fused_name, is_block_linear, is_embedding
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.weight import Layout, Weight
 from weighbridge.storage.source import Source
@@ -64,8 +67,19 @@ def check_needs(source: Source, checkpoint: Checkpoint, runtime: str | None) -> 
             yield for_loaders(finding, (runtime,), runtime)
     for finding in vllm.config_limits(source, checkpoint) if runtime == "vllm" else ():
         yield for_loaders(finding, ("vllm",), runtime)
+    if (checkpoint.format, runtime) == ("gptq", "transformers"):
+        yield from _dynamic_rules(source, checkpoint)
     if checkpoint.format == _CT:
         yield from _known_to_the_writer(checkpoint, runtime)
+
+
+def _dynamic_rules(source: Source, checkpoint: Checkpoint) -> Iterator[Finding]:
+    config = GptqConfig(replace(source, notes=[]))
+    kinds = {(layer.bits, layer.cell_columns) for layer in map(config.layer, checkpoint.weights)}
+    if len(kinds) > 1 or any(map(config.skips, filter(is_block_linear, dense_matrices(checkpoint)))):
+        message = "the layers differ in their schemes, and transformers' GPTQConfig drops the `dynamic` rules"
+        finding = Finding("loader-limit", "warning", message, fix="Load the model with GPTQModel or vLLM.")
+        yield for_loaders(finding, ("transformers",), "transformers")
 
 
 def _known_to_the_writer(checkpoint: Checkpoint, runtime: str | None) -> Iterator[Finding]:

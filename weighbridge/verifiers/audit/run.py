@@ -18,7 +18,7 @@ from weighbridge.storage.source import Source, open_source
 from weighbridge.verifiers.audit.checks import UNKNOWN, run_rules
 from weighbridge.verifiers.audit.loaders import runtime_name
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
-from weighbridge.verifiers.reporting import ReportPaths, assemble, describe, report_paths, save
+from weighbridge.verifiers.reporting import ReportPaths, Watch, assemble, describe, report_paths, save
 from weighbridge.verifiers.sidecars import audit_sidecar_input, is_sidecar_input, sidecar_checks
 
 
@@ -53,10 +53,11 @@ def audit(
         opener = _Opener(stack, headers_only)
         reference = None if against is None else opener.checkpoint(against, opener.reading(base, []))
         if is_sidecar_input(path):
-            outcomes = audit_sidecar_input(path, options, reference)
+            outcomes = audit_sidecar_input(path, options, reference, headers_only)
             subject = describe(Origin(str(path), Path(path).expanduser().absolute()), "sidecar", hash_with)
         else:
             source = opener.source(path, faults=[])
+            watch = Watch([source.origin] if hash_with else [])
             # As in `verify`, a dense reference completes a state dict or a package that has no other base.
             if base is None and source.package is not None and reference and not reference.weights:
                 base = reference
@@ -64,7 +65,9 @@ def audit(
             outcomes = _outcomes(Job(source, checkpoint, reference, options, runner), compare_values=True)
             format_name = None if checkpoint.format == UNKNOWN else checkpoint.format
             subject = describe(source.origin, format_name, hash_with)
+            watch.confirm()
         compared = describe(reference.origin, reference.format, hash_with) if reference else None
+    _insist(outcomes, options)
     return save(assemble("audit", outcomes, subject, compared), paths)
 
 
@@ -89,6 +92,22 @@ def read_despite_damage(source: Source, options: ReadOptions) -> Checkpoint:
     return Checkpoint(
         UNKNOWN, source.origin, config, {}, {}, side_files=dict(source.files), notes=source.notes
     )
+
+
+def _insist(outcomes: list[Outcome], options: CheckOptions) -> None:
+    """An option that nothing acted on must not look like a check that passed."""
+    checks = [outcome.check for outcome in outcomes]
+    if any(check.status == "failed" for check in checks):
+        return
+    for option, is_given, name in (
+        ("--runtime", options.runtime, "audit"),
+        ("--tensor-parallel", options.tensor_parallel != 1, "audit"),
+        ("--kernel-source", options.kernel_source, "sidecar-pins"),
+    ):
+        own = [check for check in checks if check.name == name]
+        if is_given and not any(check.status == "passed" for check in own):
+            reason = own[0].summary if own else "this is no model's own folder"
+            raise WeighbridgeError(f"{option} applies to the {name} check, which did not run: {reason}")
 
 
 def _collect_seldom(stack: ExitStack) -> None:

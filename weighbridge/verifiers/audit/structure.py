@@ -81,7 +81,6 @@ def check_structure(
         elif len(tensor.shape) == 3:
             present.add(name)
     present.update(shapes)
-    yield from _check_biases(checkpoint)
     prefix, layers = _decoder(present)
     # A wrapper model may give its decoder's modules other names, as does Mistral's own file.
     is_renamed = not any(_LLAMA_NAMES & layer.modules for layer in layers.values())
@@ -274,24 +273,6 @@ def _check_shapes(
                 str(list(shape)),
                 _RESTORE,
             )
-
-
-def _check_biases(checkpoint: Checkpoint) -> Iterator[Finding]:
-    config = text_config(checkpoint.config)
-    kind = str(config.get("model_type"))
-    is_promised = kind == "qwen2" or (kind in FAMILIES and config.get("attention_bias") is True)
-    for module, weight in checkpoint.weights.items():
-        bias = checkpoint.tensors.get(f"{module}.bias")
-        if bias is not None and bias.size != weight.shape[0]:
-            message = "the bias does not have one value for each row of its weight"
-            expected, found = str([weight.shape[0]]), str(list(bias.shape))
-            yield Finding(
-                "shape-mismatch", "error", message, bias.file, f"{module}.bias", expected, found, _RESTORE
-            )
-        elif bias is None and is_promised and module.endswith(("q_proj", "k_proj", "v_proj")):
-            message = "the architecture has a bias here, and the checkpoint has none"
-            fix = "Copy it from the original model, unless the quantizer dropped it on purpose."
-            yield Finding("bias-missing", "warning", message, tensor=f"{module}.bias", fix=fix)
 
 
 def _check_kv_scales(checkpoint: Checkpoint, prefix: str, layers: dict[int, _Layer]) -> Iterator[Finding]:

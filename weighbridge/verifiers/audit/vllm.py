@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from weighbridge.formats.gptq.config import Config
+from weighbridge.formats.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import FP4, FP8, Activations, Scheme, integer
@@ -11,6 +12,11 @@ from weighbridge.ir.weight import Layout
 from weighbridge.storage.source import Source
 
 _INT4, _INT8 = integer(4), integer(8)
+# Each with its other spellings.
+_NEEDED_KEYS = {
+    "gptq": (("bits",), ("group_size",), ("desc_act",), ("sym",)),
+    "awq": (("bits", "w_bit"), ("group_size", "q_group_size"), ("zero_point",)),
+}
 _NO_METHOD = "the loader has no method for these weights with these activations"
 
 
@@ -21,6 +27,12 @@ def config_limits(source: Source, checkpoint: Checkpoint) -> Iterator[Finding]:
     if checkpoint.format == "compressed-tensors" and cache and not is_held:
         message = "a quantized KV cache must be symmetric FP8, by tensor or by head"
         yield Finding("loader-limit", "warning", message, fix="Remove kv_cache_scheme from the config.")
+    settings = find_quantization(source.config, source.config_file)
+    for names in _NEEDED_KEYS.get(checkpoint.format, ()):
+        if settings is not None and not any(name in settings.values for name in names):
+            message = "the loader has no default for this key of the quantization config"
+            fix = f"Add it, or rewrite the model: `weighbridge convert SRC DST --to {checkpoint.format}`."
+            yield Finding("loader-limit", "warning", message, settings.file, names[0], fix=fix)
     if checkpoint.format != "gptq":
         return
     config = Config(replace(source, notes=[]))

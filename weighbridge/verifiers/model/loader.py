@@ -42,7 +42,10 @@ def try_real_loader(job: Job, tokens: torch.Tensor, logits: torch.Tensor) -> Tri
     """`logits` are what the checkpoint's weights give for `tokens`."""
     checkpoint, label = job.checkpoint, job.checkpoint.origin.label
     if obstacle := _obstacle(job, logits.device):
-        return Trial(f"real loader not tried: {obstacle}")
+        message = "--runtime names transformers, and the checkpoint was not tried in it"
+        untried = Finding("loader-untried", "warning", message, label, found=obstacle)
+        is_wanted = job.options.runtime == "transformers"
+        return Trial(f"real loader not tried: {obstacle}", [untried] if is_wanted else [])
     # Only someone who serves with transformers is stopped by its known limits.
     limit: Severity = "error" if job.options.runtime == "transformers" else "warning"
     try:

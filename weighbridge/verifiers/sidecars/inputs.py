@@ -13,7 +13,7 @@ from weighbridge.reports.model import Check
 from weighbridge.storage import inventory
 from weighbridge.storage.source import Source, open_source
 from weighbridge.storage.text import parse_json, read_json, read_text
-from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
+from weighbridge.verifiers.job import CheckOptions, Job, Outcome
 from weighbridge.verifiers.sidecars.checks import check_sidecars
 from weighbridge.verifiers.sidecars.model import Model
 from weighbridge.verifiers.sidecars.weights import compare_weights
@@ -28,7 +28,7 @@ def is_sidecar_input(path: str | Path) -> bool:
 
 
 def audit_sidecar_input(
-    path: str | Path, options: CheckOptions, reference: Checkpoint | None = None
+    path: str | Path, options: CheckOptions, reference: Checkpoint | None = None, headers_only: bool = False
 ) -> list[Outcome]:
     """Each sidecar is held against the nearest config and weights, or else against the reference's config."""
     path = Path(path).expanduser()
@@ -48,6 +48,7 @@ def audit_sidecar_input(
                 file = _files_in(folder)[inventory.find_name(_files_in(folder), inventory.CONFIG) or ""]
                 return Model(read_json(file), str(file))
             source = open_source(folder, faults)
+            source.headers_only = headers_only
             opened.append((source, read_checkpoint(source)))
             return Model(source.config, source.config_file, opened[-1][1])
         except CheckpointError as error:
@@ -59,8 +60,6 @@ def audit_sidecar_input(
     if faults:
         check = Check(name="sidecar-model", status="failed", summary="the model's own files are damaged")
         outcomes.append(Outcome(check, faults))
-    if options.runtime is not None:
-        outcomes.append(skipped("audit", "--runtime applies to a model's own folder, not to its sidecars"))
     if reference is not None:
         # The model in `mtp/` is a draft model, not the one that the reference is the source of.
         jobs = [

@@ -1,72 +1,20 @@
-"""What changes a model's outputs, though no weight changed: its config, and what it quantizes at run time."""
+"""What changes a model's outputs, though no weight changed: what it quantizes at run time."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
+from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding, Severity
 from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import Activations, Fidelity
 from weighbridge.ir.weight import StaticScale, Weight
-from weighbridge.storage.inventory import CONFIG
 from weighbridge.verifiers.job import CheckOptions
-from weighbridge.verifiers.weights.names import Items, declared_tie, embedding_like, head_of
 from weighbridge.verifiers.weights.packed import factor_rounding
 from weighbridge.verifiers.weights.pairs import CONVERT_AGAIN, Pair, Verdict, judge
 
-# Settings that enter the forward pass, and that no tensor's shape gives away.
-_COMPUTING_KEYS = (
-    "attention_multiplier",
-    "attn_logit_softcapping",
-    "embedding_multiplier",
-    "final_logit_softcapping",
-    "head_dim",
-    "hidden_act",
-    "hidden_activation",
-    "layer_norm_eps",
-    "layer_norm_epsilon",
-    "layer_types",
-    "logit_scale",
-    "logits_scaling",
-    "norm_topk_prob",
-    "num_attention_heads",
-    "num_experts_per_tok",
-    "num_hidden_layers",
-    "num_key_value_heads",
-    "partial_rotary_factor",
-    "query_pre_attn_scalar",
-    "residual_multiplier",
-    "rms_norm_eps",
-    "rope_theta",
-    "routed_scaling_factor",
-    "sliding_window",
-)
-# transformers saves these again under their newer names.
-_ROPE_ALIASES = {"mrope": "default", "su": "longrope"}
-_USUAL_ROPE_THETA = 10_000
 _ALLOW_IT = "If that was meant, pass --allow-lossy."
-
-
-def compare_configs(
-    checkpoint: Checkpoint, reference: Checkpoint, ours: Items, theirs: Items
-) -> Iterator[Verdict]:
-    found, wanted = _computing_settings(checkpoint.config), _computing_settings(reference.config)
-    changes = {key: (wanted[key], found[key]) for key in wanted if found.get(key, wanted[key]) != wanted[key]}
-    theta = wanted.get("rope_theta", _USUAL_ROPE_THETA)
-    if theta != _USUAL_ROPE_THETA and "rope_scaling" in found and "rope_theta" not in found:
-        changes["rope_theta"] = theta, None
-    ties = declared_tie(reference), declared_tie(checkpoint)
-    if None not in ties and ties[0] != ties[1] and _tie_matters(bool(ties[1]), ours, theirs):
-        changes["tie_word_embeddings"] = ties
-    for key, values in changes.items():
-        message = "a setting that the model computes with differs from the reference's"
-        expected, value = (repr(each)[:80] for each in values)
-        fix = "Restore it, or compare with a reference that has it too."
-        finding = Finding("config-changed", "error", message, CONFIG, key, expected, value, fix)
-        yield Verdict(None, findings=(finding,))
 
 
 def with_activations(pair: Pair, verdict: Verdict, is_dense_model: bool) -> Verdict:
@@ -148,28 +96,3 @@ def _differing_scale(found: StaticScale, wanted: StaticScale) -> tuple[str, str]
         return f"{theirs.size} values", f"{ours.size} values"
     at = np.abs(ours.ravel() - theirs.ravel()).argmax()
     return f"{label}{theirs.flat[at]:.9g}", f"{label}{ours.flat[at]:.9g}"
-
-
-def _computing_settings(config: Json) -> dict[str, Any]:
-    """In one spelling: transformers 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
-    section = text_config(config)
-    rope = section.get("rope_parameters") or section.get("rope_scaling") or {}
-    settings = {key: section.get(key) for key in _COMPUTING_KEYS}
-    if isinstance(rope, dict) and any(isinstance(value, dict) for value in rope.values()):
-        settings["rope_parameters"] = rope  # one set for each type of layer
-    elif isinstance(rope, dict) and "model_type" in config:
-        rope = dict(rope)
-        kind = str(rope.pop("rope_type", None) or rope.get("type") or "default")
-        rope.pop("type", None)
-        settings |= {key if key in settings else f"rope_scaling.{key}": value for key, value in rope.items()}
-        settings["rope_scaling"] = _ROPE_ALIASES.get(kind, kind)
-    return {key: value for key, value in settings.items() if value is not None}
-
-
-def _tie_matters(tied: bool, ours: Items, theirs: Items) -> bool:
-    """Loaders ignore the stored head of a tied model, and make up the missing head of an untied one."""
-    head = head_of(ours)
-    if head is None or not tied:
-        return head is None and not tied and head_of(theirs) is None
-    embedding = embedding_like(ours, ours[head].shape)
-    return embedding is not None and not judge(Pair(head, ours[head], ours[embedding])).fidelity

@@ -1,0 +1,119 @@
+"""Every weight is right, and the model still computes something else."""
+
+import shutil
+
+import pytest
+import transformers
+
+import weighbridge
+from tests.support.checkpoints import dense_llama
+from tests.support.comparing import compare
+from tests.support.models import ARCHITECTURES, edit_config, save_model, save_tokenizer
+from tests.support.planting import codes_of, edited_json, edited_tensors, only, remove
+
+LOST = object()
+
+
+def changed(reference, **changes):
+    folder = shutil.copytree(reference, reference.with_name("changed"))
+    with edited_json(folder) as config:
+        config.update(changes)
+        for key in (key for key, value in changes.items() if value is LOST):
+            del config[key]
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "key", "value"),
+    [
+        ("llama", {"rms_norm_eps": 0.01}, "rms_norm_eps", LOST),
+        ("llama", {"attention_bias": True}, "attention_bias", False),
+        ("llama", {"tie_word_embeddings": True}, "tie_word_embeddings", LOST),
+        ("llama", {}, "model_type", "gemma"),
+        ("llama", {}, "architectures", ["LlamaForSequenceClassification"]),
+        ("mistral", {"sliding_window": 8}, "sliding_window", None),
+        ("gemma2", {}, "final_logit_softcapping", None),
+        ("gemma2", {}, "final_logit_softcapping", LOST),
+        ("qwen2_moe", {}, "num_experts_per_tok", LOST),
+        ("gpt_neox", {}, "use_parallel_residual", False),
+    ],
+)
+def test_a_setting_that_was_changed_or_lost_fails(tmp_path, architecture, settings, key, value):
+    reference = save_model(tmp_path / "reference", architecture, **settings)
+    report = compare(changed(reference, **{key: value}), reference)
+    finding = only(report, "config-changed")
+    assert not report.passed and key in (finding.tensor, *finding.examples)
+
+
+def test_a_cap_that_was_turned_off_fails_in_an_unknown_architecture(tmp_path):
+    reference = dense_llama(tmp_path / "reference", layers=1)
+    edit_config(reference, model_type="unheard_of", attn_logit_softcapping=50.0)
+    assert not compare(changed(reference, attn_logit_softcapping=None), reference).passed
+
+
+def test_an_absurd_depth_fails_at_once(tmp_path):
+    reference = save_model(tmp_path / "reference", "qwen2")
+    assert not compare(changed(reference, num_hidden_layers=1 << 40, layer_types=None), reference).passed
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_settings_that_no_logit_depends_on_pass(tmp_path, architecture):
+    reference = save_model(tmp_path / "reference", architecture)
+    copy = changed(reference, use_cache=False, pad_token_id=5, initializer_range=0.5, made_with="a tool")
+    assert compare(copy, reference).fidelity == "exact"
+
+
+def test_an_old_config_passes_against_the_one_that_transformers_saves_for_it(tmp_path):
+    reference = dense_llama(tmp_path / "reference", layers=1)
+    rope = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+    edit_config(reference, model_type="qwen2", num_key_value_heads=2, rope_theta=1e6, rope_scaling=rope)
+    edit_config(reference, sliding_window=131072, use_sliding_window=False)
+    copy = changed(reference)
+    transformers.AutoConfig.from_pretrained(reference).save_pretrained(copy)
+    assert compare(copy, reference).passed and compare(reference, copy).passed
+
+
+def test_a_tokenizer_may_gain_tokens_but_not_move_them(tmp_path):
+    reference = save_model(tmp_path / "reference", tokenizer=True)
+    copy = changed(reference)
+    with edited_json(copy, "tokenizer.json") as tokenizer:
+        tokenizer["added_tokens"].append({"id": 280, "content": "<new>"})
+    assert weighbridge.verify(copy, reference).passed
+    save_tokenizer(copy, shift=1)
+    assert codes_of(weighbridge.verify(copy, reference)) == {"tokenizer-differs"}
+
+
+@pytest.mark.parametrize(("stops", "errors"), [([9, 2, 7], set()), (2, {"stop-token-lost"})])
+def test_generation_must_stop_where_it_did(tmp_path, stops, errors):
+    reference = save_model(tmp_path / "reference")
+    copy = changed(reference)
+    for folder, tokens in ((reference, [2, 9]), (copy, stops)):
+        with edited_json(folder, "generation_config.json") as config:
+            config["eos_token_id"] = tokens
+    assert codes_of(weighbridge.verify(copy, reference)) == errors
+
+
+def test_biases_are_held_against_the_config(tmp_path):
+    folder = dense_llama(tmp_path / "dense", layers=1, bias=True)
+    unknown = changed(folder, attention_bias=False)
+    assert codes_of(weighbridge.audit(unknown, runtime="vllm")) == {"bias-ignored-by-loader"}
+    with edited_tensors(folder) as tensors:
+        remove(tensors, "model.layers.0.self_attn.k_proj.bias")
+    assert codes_of(weighbridge.audit(folder), "warning") == {"bias-missing"}
+
+
+@pytest.mark.parametrize(
+    ("name", "runtime", "unaffected"),
+    [
+        ("old.safetensors", "vllm", "transformers"),
+        ("consolidated.safetensors", "vllm", "transformers"),
+        ("adapter_config.json", "transformers", "vllm"),
+    ],
+)
+def test_a_file_that_a_loader_takes_instead_is_named(tmp_path, name, runtime, unaffected):
+    folder = dense_llama(tmp_path / "dense", layers=1)
+    shutil.copy(folder / ("config.json" if name.endswith(".json") else "model.safetensors"), folder / name)
+    assert codes_of(weighbridge.audit(folder, runtime=runtime)) == {"weights-shadowed"}
+    assert weighbridge.audit(folder, runtime=unaffected).passed
+    edit_config(folder, transformers_weights="other.safetensors")
+    assert not weighbridge.audit(folder, runtime="transformers").passed
