@@ -14,6 +14,7 @@ from tests.support.models import dense_twin, relative_error, save_model, save_to
 from weighbridge import WeighbridgeError
 from weighbridge.converters.calibration import curvature
 from weighbridge.converters.calibration.text import read_windows
+from weighbridge.kernels.hessian import Hessian
 from weighbridge.verifiers.model.text import BUILT_IN_TEXT
 
 W4 = {"to": "compressed-tensors", "scheme": "w4a16-g32"}
@@ -173,6 +174,37 @@ def test_calibration_alone_adds_scales_and_leaves_every_other_byte(model, bare, 
     assert len(added) == 14 and all(".input_" in name and 0 < after[name] < np.inf for name in added)
 
 
+def test_the_scales_that_are_replaced_do_not_colour_the_new_ones(model, tmp_path):
+    calibrate(model, tmp_path / "clipping", method="rtn", activation_quantile=0.5, **NVFP4)
+    weighbridge.convert(model, tmp_path / "bare", to="compressed-tensors", scheme="nvfp4a16")
+    stored = []
+    for source in ("clipping", "bare"):
+        calibrate(tmp_path / source, tmp_path / f"from-{source}", **NVFP4)
+        stored.append((tmp_path / f"from-{source}" / "model.safetensors").read_bytes())
+    assert stored[0] == stored[1]
+
+
+@pytest.mark.parametrize("transform", ["hadamard", "wush"])
+def test_weights_on_the_grid_are_not_damped_more_behind_a_transform(model, transform, tmp_path, monkeypatch):
+    def onto_the_grid(tensors):
+        for name in filter(lambda name: "proj" in name, tensors):
+            tensors[name] = (tensors[name] * 20).round().clamp(-4, 4) / 32
+            tensors[name][:, ::16] = 6 / 32
+
+    source = edited(model, tmp_path, onto_the_grid)
+    monkeypatch.setattr(curvature.Curvature, "stiffened", lambda *_: pytest.fail("a layer was done again"))
+    calibrate(source, tmp_path / "out", verify=False, **WUSH | {"transform": transform})
+
+
+def test_a_full_gpu_is_an_error_with_a_way_out(model, tmp_path, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Hessian, "add", fail)
+    with pytest.raises(WeighbridgeError, match="CUDA_VISIBLE_DEVICES"):
+        calibrate(model, tmp_path / "out", **W4)
+
+
 def test_a_quantized_source_is_requantized_with_its_biases(tmp_path):
     source = save_model(tmp_path / "dense", "qwen2", tokenizer=True, intermediate_size=128)
     weighbridge.convert(
@@ -266,7 +298,12 @@ def test_what_cannot_be_calibrated_is_refused(model, destination, options, cause
         ("a.txt", " \n", "is empty"),
         ("a.txt", "Too short.", "11 tokens are too few"),
         ("a.jsonl", '{"text": "fine"}\n{"text": broken', "line 2: expected a JSON object"),
-        ("a.txt", '{"prompt": "another key"}', "line 1: expected a JSON object"),
+        ("a.txt", '{"prompt": "another key"}', "a.txt: expected a JSON object"),
+        ("a.txt", '{"text": "cut\n{"text": "fine"}', "line 1: expected a JSON object"),
+        ("a.txt", json.dumps([{"prompt": "word " * 40}], indent=2), "entry 1: expected a JSON object"),
+        ("a.jsonl", json.dumps({"input_ids": [[5] * 40]}), "one flat list"),
+        ("a.jsonl", '{"messages": [{"role": "user", "value": "Hi"}]}', 'and a "content"'),
+        ("a.parquet", "PAR1" * 40, "export the calibration data"),
         ("a.jsonl", '{"text": "\\ud800"}', "surrogate"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "Hi"}]}', "chat template"),
         ("a.jsonl", json.dumps({"input_ids": [9999] * 40}), "token 9999"),
@@ -277,6 +314,13 @@ def test_a_bad_calibration_file(model, cli, name, content, cause, tmp_path):
     flags = "--to", "compressed-tensors", "--scheme", "nvfp4", "--calibration", tmp_path / name
     code, _, err = cli("convert", model, tmp_path / "out", *flags)
     assert code == 2 and cause in err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("document", [{"text": "word " * 8}, [{"text": "word " * 8}], ["word " * 8]], ids=str)
+def test_a_json_document_is_never_read_as_prose(model, document, tmp_path):
+    (tmp_path / "data").write_text(json.dumps(document, indent=2))
+    (window,) = read_windows(tmp_path / "data", weighbridge.open(model))
+    assert transformers.AutoTokenizer.from_pretrained(model).decode(window) == f"<s>{'word ' * 8}</s>"
 
 
 @pytest.mark.parametrize("as_array", [False, True])

@@ -31,8 +31,8 @@ class Curvature:
         """With `times` the damping, under which GPTQ moves weights less."""
         hessian = self.factor.T @ self.factor
         level = float(hessian.diagonal().double().mean()) / (1 + self.damping)
-        hessian.diagonal().add_((times - 1) * self.damping * level)
-        return replace(self, factor=torch.linalg.cholesky(hessian, upper=True), damping=times * self.damping)
+        factor, damping = _damped_factor(hessian, level, times * self.damping, added=self.damping)
+        return replace(self, factor=factor, damping=damping)
 
 
 def factor_hessian(hessian: torch.Tensor, scheme: Scheme, transform: Transform | None) -> Curvature:
@@ -48,13 +48,20 @@ def factor_hessian(hessian: torch.Tensor, scheme: Scheme, transform: Transform |
         hessian = torch.nn.functional.pad(hessian, (0, padding, 0, padding))
     order = _order(hessian.diagonal().cpu().numpy(), scheme, run)
     index = torch.from_numpy(order).to(hessian.device)
-    hessian = hessian[index[:, None], index]
-    damping, added = DAMPING, 0.0
+    # On a GPU, two indices at once would each be expanded to twice the Hessian's size.
+    hessian = hessian.index_select(0, index).index_select(1, index)
+    return Curvature(order, run, *_damped_factor(hessian, level, DAMPING))
+
+
+def _damped_factor(
+    hessian: torch.Tensor, level: float, damping: float, added: float = 0.0
+) -> tuple[torch.Tensor, float]:
+    """The damping is doubled until there is a factor. `hessian` has `added` of it already."""
     while True:
         hessian.diagonal().add_((damping - added) * level)
         factor, failed = torch.linalg.cholesky_ex(hessian, upper=True)
         if not failed:
-            return Curvature(order, run, factor, damping)
+            return factor, damping
         damping, added = 2 * damping, damping
 
 

@@ -17,6 +17,7 @@ from weighbridge.converters.plan import Plan
 from weighbridge.converters.requantize import NewWeights, fixed_transform
 from weighbridge.converters.spool import Spool
 from weighbridge.execution.runner import Threads
+from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import CONFIG_NAMES
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
 from weighbridge.ir.modules import expert_bank, fused_sets
@@ -61,14 +62,21 @@ class Calibrator:
         device = choose_device()
         # Few CPUs multiply 16-bit matrices quickly.
         dtype = getattr(torch, CONFIG_NAMES[plan.source.dtype]) if device.type == "cuda" else torch.float32
+        source = _without_activation_rounding(plan.source, self._schemes)
         runner = BlockRunner(
-            plan.source, windows, dtype=dtype, device=device, batch_tokens=_BATCH_TOKENS[device.type]
+            source, windows, dtype=dtype, device=device, batch_tokens=_BATCH_TOKENS[device.type]
         )
         self._findings += [note for note in runner.assembly.notes if note.severity != "info"]
         in_blocks = {module for block in runner.block_names for module in runner.assembly.linears(block)}
         self._do_without_inputs(self._schemes.keys() - in_blocks)
-        with runner:
-            layers = [layer for block in runner.blocks() if (layer := self._do_block(runner, block))]
+        try:
+            with runner:
+                layers = [layer for block in runner.blocks() if (layer := self._do_block(runner, block))]
+        except torch.OutOfMemoryError as error:
+            raise WeighbridgeError(
+                f"{describe_device(device)} has no room for one block, its Hessians and the text. "
+                "Lower --calibration-tokens, or set CUDA_VISIBLE_DEVICES= to calibrate on the CPU."
+            ) from error
         self._do_without_inputs(self._schemes.keys() - self._weights.keys())
         return NewWeights(
             self._weights, [self._report(layers, sum(map(len, windows)), device)], self._findings
@@ -228,6 +236,16 @@ class Calibrator:
             figures={"tokens": tokens, "relative_error": max(errors, default=None)},
             layers=layers,
         )
+
+
+def _without_activation_rounding(source: Checkpoint, modules: Collection[str]) -> Checkpoint:
+    """The scales that are being replaced would clip the inputs that the new ones are measured on."""
+    bare = {
+        module: replace(weight, scheme=replace(weight.scheme, activations=None), input_scale=None)
+        for module, weight in source.weights.items()
+        if module in modules
+    }
+    return replace(source, weights=source.weights | bare)
 
 
 def _rehearse(runner: BlockRunner, observers: list[tuple[Observer, dict[str, str]]]) -> list[torch.Tensor]:

@@ -1,6 +1,7 @@
 """A calibration file as windows of tokens."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -16,12 +17,16 @@ from weighbridge.storage.text import read_text
 DEFAULT_TOKENS = 131_072
 FEWEST_TOKENS = 32
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_PACKED_SUFFIXES = (".parquet", ".arrow", ".gz", ".zst", ".zip")
+_OPENS_A_RECORD = re.compile(r'\s*\{ *"[^"\n]*" *:')
 # Windows grow with the text, once there are enough of them to be varied.
 _SHORTEST_WINDOW, _LONGEST_WINDOW, _ENOUGH_WINDOWS = 512, 2048, 64
 
 
 def read_windows(path: Path, checkpoint: Checkpoint, limit: int | None = None) -> list[torch.Tensor]:
     """The file's first `limit` tokens. Its documents follow one another, so nothing is padded."""
+    if path.suffix.lower() in _PACKED_SUFFIXES:
+        raise WeighbridgeError(f"{path}: unpack or export the calibration data as plain text or JSON Lines")
     limit, text = limit or DEFAULT_TOKENS, read_text(path)
     if not text.strip():
         raise WeighbridgeError(f"{path}: the calibration file is empty")
@@ -48,10 +53,12 @@ def read_windows(path: Path, checkpoint: Checkpoint, limit: int | None = None) -
 
 def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     """Each document, with its place for messages. Plain text is one document."""
-    named_json = path.suffix.lower() in _JSON_SUFFIXES
-    if named_json and isinstance(whole := _parsed(text), list):
+    whole = _parsed(text)
+    if isinstance(whole, list):
         yield from ((f"{path}, entry {number}", record) for number, record in enumerate(whole, 1))
-    elif named_json or isinstance(_parsed(text.lstrip().partition("\n")[0]), dict):
+    elif isinstance(whole, dict):
+        yield str(path), whole
+    elif path.suffix.lower() in _JSON_SUFFIXES or _OPENS_A_RECORD.match(text):
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
                 yield f"{path}, line {number}", _parsed(line)
@@ -72,9 +79,11 @@ def _tokens_of(record: Any, place: str, tokenizer: Callable[[], Any], room: int)
             type(token) is int and 0 <= token < 2**31 for token in tokens
         ):
             return tokens
+        case {"input_ids": _}:
+            raise WeighbridgeError(f'{place}: "input_ids" must be one flat list of token ids')
         case {"messages": list(messages)} if messages:
             return _encoded(_conversation(tokenizer(), messages, place), place, tokenizer(), room)
-        case {"text": str(text)}:
+        case {"text": str(text)} | str(text):
             tokens, end = _encoded(text, place, tokenizer(), room), tokenizer().eos_token_id
             return [*tokens, end] if tokens and end is not None else tokens
     raise WeighbridgeError(f'{place}: expected a JSON object with "text", "messages" or "input_ids"')
@@ -89,7 +98,11 @@ def _encoded(text: str, place: str, tokenizer: Any, room: int) -> list[int]:
 
 
 def _conversation(tokenizer: Any, messages: list[Any], place: str) -> str:
-    if not all(isinstance(message, dict) and "role" in message for message in messages):
+    # A template renders absent content as nothing.
+    if not all(
+        isinstance(message, dict) and "role" in message and message.keys() & {"content", "tool_calls"}
+        for message in messages
+    ):
         raise WeighbridgeError(f'{place}: each of the "messages" needs a "role" and a "content"')
     if not tokenizer.chat_template:
         raise WeighbridgeError(

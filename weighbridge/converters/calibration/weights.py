@@ -13,7 +13,7 @@ from weighbridge.ir.dtypes import Array, to_float
 from weighbridge.ir.findings import RefusedError
 from weighbridge.ir.scheme import WHOLE
 from weighbridge.ir.tensor import InMemory, spans
-from weighbridge.ir.transform import Transform
+from weighbridge.ir.transform import Transform, hadamard
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.codes import recode
 from weighbridge.kernels.decode import multiply_blocks
@@ -85,15 +85,13 @@ def finish(plan: Plan, module: Draft, multiplier: float) -> Weight:
 
 def _gptq(module: Draft, curvature: Curvature, multiplier: float, dtype: str) -> Rounded:
     scheme, transform, values = module.recipe.scheme, module.rounding.transform, _read(module.recipe)
-    plain = Rounding(module.recipe.module, InMemory("F32", values), replace(scheme, input_transform=None))
-    peak = max(map(abs, plain.extremes()))
-    nearest = sum(tile.squared_error for tile in plain.tiles(fitted_global_scale(scheme, peak), search=False))
-    allowed = min(
-        _ERROR_GROWTH**2 * nearest,
-        _LARGEST_ERROR**2 * float(np.einsum("ij,ij->", values, values, dtype="f8")),
-    )
+    peak = max(float(values.max()), -float(values.min()))
     if transform is not None and not fits_transform(scheme):
         values = multiply_blocks(values, np.linalg.inv(transform.matrices()).astype(np.float32))
+    allowed = min(
+        _ERROR_GROWTH**2 * _error_of_nearest(module.recipe, values),
+        _LARGEST_ERROR**2 * float(np.einsum("ij,ij->", values, values, dtype="f8")),
+    )
     fixed = None if scheme.granularity == "group" else _nearest(module.rounding, multiplier)[1]
     while True:
         rounded = round_matrix(values, curvature, scheme, multiplier, dtype, fixed)
@@ -102,6 +100,16 @@ def _gptq(module: Draft, curvature: Curvature, multiplier: float, dtype: str) ->
         ) or curvature.damping > _MOST_DAMPING:
             return rounded
         curvature = curvature.stiffened(10)
+
+
+def _error_of_nearest(recipe: Recipe, values: Array) -> float:
+    """The squared error of plain rounding, for values that have passed through any fixed transform."""
+    scheme = recipe.scheme
+    # Weights that were quantized before lie on the grid until a transform mixes them. Any mixing will do.
+    mixer = hadamard(scheme.cell_columns) if fits_transform(scheme) else None
+    plain = Rounding(recipe.module, InMemory("F32", values), replace(scheme, input_transform=None), mixer)
+    multiplier = fitted_global_scale(scheme, max(map(abs, plain.extremes())))
+    return sum(tile.squared_error for tile in plain.tiles(multiplier, search=False))
 
 
 def _read(recipe: Recipe) -> Array:

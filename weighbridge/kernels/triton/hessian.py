@@ -9,7 +9,7 @@ from weighbridge.kernels.triton.tile import jit
 
 _TILE, _BAND = 128, 8
 # Tensor cores truncate as they add, which biases a long sum. So each launch takes only this many tokens.
-_TOKENS_A_LAUNCH = 4096
+_TOKENS_A_LAUNCH = 2048
 
 
 @jit
