@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 import weighbridge
 from tests.support.adapters import (
@@ -11,6 +12,7 @@ from tests.support.adapters import (
     assert_same_weights,
     checkpoint_of,
     edit_settings,
+    edit_tensors,
     fault_code,
     note_codes,
     objection,
@@ -24,6 +26,7 @@ from tests.support.weights import random_weight
 from weighbridge.ir.scheme import WHOLE, Scheme, integer
 from weighbridge.ir.tensor import constant
 
+ACT, DOWN = "model.layers.0.mlp.act.scales", "model.layers.0.mlp.down_proj"
 NAME = "gptq-awq/awq-gemm-w4-g128"
 W4 = Scheme(integer(4), 1, 32, "F16", "int")
 
@@ -131,3 +134,39 @@ def test_quantized_layer_that_the_config_skips(folder):
 )
 def test_objections(changes, site, reason):
     assert reason in objection("awq", replace(W4, **changes), **site)
+
+
+def with_divisors(folder, divisors, name=ACT):
+    edit_tensors(folder, lambda tensors: tensors.update({name: divisors.half()}))
+    return folder
+
+
+def test_an_activation_s_divisors_go_into_the_next_linear(folder, tmp_path, monkeypatch):
+    plain = torch.tensor(weighbridge.open(folder).dequantize(DOWN))
+    divisors = torch.linspace(0.3, 3, plain.shape[1]).half()
+    with_divisors(folder, divisors)
+    assert weighbridge.convert(folder, tmp_path / "dense", "dense", dtype="float32").passed
+    written = stored_tensors(tmp_path / "dense")
+    assert ACT not in written
+    torch.testing.assert_close(written[f"{DOWN}.weight"], (plain / divisors.double()).float())
+    assert weighbridge.verify(folder, against=tmp_path / "dense").passed
+    assert not open_headers(folder, monkeypatch).notes
+    with pytest.raises(weighbridge.RefusedError, match=f"{DOWN}: gptq cannot hold a diagonal"):
+        weighbridge.convert(folder, tmp_path / "gptq", "gptq")
+    assert weighbridge.convert(folder, tmp_path / "gptq", "gptq", allow_lossy=True).passed
+
+
+def test_divisors_of_one_change_nothing_and_others_need_a_linear(folder):
+    ones = torch.ones(weighbridge.open(folder).weights[DOWN].shape[1])
+    checkpoint = weighbridge.open(with_divisors(folder, ones))
+    assert ACT in checkpoint.left_out and checkpoint.weights[DOWN].input_transform is None
+    assert fault_code(with_divisors(folder, 0 * ones)) == "value-not-finite"
+    assert fault_code(with_divisors(folder, ones[1:])) == "tensor-shape"
+    with_divisors(folder, ones)
+    with pytest.raises(weighbridge.UnsupportedError, match="divides an activation"):
+        weighbridge.open(with_divisors(folder, 2 * ones, "model.act.scales"))
+
+
+def test_a_model_in_which_transformers_wants_divisors_gets_a_warning(tmp_path):
+    source = checkpoint_of(random_weight(W4, (8, 32), name=DOWN), config={"model_type": "starcoder2"})
+    assert "activation scales" in str(write("awq", source, tmp_path / "out").notes)

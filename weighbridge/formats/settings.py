@@ -5,11 +5,13 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from weighbridge.ir.checkpoint import Json
-from weighbridge.ir.findings import CheckpointError, damaged
+from weighbridge.ir.findings import CheckpointError, UnsupportedError, damaged
 from weighbridge.storage import limits
 
 _REQUIRED: Any = object()
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# GPTQModel and AutoRound add these to other formats' configs, and rebuild the matrices as they load.
+_ROTATION_KEYS = ("rotation", "rotation_config", "spinquant_config")
 
 
 class Settings:
@@ -88,6 +90,15 @@ def find_quantization(config: Json, file: str) -> Settings | None:
         if isinstance(section, dict) and section.get(key):
             return Settings(section[key], file, prefix + key)
     return None
+
+
+def refuse_unstored_rotation(settings: Settings) -> None:
+    for key in filter(settings.values.get, _ROTATION_KEYS):
+        raise UnsupportedError(
+            f"{settings.file}: {settings.where}.{key} is not supported: the loader rotates activations by "
+            "matrices that only its own code knows, and the weights are wrong without them. "
+            "Quantize the original model without a rotation."
+        )
 
 
 def without_quantization(config: Json) -> Json:

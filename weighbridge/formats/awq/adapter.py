@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
+from weighbridge.formats.awq.scaled_activations import scaled_activation_warnings, take_scaled_activations
 from weighbridge.formats.companion import has_companion, read_companion
 from weighbridge.formats.exclusions import dense_names
 from weighbridge.formats.naming import HEAD
 from weighbridge.formats.reading import FLOATS, Module, Reader
-from weighbridge.formats.settings import Settings, find_quantization
+from weighbridge.formats.settings import Settings, find_quantization, refuse_unstored_rotation
 from weighbridge.formats.substrings import Substrings
 from weighbridge.formats.transposed import (
     all_fields_equal,
@@ -31,6 +32,7 @@ from weighbridge.kernels.fields import INTERLEAVE, PackedDownColumns
 from weighbridge.storage.source import Source
 
 _COMPANION = "quant_config.json"
+_GPTQMODEL_COMPANION = "quantize_config.json"
 _INT4 = integer(4)
 _NIBBLE_OF_ROW = tuple(INTERLEAVE.index(row) for row in range(8))
 
@@ -39,7 +41,7 @@ class Awq(Adapter):
     name = "awq"
     summary = "4 bit integers in AutoAWQ's GEMM layout, for vLLM, SGLang and transformers"
     methods = ("awq",)
-    own_files = (_COMPANION, "quantize_config.json")
+    own_files = (_COMPANION, _GPTQMODEL_COMPANION)
     sharing = "model"
     sharing_required = True
 
@@ -55,6 +57,8 @@ class Awq(Adapter):
         if settings is None:
             raise damaged("file-missing", "the file is missing", file=_COMPANION, fix="Download it again.")
         _refuse_other_layouts(settings)
+        for part in filter(None, (settings, read_companion(source, _GPTQMODEL_COMPANION))):
+            refuse_unstored_rotation(part)
         width = group_width(settings, "q_group_size" if settings.has("q_group_size") else "group_size")
         has_zeros = settings.flag("zero_point", True)
         skipped = Substrings(settings.names("modules_to_not_convert"))
@@ -63,6 +67,7 @@ class Awq(Adapter):
             lambda parts: "qweight" in parts,
             lambda module: _read_weight(module, width, has_zeros, source.headers_only),
         )
+        take_scaled_activations(reader)
         # vLLM also finds dense layers by their tensors, so only a wrong skip does harm.
         return reader.finish(lambda module: module in reader.weights and not skipped.match(module))
 
@@ -101,8 +106,9 @@ class Awq(Adapter):
         }
         message = "this dense layer's name is part of a quantized one's, which vLLM would therefore skip too"
         notes = [Finding("loader-limit", "warning", message, tensor=name) for name in dense if dense[name]]
+        notes += [*group_warnings(checkpoint), *scaled_activation_warnings(checkpoint)]
         config = checkpoint.config | {"quantization_config": settings}
-        return Output(tensors, config, notes=[*notes, *group_warnings(checkpoint)])
+        return Output(tensors, config, notes=notes)
 
 
 def _refuse_other_layouts(settings: Settings) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from weighbridge.formats.compressed_tensors.arguments import WeightArguments, parse_group, preset
 from weighbridge.formats.matching import Patterns
 from weighbridge.formats.naming import fold, with_loader_names
-from weighbridge.formats.settings import Settings
+from weighbridge.formats.settings import Settings, refuse_unstored_rotation
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.modules import is_embedding, natural_key
@@ -109,6 +109,7 @@ def parse_config(settings: Settings, model_config: Json | None = None) -> Config
     if settings.has("quantization_config") and not settings.has("config_groups"):
         settings = settings.section("quantization_config")
     _check_format(settings)
+    refuse_unstored_rotation(settings)
     groups: dict[str, WeightArguments | None] = {}
     weightless = {}
     sections = settings.section("config_groups")

@@ -8,7 +8,7 @@ from weighbridge._version import __version__
 from weighbridge.formats.companion import read_companion
 from weighbridge.formats.matching import Patterns
 from weighbridge.formats.naming import HEAD, fold, unquantized_linears, with_served_names
-from weighbridge.formats.settings import Settings, find_quantization
+from weighbridge.formats.settings import Settings, find_quantization, refuse_unstored_rotation
 from weighbridge.formats.transposed import group_width
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding, UnsupportedError, damaged
@@ -35,6 +35,7 @@ class LayerSettings:
 class Config:
     def __init__(self, source: Source) -> None:
         settings = _merged_settings(source)
+        refuse_unstored_rotation(settings)
         self.version = _version(settings) or V1
         packing = settings.text("pack_dtype", "int32").removeprefix("torch.")
         if self.version not in (V1, V2) or packing != "int32":

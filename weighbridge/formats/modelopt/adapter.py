@@ -21,6 +21,8 @@ from weighbridge.ir.tensor import Tensor
 from weighbridge.storage.source import Source
 from weighbridge.storage.text import json_bytes
 
+_ALWAYS_DENSE_IN_VLLM = ("vision_tower", "vision_model", "vit_large_projector")
+
 
 class ModelOpt(Adapter):
     name = "modelopt"
@@ -103,7 +105,7 @@ class ModelOpt(Adapter):
             tensors |= write_kv_cache(checkpoint.kv_cache)
         section, companion = write_config(checkpoint, algorithm)
         config = checkpoint.config | {"quantization_config": section}
-        notes = list(_loader_warnings(algorithm))
+        notes = list(_loader_warnings(checkpoint, algorithm))
         return Output(tensors, config, {COMPANION: json_bytes(companion)}, notes=notes)
 
 
@@ -132,7 +134,12 @@ def _algorithm(scheme: Scheme) -> str | None:
     return next(matching, None)
 
 
-def _loader_warnings(algorithm: str) -> Iterator[Finding]:
+def _loader_warnings(checkpoint: Checkpoint, algorithm: str) -> Iterator[Finding]:
+    for module in checkpoint.weights:
+        if any(part in module for part in _ALWAYS_DENSE_IN_VLLM):
+            message = "vLLM takes a ModelOpt model's vision tower to be dense, whatever the config says"
+            fix = "For vLLM, convert with --to compressed-tensors."
+            yield Finding("loader-limit", "warning", message, tensor=module, fix=fix)
     if algorithm == SMOOTHED:
         yield Finding("loader-limit", "warning", f"vLLM rejects the algorithm {SMOOTHED}")
     if ALGORITHMS[algorithm].element == FP8:
