@@ -155,3 +155,17 @@ def test_objections():
     assert ADAPTER.activation_objection(replace(ALGORITHMS["FP8"], activations=FP8_DYNAMIC))
     assert ADAPTER.implied_activations(ALGORITHMS["FP8"]) == FP8_STATIC
     assert ADAPTER.implied_activations(NVFP4) is None
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_nvfp4_whose_groups_have_no_activations_is_weight_only(folder, stored):
+    edit_json(folder / "config.json", config_groups={"group_0": {"weights": {"num_bits": 4}}})
+    if not stored:
+        edit_tensors(folder, lambda tensors: tensors.pop(f"{K_PROJ}.input_scale"))
+    assert {weight.scheme for weight in weighbridge.open(folder).weights.values()} == {NVFP4}
+
+
+def test_a_quantized_vision_tower_gets_a_warning(tmp_path):
+    tower = "vision_tower.encoder.layers.0.mlp.fc1"
+    output = write("modelopt", checkpoint_of(random_weight(NVFP4, (8, 32), name=tower)), tmp_path / "out")
+    assert [(note.code, note.tensor) for note in output.notes] == [("loader-limit", tower)]

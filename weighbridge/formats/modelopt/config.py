@@ -70,7 +70,12 @@ def read_config(source: Source) -> Config:
             found=config.algorithm,
             fix="Make the two agree.",
         )
-    return replace(config, has_kv_cache=any(part.has_kv_cache for part in (config, *others)))
+    is_weight_only = config.algorithm == "NVFP4" and _denies_activations(sections[0])
+    return replace(
+        config,
+        algorithm="W4A16_NVFP4" if is_weight_only else config.algorithm,
+        has_kv_cache=any(part.has_kv_cache for part in (config, *others)),
+    )
 
 
 def write_config(checkpoint: Checkpoint, algorithm: str) -> tuple[Json, Json]:
@@ -115,6 +120,14 @@ def _parse(settings: Settings) -> Config:
     wildcards = [fnmatch.translate(entry) for entry in exclusions if any(mark in entry for mark in "*?[")]
     pattern = re.compile("|".join(wildcards)) if wildcards else None
     return Config(algorithm, _has_kv_cache(settings), Substrings(exclusions), pattern)
+
+
+def _denies_activations(settings: Settings) -> bool:
+    """Some weight-only exports say NVFP4. vLLM knows them by their config groups."""
+    groups = settings.section("config_groups")
+    return bool(groups.values) and not any(
+        groups.section(name).has("input_activations") for name in groups.values
+    )
 
 
 def _has_kv_cache(settings: Settings) -> bool:
