@@ -87,6 +87,16 @@ def test_a_variant_gives_the_same_output(tmp_path, variant):
     assert contents(tmp_path / "sortie é") == contents(tmp_path / "clean")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_side_file_that_transformers_cannot_decode_is_named(tmp_path, encoding):
+    source = writable_copy(SHARDED, tmp_path)
+    (source / "generation_config.json").write_text("{}", encoding)
+    for report in (weighbridge.audit(source), weighbridge.convert(source, tmp_path / "out", "humming")):
+        assert [(f.code, f.file) for f in report.findings if f.severity == "warning"] == [
+            ("text-encoding", "generation_config.json")
+        ]
+
+
 def test_pytorch_model_bin_serves_as_a_source_and_as_a_base(tmp_path):
     import torch
     from safetensors.torch import load_file
@@ -131,6 +141,8 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
         sparse_file(tmp_path / "header.safetensors", (1 << 33).to_bytes(8, "little") + b"{", 1 << 34),
         with_header(tmp_path / "shape.safetensors", {"w": entry | {"shape": [1 << 40, 1 << 40, 0]}}),
         with_header(tmp_path / "rank.safetensors", {"w": entry | {"shape": [0] * 1000}}),
+        with_header(tmp_path / "empty.safetensors", {"w": entry | {"shape": [1 << 40, 0]}}),
+        sparse_file(tmp_path / "many" / "config.json", b'{"a":[' + b"[]," * 7_000_000, 21_000_006),
         sparse_file(tmp_path / "large" / "config.json", b"{", 1 << 32),
         sparse_file(tmp_path / "deep" / "config.json", b'{"a":' + b"[" * 100_000, 100_005),
     ]

@@ -95,11 +95,7 @@ def _parse_entry(file: str, name: str, entry: Any) -> tuple[int, int, str, str, 
     for extent in shape:
         if type(extent) is not int or extent < 0:
             raise _invalid(file, "the shape must be a list of whole numbers", name)
-    if len(shape) > limits.TENSOR_RANK or math.prod(filter(None, shape)) > limits.DIMENSION:
-        message = (
-            f"the shape is past the limit of {limits.TENSOR_RANK} axes and {limits.DIMENSION:,} elements"
-        )
-        raise damaged("limit-exceeded", message, file=file, tensor=name, fix=_FETCH_AGAIN)
+    limits.check_shape(shape, file, name)
     if dtype == "F4" and shape and shape[-1] % 2 == 0:
         dtype, shape[-1] = "F4_X2", shape[-1] // 2
     elif dtype.startswith(("F4", "F6_")):

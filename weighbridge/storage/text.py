@@ -60,6 +60,15 @@ def read_text(path: Path, limit: int = limits.JSON_BYTES) -> str:
         ) from error
 
 
+def is_plain_utf8(path: Path) -> bool:
+    """Whether a JSON file is free of a byte order mark, and not UTF-16 or UTF-32."""
+    try:
+        with path.open("rb") as file:
+            return json.detect_encoding(file.read(4)) == "utf-8"
+    except OSError:
+        return True  # whoever needs the file names that fault
+
+
 def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_text(path), path)
 
@@ -78,6 +87,10 @@ def parse_json(text: str, file: object) -> dict[str, Any]:
                     raise invalid(f"the key {key!r} is given twice, with different values")
         return result
 
+    containers = text.count("[") + text.count("{")
+    if containers + text.count(",") > limits.JSON_VALUES:
+        message = f"JSON holds more values than the limit of {limits.JSON_VALUES:,}"
+        raise damaged("limit-exceeded", message, file=file)
     try:
         document = json.loads(text, object_pairs_hook=build)
         if "\\ud" in text or "\\uD" in text:
@@ -88,7 +101,7 @@ def parse_json(text: str, file: object) -> dict[str, Any]:
         raise invalid(f"not valid JSON: {error}") from error
     if not isinstance(document, dict):
         raise invalid(f"expected a JSON object, not {type(document).__name__}")
-    if text.count("[") + text.count("{") > limits.JSON_DEPTH and _nests_too_deeply(document):
+    if containers > limits.JSON_DEPTH and _nests_too_deeply(document):
         raise _too_deep(file)
     return document
 

@@ -188,11 +188,7 @@ class _Translator:
                 f"{tensor.dtype}, {tensor.layout}, on {tensor.device}. Save it as an ordinary tensor."
             )
         shape, item, storage = tuple(tensor.shape), ITEM_BYTES[dtype], tensor.untyped_storage()
-        if len(shape) > limits.TENSOR_RANK or tensor.numel() > limits.DIMENSION:
-            message = (
-                f"the shape is past the limit of {limits.TENSOR_RANK} axes and {limits.DIMENSION:,} elements"
-            )
-            raise damaged("limit-exceeded", message, file=self.file, tensor=name)
+        limits.check_shape(shape, self.file, name)
         if tensor.numel() == 0:
             return StoredTensor(dtype, shape, self.file, 0)
         strides, start = tuple(item * step for step in tensor.stride()), item * int(tensor.storage_offset())
