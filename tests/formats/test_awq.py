@@ -153,7 +153,10 @@ def test_an_activation_s_divisors_go_into_the_next_linear(folder, tmp_path, monk
     assert not open_headers(folder, monkeypatch).notes
     with pytest.raises(weighbridge.RefusedError, match=f"{DOWN}: gptq cannot hold a diagonal"):
         weighbridge.convert(folder, tmp_path / "gptq", "gptq")
-    assert weighbridge.convert(folder, tmp_path / "gptq", "gptq", allow_lossy=True).passed
+    for to in ("gptq", "awq"):
+        report = weighbridge.convert(folder, tmp_path / to, to, allow_lossy=True)
+        lossy = [layer.module for layer in report.check("weights").layers if layer.fidelity == "lossy"]
+        assert report.passed and lossy == [DOWN]
 
 
 def test_divisors_of_one_change_nothing_and_others_need_a_linear(folder):

@@ -37,7 +37,7 @@ def scaled_activation_warnings(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _absorb(reader: Reader, module: Module, weight: Weight | None) -> None:
-    stored = module.take("scales", FLOATS, weight and (weight.shape[1],))
+    stored = module.take("scales", FLOATS, (weight.shape[1],) if weight else None)
     if reader.source.headers_only:
         return
     divisors = stored.read_floats(np.float64)
