@@ -19,6 +19,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from weighbridge.cli.tuning import tune_process
+from weighbridge.execution.runner import usable_cores
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 W4 = ["--to", "compressed-tensors", "--scheme", "w4a16-g64"]
 W4A4 = ["--to", "nvfp4", "--scheme", "nvfp4"]
@@ -31,6 +34,12 @@ ROWS = {
     "W4A4, hadamard, GPTQ": ([*W4A4, "--transform", "hadamard"], True),
     "W4A4, wush, round to nearest": ([*W4A4, "--transform", "wush", "--method", "rtn"], True),
     "W4A4, wush, GPTQ": ([*W4A4, "--transform", "wush"], True),
+}
+GPU, HIDDEN, INNER, BATCH_TOKENS = "cuda", 4096, 14336, 16384
+GPU_ROWS = {
+    "W4 g128, GPTQ": {"to": "compressed-tensors", "scheme": "w4a16-g128"},
+    "W4 g128, round to nearest": {"to": "compressed-tensors", "scheme": "w4a16-g128", "method": "rtn"},
+    "W4A4, wush, GPTQ": {"to": "nvfp4", "scheme": "nvfp4", "transform": "wush"},
 }
 PEER_ROW = "W4 g64, llm-compressor GPTQ"
 # Its defaults, with the same windows of tokens, and in float32 as Weighbridge is on a CPU.
@@ -127,6 +136,9 @@ def compare_methods(options: argparse.Namespace, folder: Path) -> None:
             flush=True,
         )
         shutil.rmtree(output)
+    print(
+        f"\n{options.tokens:,} tokens to calibrate on, {options.held_out:,} held out, {usable_cores()} cores"
+    )
 
 
 def time_hessians() -> None:
@@ -135,56 +147,70 @@ def time_hessians() -> None:
 
     from weighbridge.kernels.hessian import Hessian
 
-    print("| inputs | error against float64 | Triton ms | torch float32 ms |\n| --- | --- | --- | --- |")
+    torch.manual_seed(0)
+    print("| inputs | error against float64 | worst entry | Triton ms | torch float32 ms |")
+    print("| --- " * 5 + "|")
     for width, dtype in (
-        (4096, torch.bfloat16),
-        (14336, torch.bfloat16),
-        (14336, torch.float16),
-        (4096, torch.float32),
+        (HIDDEN, torch.bfloat16),
+        (INNER, torch.bfloat16),
+        (INNER, torch.float16),
+        (HIDDEN, torch.float32),
     ):
-        inputs = (
-            torch.randn(16384, width, device="cuda") * torch.randn(width, device="cuda").exp() + 0.5
-        ).to(dtype)
-        hessian, total = Hessian(width, inputs.device), torch.zeros(width, width, device="cuda")
+        sizes = torch.randn(width, device=GPU).exp()
+        inputs = (torch.randn(BATCH_TOKENS, width, device=GPU) * sizes + 0.5).to(dtype)
+        hessian, total = Hessian(width, inputs.device), torch.zeros(width, width, device=GPU)
         hessian.add(inputs)
         exact = inputs.double().T @ inputs.double() / len(inputs)
-        error = float((hessian.mean() - exact).norm() / exact.norm())
+        miss, roots = hessian.mean() - exact, exact.diagonal().sqrt()
+        # Each entry is held against its own row and column, so that large inputs cannot hide small ones.
+        error, worst = miss.norm() / exact.norm(), (miss / roots / roots[:, None]).abs().max()
+        print(f"| {len(inputs)} x {width}, {dtype} | {error:.1e} | {worst:.1e} ", end="", flush=True)
         ours = do_bench(lambda h=hessian, x=inputs: h.add(x))
         plain = do_bench(lambda t=total, x=inputs: t.addmm_(x.float().T, x.float()))
-        print(f"| 16384 x {width}, {dtype} | {error:.1e} | {ours:.1f} | {plain:.1f} |", flush=True)
+        print(f"| {ours:.1f} | {plain:.1f} |", flush=True)
+    print(f"\n{torch.cuda.get_device_name()} with {torch.get_num_threads()} CPU threads\n", flush=True)
 
 
 def time_large_block(options: argparse.Namespace, folder: Path) -> None:
-    """One block of Llama-8B's shapes, with random weights and random tokens."""
+    """One block of Llama-8B's shapes, with random weights and random tokens. Times include compilation."""
     import torch
     import transformers
 
     import weighbridge
 
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
-    config = transformers.LlamaConfig(vocab_size=1024, num_hidden_layers=1, **sizes)
-    with torch.device("cuda"):
-        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder / "block")
+    # The first block has one distinct input for each token, and needs more than its width of them.
+    vocabulary = 4 * HIDDEN
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=HIDDEN,
+        intermediate_size=INNER,
+        num_hidden_layers=1,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    with torch.device(GPU):
+        model = transformers.LlamaForCausalLM(config)
+    model.to("cpu", torch.bfloat16).save_pretrained(folder / "block")
     text = folder / "tokens.jsonl"
-    text.write_text(json.dumps({"input_ids": torch.randint(1024, (options.tokens,)).tolist()}))
-    print("| method | block error | wall s | peak GPU MiB |\n| --- | --- | --- | --- |")
-    for name, settings in {
-        "W4 g128, round to nearest": {"to": "compressed-tensors", "scheme": "w4a16-g128", "method": "rtn"},
-        "W4 g128, GPTQ": {"to": "compressed-tensors", "scheme": "w4a16-g128"},
-        "W4A4, wush, GPTQ": {"to": "nvfp4", "scheme": "nvfp4", "transform": "wush"},
-    }.items():
+    text.write_text(json.dumps({"input_ids": torch.randint(vocabulary, (options.tokens,)).tolist()}))
+    print("| method | block error | weight error | wall s | peak GPU MiB |")
+    print("| --- " * 5 + "|", flush=True)
+    for name in filter(re.compile(options.rows).search, GPU_ROWS):
         torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         report = weighbridge.convert(
-            folder / "block", folder / "output", calibration=text, overwrite=True, **settings
+            folder / "block",
+            folder / "output",
+            calibration=text,
+            calibration_tokens=options.tokens,
+            overwrite=True,
+            **GPU_ROWS[name],
         )
         wall, memory = time.perf_counter() - start, torch.cuda.max_memory_allocated() / 2**20
         if not report.passed:
             sys.exit(str(report.findings))
-        error = report.check("calibration").figures["relative_error"]
-        print(f"| {name} | {error:.3f} | {wall:.1f} | {memory:,.0f} |", flush=True)
-    print(torch.cuda.get_device_name(), f"with {len(os.sched_getaffinity(0))} cores")
+        block, weights = (report.check(each).figures["relative_error"] for each in ("calibration", "weights"))
+        print(f"| {name} | {block:.3f} | {weights:.3f} | {wall:.1f} | {memory:,.0f} |", flush=True)
 
 
 def main() -> None:
@@ -198,7 +224,9 @@ def main() -> None:
     parser.add_argument("--peer-python", help="an interpreter that has llm-compressor")
     parser.add_argument("--gpu", action="store_true")
     options = parser.parse_args()
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the command line does
+    tune_process()
+    # torch and llm-compressor get every core, whatever the shell has set.
+    os.environ["OMP_NUM_THREADS"] = str(usable_cores())
     options.tokens = options.tokens or (131_072 if options.gpu else 8192)
     with tempfile.TemporaryDirectory() as folder:
         if options.gpu:
