@@ -100,3 +100,15 @@ def test_rescaling_excuses_no_fault(dense, name, factors):
 def test_a_real_awq_export_raises_no_false_alarm():
     report = compare(fixture("nvfp4/modelopt-nvfp4-awq"), fixture("nvfp4/base"))
     assert report.passed and "weights-rescaled" in codes_of(report, "warning")
+
+
+@pytest.mark.parametrize("factor", [1.0, 2.0])
+def test_a_norm_that_changed_alone_is_no_rescaling(tmp_path, factor):
+    name = "model.layers.0.input_layernorm.weight"
+
+    def spoil(arrays):
+        arrays[name] *= factor * np.random.default_rng(0).normal(1, 0.03, arrays[name].shape)
+
+    dense = dense_llama(tmp_path / "dense", layers=1)
+    report = compare(quantized(edited(dense, tmp_path / "spoilt", spoil), tmp_path / "out"), dense)
+    assert [(f.code, f.tensor) for f in report.findings] == [("weight-differs", name)]

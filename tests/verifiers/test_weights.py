@@ -310,3 +310,14 @@ def test_zero_points_that_are_all_off_by_one_fail_against_the_original(tmp_path,
     faulty = save_weights(tmp_path / "faulty", "humming", model.weights.values(), model.tensors)
     (finding,) = compare(faulty, dense).findings
     assert finding.tensor == DOWN and "wrong zero points" in finding.found
+
+
+@pytest.mark.parametrize("factor", [0, -1, 2])
+def test_a_last_group_with_wrong_scales_does_not_hide_in_a_wide_layer(tmp_path, factor):
+    def spoil(arrays):
+        arrays[f"{DOWN}.weight"][:, -64:] *= factor
+
+    dense = dense_llama(tmp_path / "dense", inner=2560)
+    report = compare(quantized(edited(dense, tmp_path / "spoilt", spoil), tmp_path / "out"), dense)
+    (finding,) = report.findings
+    assert finding.tensor == DOWN and "columns 2496 to 2559" in finding.found

@@ -10,7 +10,7 @@ from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.kernels.dense import Difference
 from weighbridge.kernels.quantize import GAUSSIAN_CODEBOOK, Rounding, fitted_global_scale
-from weighbridge.verifiers.weights.values import RowSums, locate, measure_rows
+from weighbridge.verifiers.weights.values import Sums, locate, measure_sums
 
 # Calibrated methods trade weight error for output error: GPTQ reaches 2.8 times that of rounding.
 _MARGIN, _CODEBOOK_MARGIN = 4.0, 2.0
@@ -21,7 +21,9 @@ _ONE_BIT_ERROR = 0.6
 _LARGEST_MOVE = 1.25
 # Clipping shrinks a layer. But zeros, or another layer's weights, keep nothing of it.
 _SHRINK_MARGIN, _MOST_SHRINKAGE = 1.5, 0.6
-_ROW_MARGIN = 6.0
+_ROW_MARGIN, _COLUMN_MARGIN = 6.0, 3.0
+# Quantizers zero single columns that calibration never reached, so columns are judged in runs.
+_FEWEST_COLUMNS = 32
 _ROWS_EXAMINED = 8
 
 # What the scheme explains, and what was found in its place.
@@ -36,7 +38,7 @@ class Assessment:
 
 
 def assess(scheme: Scheme, found: Tensor, wanted: Tensor) -> Assessment:
-    difference, rows = measure_rows(found, wanted)
+    difference, sums = measure_sums(found, wanted)
     rounding = _rounding_error(scheme, wanted, difference.squared_size)
     margin = _CODEBOOK_MARGIN if scheme.element.kind == "codebook" else _MARGIN
     limit = min(margin * rounding + _LEAST_ERROR, _MOST_ERROR)
@@ -45,7 +47,11 @@ def assess(scheme: Scheme, found: Tensor, wanted: Tensor) -> Assessment:
         worst = f"{difference.relative_error:.3g}; the worst is {locate(found, wanted)}"
         objection = f"a relative error up to {limit:.3g}", worst
     elif difference.worst:
-        objection = _bias(difference, rows, rounding) or _ruined_row(scheme, wanted, rows, rounding)
+        objection = (
+            _bias(difference, sums, rounding)
+            or _ruined_columns(scheme, sums, rounding)
+            or _ruined_row(scheme, wanted, sums, rounding)
+        )
     return Assessment(difference, limit, objection)
 
 
@@ -69,13 +75,13 @@ def _rounding_error(scheme: Scheme, wanted: Tensor, squared_size: float) -> floa
     return math.sqrt(squared_error / squared_size) if squared_size > 0 else 0.0
 
 
-def _bias(difference: Difference, rows: RowSums, rounding: float) -> Objection | None:
+def _bias(difference: Difference, sums: Sums, rounding: float) -> Objection | None:
     """A quantizer's errors cancel on the whole. Those of wrong scales or zero points do not."""
     most = min(max(_SHRINK_MARGIN * rounding, (2 * rounding) ** 2) + _LEAST_ERROR, _MOST_SHRINKAGE)
-    growth = rows.errors_times_values.sum() / difference.squared_size
+    growth = sums.errors_times_values.sum() / difference.squared_size
     if abs(growth) > most:
         return f"the reference's size, to within {most:.1%}", f"{1 + growth:.3g} times its size"
-    offset = rows.errors.sum() / math.sqrt(difference.count * difference.squared_size)
+    offset = sums.errors.sum() / math.sqrt(difference.count * difference.squared_size)
     if abs(offset) > most:
         return (
             f"a mean error within {most:.3g} of a typical weight",
@@ -84,12 +90,26 @@ def _bias(difference: Difference, rows: RowSums, rounding: float) -> Objection |
     return None
 
 
-def _ruined_row(scheme: Scheme, wanted: Tensor, rows: RowSums, rounding: float) -> Objection | None:
+def _ruined_columns(scheme: Scheme, sums: Sums, rounding: float) -> Objection | None:
+    """One group with wrong scales in every row, such as the last, hides in the error of a wide layer."""
+    width, count = max(scheme.cell_columns, _FEWEST_COLUMNS), len(sums.column_squared_sizes)
+    starts = np.arange(0, count, width)
+    sizes = np.add.reduceat(sums.column_squared_sizes, starts)
+    growth = np.add.reduceat(sums.column_errors_times_values, starts) / np.maximum(sizes, sizes.mean())
+    worst, most = int(np.abs(growth).argmax()), max(_MOST_SHRINKAGE, _COLUMN_MARGIN * rounding)
+    if abs(growth[worst]) <= most:
+        return None
+    first = int(starts[worst])
+    found = f"a change of {growth[worst]:+.0%} in columns {first} to {min(first + width, count) - 1}"
+    return f"the reference's size in each run of columns, to within {most:.0%}", found
+
+
+def _ruined_row(scheme: Scheme, wanted: Tensor, sums: Sums, rounding: float) -> Objection | None:
     """A few rows that have little to do with the reference's hide in the error of a large layer."""
     # A small row may share its scales with larger ones.
-    yardsticks = np.maximum(rows.squared_sizes, rows.squared_sizes.mean())
-    is_unlike = np.abs(rows.errors_times_values) >= _MOST_SHRINKAGE * rows.squared_sizes
-    relative = np.sqrt(rows.squared_errors / yardsticks) * is_unlike
+    yardsticks = np.maximum(sums.squared_sizes, sums.squared_sizes.mean())
+    is_unlike = np.abs(sums.errors_times_values) >= _MOST_SHRINKAGE * sums.squared_sizes
+    relative = np.sqrt(sums.squared_errors / yardsticks) * is_unlike
     for row in map(int, np.argsort(-relative)[:_ROWS_EXAMINED]):
         if relative[row] <= _ROW_MARGIN * (rounding + _LEAST_ERROR):
             break

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,8 +32,16 @@ _DENSE_ERROR, _UNSCALED_BIAS_ERROR = 2.0**-4, 2.0**-2
 _STANDARD_ERRORS = 4
 # Mild factors hide in a quantizer's own error. They get the benefit of the doubt if they vary throughout.
 _UNDECIDED, _SPREAD = 1.25, 2.0**-8
-_MUCH_WORSE = 2.0
 _SMALLEST_HEAD = 16
+
+
+class _Change(NamedTuple):
+    """What other column factors would do to a Linear's squared error."""
+
+    share: float
+    # Beyond what chance explains. Mild factors are neither.
+    is_better: bool
+    is_worse: bool
 
 
 @dataclass(slots=True)
@@ -54,14 +62,13 @@ class _Linear:
         scaled = self.wanted * columns
         return np.asarray(scaled * _row_factors(self.found, scaled)[:, None])
 
-    def change_with(self, columns: Array) -> tuple[float, bool]:
-        """The squared error under other column factors, as a share of today's, and if it surely fell."""
+    def change_with(self, columns: Array) -> _Change:
         old, new = self.fitted(self.columns), self.fitted(columns)
         before, after, distance = (
             np.square(gaps).sum(dtype=np.float64) for gaps in (self.found - old, self.found - new, new - old)
         )
-        standard_error = 2 * np.sqrt(distance * after / self.found.size)
-        return float(after / before), bool(before - after > _STANDARD_ERRORS * standard_error)
+        doubt = _STANDARD_ERRORS * 2 * np.sqrt(distance * after / self.found.size)
+        return _Change(float(after / before), before - after > doubt, after - before > doubt)
 
 
 def rejudge_rescaled(pairs: list[Pair], verdicts: dict[str, Verdict], runner: Runner) -> dict[str, Verdict]:
@@ -104,7 +111,9 @@ def _explain_block(pairs: list[Pair]) -> dict[str, Verdict]:
                     elif linear.rows.size > 1 or linear.columns.size > 1:
                         undo(linear.pair.name, linear.rows, linear.columns)
                         undo(f"{linear.pair.name}.bias", linear.rows)
-                    if linear.norm and linear.norm not in results:
+                    # The fit ignores a factor common to all columns, and only the verdict shows one.
+                    is_undone = linear.pair.name in results and not linear.was_left_out
+                    if linear.norm and is_undone and linear.norm not in results:
                         results[linear.norm] = _excused(linear.norm)
                         undo(f"{linear.norm.removesuffix('.weight')}.bias", 1 / linear.columns)
     except CheckpointError:  # reported with its layer
@@ -146,14 +155,17 @@ def _fit(family: list[Pair], ratios: list[tuple[str, Array]]) -> list[_Linear]:
 def _fit_norm(siblings: list[_Linear], ratios: list[tuple[str, Array]]) -> None:
     """What reads the same input has the same factors, or the model is broken."""
     best, chosen = _UNDECIDED, None
-    for (norm, ratio), linear in product(ratios, siblings):
+    for norm, ratio in ratios:
         if all(each.found.shape[1] == ratio.size for each in siblings):
-            share, is_better = linear.change_with(ratio)
-            if share < best and (is_better or np.abs(ratio / np.median(ratio) - 1).mean() > _SPREAD):
-                best, chosen = share, (norm, ratio)
+            changes = [linear.change_with(ratio) for linear in siblings]
+            varies = np.abs(ratio / np.median(ratio) - 1).mean() > _SPREAD
+            is_possible = varies and not any(change.is_worse for change in changes)
+            for change in changes:
+                if change.share < best and (change.is_better or is_possible):
+                    best, chosen = change.share, (norm, ratio)
     if chosen:
         for linear in siblings:
-            linear.was_left_out = linear.change_with(chosen[1])[0] > _MUCH_WORSE
+            linear.was_left_out = linear.change_with(chosen[1]).is_worse
             linear.norm, linear.columns = chosen
 
 
@@ -161,7 +173,7 @@ def _fit_handover(consumer: _Linear, producers: list[tuple[_Linear, Array]]) -> 
     best, chosen = 1.0, None
     for producer, fitted in producers:
         for rows, columns in _handovers(fitted, consumer.found.shape[1]):
-            share, is_better = consumer.change_with(columns)
+            share, is_better, _ = consumer.change_with(columns)
             if is_better and share < best:
                 best, chosen = share, (producer, rows, columns)
     if chosen:

@@ -33,13 +33,15 @@ class Place:
 
 
 @dataclass(frozen=True, slots=True)
-class RowSums:
-    """One sum for each row of a matrix."""
+class Sums:
+    """One sum for each row of a matrix, and then for each column."""
 
     squared_errors: Array
     squared_sizes: Array
     errors_times_values: Array
     errors: Array
+    column_squared_sizes: Array
+    column_errors_times_values: Array
 
 
 def as_values(side: Weight | Tensor) -> Tensor:
@@ -65,8 +67,8 @@ def measure(found: Tensor, wanted: Tensor) -> Difference:
     return total
 
 
-def measure_rows(found: Tensor, wanted: Tensor) -> tuple[Difference, RowSums]:
-    total, parts = Difference(), []
+def measure_sums(found: Tensor, wanted: Tensor) -> tuple[Difference, Sums]:
+    total, parts, columns = Difference(), [], np.zeros((2, found.shape[1]))
     for ours, theirs in float_tiles(found, wanted):
         total += difference(ours, "F32", theirs)
         with np.errstate(all="ignore"):
@@ -75,7 +77,8 @@ def measure_rows(found: Tensor, wanted: Tensor) -> tuple[Difference, RowSums]:
                 np.einsum("ij,ij->i", *pair) for pair in ((gaps, gaps), (theirs, theirs), (gaps, theirs))
             )
             parts.append([*products, np.einsum("ij->i", gaps)])
-    return total, RowSums(*np.concatenate(parts, axis=1, dtype=np.float64))
+            columns += [np.einsum("ij,ij->j", side, theirs) for side in (theirs, gaps)]
+    return total, Sums(*np.concatenate(parts, axis=1, dtype=np.float64), *columns)
 
 
 def float_tiles(found: Tensor, wanted: Tensor) -> Iterator[tuple[Array, Array]]:
