@@ -1,7 +1,7 @@
 """`weighbridge.convert`: plan, write, read back, publish."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -33,7 +33,6 @@ from weighbridge.formats.registry import Location, read_checkpoint, read_options
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.reports.model import Report
-from weighbridge.storage import inventory
 from weighbridge.storage.destination import check_destination
 from weighbridge.storage.source import find_local, open_source
 from weighbridge.storage.staging import Staging, free_bytes, staged
@@ -132,7 +131,6 @@ def convert(
             plan, {m: placeholder(recipe, adapter, plan.target) for m, recipe in plan.recipes.items()}
         )
         _check_space(path, plan, layout)
-        _check_reports(reports, (path, checkpoint.origin.root), layout)
         if not adapter.writes_sidecar and not single_file:
             _check_carried_sidecars(Job(files, checkpoint))
         origin = Origin(str(destination), path)
@@ -182,16 +180,6 @@ def _check_carried_sidecars(source: Job) -> None:
         for finding in outcome.findings:
             if finding.severity == "error":
                 raise CheckpointError(finding)
-
-
-def _check_reports(reports: list[Path], folders: Iterable[Path], layout: Files) -> None:
-    names = {inventory.CONFIG, inventory.INDEX, *layout.documents}
-    taken = {folder.resolve() / name for folder in folders for name in names}
-    for path in reports:
-        if path.parent.resolve() / path.name in taken:
-            raise WeighbridgeError(
-                f"{path}: the report would replace a checkpoint's file. Choose another name."
-            )
 
 
 def _check_space(destination: Path, plan: Plan, layout: Files) -> None:
