@@ -267,7 +267,7 @@ def test_a_folder_that_cannot_be_renamed_is_refused_before_the_work(tmp_path, so
 
 def test_a_report_never_replaces_a_file_of_the_model(tmp_path, source):
     for path in (source / "config.json", tmp_path / "out" / "weighbridge.json"):
-        with pytest.raises(weighbridge.WeighbridgeError, match="a model's own file"):
+        with pytest.raises(weighbridge.WeighbridgeError, match="Give the report another"):
             weighbridge.convert(source, tmp_path / "out", "humming", report=path)
     assert weighbridge.convert(
         source, tmp_path / "out", "humming", report=tmp_path / "out/report.json"

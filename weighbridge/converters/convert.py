@@ -131,6 +131,7 @@ def convert(
             plan, {m: placeholder(recipe, adapter, plan.target) for m, recipe in plan.recipes.items()}
         )
         _check_space(path, plan, layout)
+        _check_reports(reports, path, layout)
         if not adapter.writes_sidecar and not single_file:
             _check_carried_sidecars(Job(files, checkpoint))
         origin = Origin(str(destination), path)
@@ -180,6 +181,15 @@ def _check_carried_sidecars(source: Job) -> None:
         for finding in outcome.findings:
             if finding.severity == "error":
                 raise CheckpointError(finding)
+
+
+def _check_reports(reports: list[Path], destination: Path, layout: Files) -> None:
+    written = {destination.resolve() / name for name in layout.documents}
+    for path in reports:
+        if path.resolve() in written:
+            raise WeighbridgeError(
+                f"{path}: the conversion writes this file itself. Give the report another name."
+            )
 
 
 def _check_space(destination: Path, plan: Plan, layout: Files) -> None:
