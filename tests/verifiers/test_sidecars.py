@@ -433,3 +433,9 @@ def test_what_counts_as_a_sidecar_input(tmp_path):
 def test_polarquant_weights_are_not_expected_to_equal_their_source(tmp_path):
     folder = add_weights(sidecar_folder(tmp_path, "polarquant"))
     assert statuses(folder, against=folder)["sidecar-weights"] == "skipped"
+
+
+def test_headers_only_reads_no_weights_beside_a_lone_sidecar(tmp_path):
+    folder = add_weights(sidecar_folder(tmp_path, keep=[FUSED]))
+    assert statuses(folder / FUSED, against=folder)["sidecar-weights"] == "passed"
+    assert statuses(folder / FUSED, against=folder, headers_only=True)["sidecar-weights"] == "skipped"
