@@ -193,7 +193,13 @@ def test_weights_on_the_grid_are_not_damped_more_behind_a_transform(model, trans
 
     source = edited(model, tmp_path, onto_the_grid)
     monkeypatch.setattr(curvature.Curvature, "stiffened", lambda *_: pytest.fail("a layer was done again"))
-    calibrate(source, tmp_path / "out", verify=False, **WUSH | {"transform": transform})
+    calibrate(source, tmp_path / "out", **WUSH | {"transform": transform})
+
+
+def test_a_dry_run_reads_the_text(model, tmp_path):
+    (tmp_path / "text.json").write_text("[]")
+    with pytest.raises(WeighbridgeError, match="too few"):
+        weighbridge.convert(model, tmp_path / "out", calibration=tmp_path / "text.json", dry_run=True, **W4)
 
 
 def test_a_full_gpu_is_an_error_with_a_way_out(model, tmp_path, monkeypatch):

@@ -346,6 +346,17 @@ def test_a_group_of_activations_alone_is_not_called_the_kv_cache(tmp_path):
         assert "KV" not in str(report.findings)
 
 
+def test_a_group_of_activations_alone_is_kept_and_compared(tmp_path):
+    inputs = {"num_bits": 8, "type": "float", "strategy": "token", "symmetric": True, "dynamic": True}
+    source = with_settings(tmp_path, {}, {"targets": ["re:.*q_proj"], "input_activations": inputs})
+    assert converts_exactly(source, tmp_path, "compressed-tensors")
+    other = with_settings(
+        tmp_path / "other", {}, {"targets": [QKV[0]], "input_activations": inputs | {"type": "int"}}
+    )
+    report = weighbridge.verify(other, source, checks="weights")
+    assert not report.passed and [finding.code for finding in report.findings] == ["activations-differ"]
+
+
 def test_a_rotation_that_cancels_in_attention_is_no_loss(tmp_path):
     places = [{"location": place, "targets": ["LlamaAttention"]} for place in ("q_attn", "k_cache")]
     rotation = {"config_groups": {"R3": {"type": "hadamard", "head_dim": 64, "apply": places}}}

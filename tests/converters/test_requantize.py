@@ -15,6 +15,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.weights import random_weight
 from weighbridge.converters.schemes import NVFP4
+from weighbridge.ir.reference import decode_reference
 from weighbridge.ir.tensor import InMemory
 
 
@@ -202,3 +203,14 @@ def test_a_codebook_keeps_weights_that_lie_far_out(tmp_path, every):
     assert weighbridge.convert(source, package, "rotorquant", scheme="rotorquant", model_id="org/base").passed
     found = weighbridge.open(package, base=source).dequantize(DOWN).reshape(-1)
     np.testing.assert_allclose(found[5::every], values[5::every], rtol=0.25)
+
+
+def test_weights_on_the_grid_may_leave_it_under_a_transform_or_a_shared_scale(tmp_path):
+    weights = [random_weight(NVFP4, (64, 128), name=name, seed=seed) for seed, name in enumerate(QKV)]
+    dense = {f"{weight.name}.weight": InMemory("F32", decode_reference(weight)) for weight in weights}
+    source = save_tensors(tmp_path / "in", dense, {"dtype": "float32"})
+    for transform in ("identity", "hadamard"):
+        report = weighbridge.convert(
+            source, tmp_path / transform, "compressed-tensors", scheme="nvfp4a16", transform=transform
+        )
+        assert report.passed, report.findings

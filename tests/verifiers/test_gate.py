@@ -296,6 +296,12 @@ def test_a_faulty_policy_is_an_error(release, policy, complaint):
         judge(release, policy)
 
 
+def test_an_empty_policy_is_not_taken_for_the_default(release):
+    (release / "policy.toml").touch()
+    with pytest.raises(WeighbridgeError, match="the policy is empty"):
+        gate(release / "report.json", release / "model", policy=release / "policy.toml")
+
+
 def test_a_policy_saved_on_windows(release):
     (release / "policy.toml").write_bytes('min_fidelity = "exact"\r\n'.encode("utf-16"))
     assert gate(release / "report.json", release / "model", policy=release / "policy.toml").passed

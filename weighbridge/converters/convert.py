@@ -136,6 +136,10 @@ def convert(
             _check_carried_sidecars(Job(files, checkpoint))
         origin = Origin(str(destination), path)
         if dry_run:
+            if options.calibration:
+                from weighbridge.converters.calibration.text import read_windows
+
+                read_windows(options.calibration.text, checkpoint, options.calibration.tokens)
             outcomes = [
                 plan_outcome(plan, layout, True),
                 *(skipped(name, "this is a dry run") for name in _READ_BACK),

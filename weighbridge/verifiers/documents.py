@@ -39,6 +39,8 @@ def read_policy(path: str | Path) -> Policy:
         document = tomllib.loads(read_text(_existing(path), _POLICY_BYTES))
     except (ValueError, RecursionError) as error:
         raise WeighbridgeError(f"{path}: not valid TOML: {error}") from error
+    if not document:
+        raise WeighbridgeError(f"{path}: the policy is empty. For the default policy, give none.")
     return _validated(Policy, document, path)
 
 

@@ -1,6 +1,7 @@
 """The one way that CPU kernels are compiled."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -19,9 +20,17 @@ def kernel(*variant: object) -> Callable[[Kernel], Kernel]:
             compiled: Kernel = numba.njit(cache=True, **options)(function)
         except RuntimeError:  # no folder is writable, so every process compiles for itself
             compiled = numba.njit(**options)(function)
+        _tolerate_a_full_cache(compiled)
         return compiled
 
     return compile_lazily
+
+
+def _tolerate_a_full_cache(compiled: Kernel) -> None:
+    """Numba fails the call whose code it cannot save, and has no public way to say otherwise."""
+    cache = getattr(compiled, "_cache", None)
+    if cache is not None and hasattr(cache, "_guard_against_spurious_io_errors"):
+        cache._guard_against_spurious_io_errors = lambda: suppress(OSError)
 
 
 def helper(function: Kernel) -> Kernel:

@@ -8,6 +8,7 @@ import numpy as np
 from weighbridge.ir.findings import CheckpointError
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import Tensor
+from weighbridge.ir.transform import hadamard
 from weighbridge.kernels.dense import Difference
 from weighbridge.kernels.quantize import GAUSSIAN_CODEBOOK, Rounding, fitted_global_scale
 from weighbridge.verifiers.weights.values import Sums, locate, measure_sums
@@ -25,6 +26,9 @@ _ROW_MARGIN, _COLUMN_MARGIN = 6.0, 3.0
 # Quantizers zero single columns that calibration never reached, so columns are judged in runs.
 _FEWEST_COLUMNS = 32
 _ROWS_EXAMINED = 8
+# Weights on NVFP4's grid leave it under another global scale, by the rounding of their E4M3 scales.
+_E4M3_ERROR = 0.026
+_MIXED_COLUMNS = 32
 
 # What the scheme explains, and what was found in its place.
 Objection = tuple[str, str]
@@ -64,15 +68,22 @@ def _rounding_error(scheme: Scheme, wanted: Tensor, squared_size: float) -> floa
     plain = Scheme(element, scheme.cell_rows, scheme.cell_columns, scale_dtype, scheme.zero and "int")
     if element.kind == "float" and element.exponent_bits == 0:
         plain = replace(plain, element=replace(element, kind="int"))
-    rounding = Rounding("", wanted, plain)
+    roundings = [Rounding("", wanted, plain)]
+    if (scheme.input_transform or scheme.output_transform) and element.kind != "codebook":
+        # Weights that were quantized before lie on the grid until a transform mixes them.
+        roundings.append(Rounding("", wanted, plain, hadamard(math.gcd(wanted.shape[1], _MIXED_COLUMNS))))
     try:
-        multiplier = fitted_global_scale(plain, max(map(abs, rounding.extremes()))) if plain.is_nvfp4 else 1.0
-        squared_error = sum(
-            tile.squared_error for tile in rounding.tiles(multiplier, GAUSSIAN_CODEBOOK, search=False)
-        )
+        squared_error = max(map(_squared_error, roundings))
     except CheckpointError:
         return 0.0
-    return math.sqrt(squared_error / squared_size) if squared_size > 0 else 0.0
+    error = math.sqrt(squared_error / squared_size) if squared_size > 0 else 0.0
+    return max(error, _E4M3_ERROR) if plain.is_nvfp4 else error
+
+
+def _squared_error(rounding: Rounding) -> float:
+    scheme = rounding.scheme
+    multiplier = fitted_global_scale(scheme, max(map(abs, rounding.extremes()))) if scheme.is_nvfp4 else 1.0
+    return sum(tile.squared_error for tile in rounding.tiles(multiplier, GAUSSIAN_CODEBOOK, search=False))
 
 
 def _bias(difference: Difference, sums: Sums, rounding: float) -> Objection | None:

@@ -1,11 +1,12 @@
 """What changes a model's outputs, though no weight changed: what it quantizes at run time."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.checkpoint import Checkpoint, KVCache
 from weighbridge.ir.findings import Finding, Severity
 from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import Activations, Fidelity
@@ -47,11 +48,17 @@ def compare_kv_caches(
     if not (ours or theirs):
         return
     schemes = [side.scheme if side else None for side in (theirs, ours)]
-    if ours is None or theirs is None or ours.scheme != theirs.scheme:
+    is_dense_model = not (checkpoint.weights if theirs else reference.weights)
+    if schemes[0] != schemes[1]:
         message = "the KV cache is not quantized as in the reference"
         severity: Severity = "error" if all(schemes) and not options.allow_lossy else "warning"
         finding = Finding("kv-cache-differs", severity, message, None, None, *_shown(*schemes))
-        yield _joined(exact, finding, not (checkpoint.weights if theirs else reference.weights))
+        yield _joined(exact, finding, is_dense_model)
+    wanted_rules, found_rules = _weightless_rules(theirs), _weightless_rules(ours)
+    if wanted_rules != found_rules:
+        message = "activations without a quantized weight are not quantized or rotated as in the reference"
+        severity = "error" if wanted_rules and found_rules and not options.allow_lossy else "warning"
+        yield _joined(exact, Finding("activations-differ", severity, message), is_dense_model)
     if ours is None or theirs is None:
         return
     for name in sorted(filter(options.selects, ours.tensors.keys() | theirs.tensors.keys()), key=natural_key):
@@ -61,6 +68,17 @@ def compare_kv_caches(
             message = "this KV-cache scale is missing, added or changed"
             severity = "warning" if options.allow_lossy else "error"
             yield _joined(exact, Finding("kv-cache-differs", severity, message, tensor=name))
+
+
+def _weightless_rules(cache: KVCache | None) -> set[str]:
+    """A cache's native settings, apart from the names of their groups, which writers choose."""
+    if cache is None:
+        return set()
+    rules = [*cache.native.get("groups", {}).values()]
+    # Unless something is quantized between them, rotations of queries and keys cancel.
+    if rules or cache.scheme:
+        rules += cache.native.get("transforms", {}).values()
+    return {json.dumps(rule, sort_keys=True) for rule in rules}
 
 
 def _joined(verdict: Verdict, finding: Finding, is_dense_model: bool = False) -> Verdict:
