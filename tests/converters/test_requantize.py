@@ -13,9 +13,9 @@ from tests.support.checkpoints import (
     schemes_of,
     stored_bytes,
 )
+from tests.support.fixtures import fixture
 from tests.support.weights import random_weight
 from weighbridge.converters.schemes import NVFP4
-from weighbridge.ir.reference import decode_reference
 from weighbridge.ir.tensor import InMemory
 
 
@@ -205,12 +205,15 @@ def test_a_codebook_keeps_weights_that_lie_far_out(tmp_path, every):
     np.testing.assert_allclose(found[5::every], values[5::every], rtol=0.25)
 
 
-def test_weights_on_the_grid_may_leave_it_under_a_transform_or_a_shared_scale(tmp_path):
-    weights = [random_weight(NVFP4, (64, 128), name=name, seed=seed) for seed, name in enumerate(QKV)]
-    dense = {f"{weight.name}.weight": InMemory("F32", decode_reference(weight)) for weight in weights}
-    source = save_tensors(tmp_path / "in", dense, {"dtype": "float32"})
-    for transform in ("identity", "hadamard"):
-        report = weighbridge.convert(
-            source, tmp_path / transform, "compressed-tensors", scheme="nvfp4a16", transform=transform
-        )
-        assert report.passed, report.findings
+def test_weights_on_the_grid_may_leave_it_under_a_shared_global_scale(tmp_path):
+    package, base = fixture("nvfp4/wush-variants.pt"), fixture("nvfp4/base")
+    weighbridge.convert(package, tmp_path / "dense", "dense", base=base, dtype="float16")
+    assert weighbridge.convert(tmp_path / "dense", tmp_path / "out", "modelopt", scheme="nvfp4a16").passed
+
+
+def test_weights_on_the_grid_may_leave_it_under_a_transform(tmp_path):
+    source, options = (
+        fixture("compressed-tensors/nvfp4-w4a4"),
+        {"scheme": "nvfp4a16", "transform": "hadamard"},
+    )
+    assert weighbridge.convert(source, tmp_path / "out", "compressed-tensors", **options).passed
