@@ -10,6 +10,7 @@ import torch
 
 from weighbridge.execution.runner import Threads
 from weighbridge.ir.dtypes import CONFIG_NAMES, Array
+from weighbridge.ir.scheme import FP8
 from weighbridge.ir.tensor import spans
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.packed import pack_weight
@@ -123,11 +124,14 @@ class HummingCandidate(_TorchCandidate):
 
 def _humming_slack(weight: Weight, dtype: str, rounds_scales: bool) -> float:
     """How far Humming's own shortcuts can move a weight, however small that weight is."""
-    element, slack = weight.scheme.element, 0.0
+    element, activations, slack = weight.scheme.element, weight.scheme.activations, 0.0
     if rounds_scales:
         slack = element.midpoint * float(np.abs(weight.scales.read_floats()).max()) / 2048
     elif dtype == "F16" and element.exponent_bits and weight.scheme.cell_columns:
         # It holds minifloats a few binades too low until the end, so they turn subnormal that much sooner.
         binades = max(element.bits - (1 << (element.exponent_bits - 1)), 0)
         slack = 2.0 ** (binades + (8 if weight.scheme.scale_dtype == "F8_E4M3" else 0) - 25)
+    elif dtype == "F16" and element.kind == "int" and activations and activations.element == FP8:
+        # It reads the integers as E4M3 subnormals, and makes up those nine binades after rounding.
+        slack = 2.0 ** (9 - 25)
     return slack * float(np.abs(weight.global_scale.multipliers()).max()) if weight.global_scale else slack
