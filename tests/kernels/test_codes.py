@@ -38,6 +38,19 @@ def test_every_layout_reads_and_writes_the_same_codes(layout, bits, shape):
         assert np.array_equal(write(codes).read(), pack(values, bits, target).tensor.read())
 
 
+@pytest.mark.parametrize("shape", [(384, 256), (392, 264)])
+def test_interleaved_codes_in_several_bands(shape, monkeypatch):
+    monkeypatch.setattr(kernels, "_BAND_BYTES", 1)
+    monkeypatch.setattr(kernels, "TILE_BYTES", 1)
+    values = random_codes(shape, 0, 16)
+    stream, interleaved = pack(values, 4), pack(values, 4, Layout.INTERLEAVED)
+    assert np.array_equal(
+        kernels.as_interleaved(stream).read_columns(1, 47), interleaved.tensor.read()[:, 1:47]
+    )
+    tiles = list(kernels.as_stream(interleaved, "I32", stream.tensor.shape[1]).tiles())
+    assert len(tiles) > 2 and np.array_equal(np.concatenate(tiles), stream.tensor.read())
+
+
 @pytest.mark.parametrize(("wide", "slim"), [(4, 2), (4, 3), (8, 1), (8, 7), (5, 3), (4, 4), (8, 4)])
 @pytest.mark.parametrize("shape", [(5, 13), (200, 256)])
 def test_narrowing_and_widening_keep_every_code(wide, slim, shape):

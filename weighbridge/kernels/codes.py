@@ -8,7 +8,7 @@ import numpy as np
 from weighbridge.ir.dtypes import NUMPY, Array, ceil_div, round_up
 from weighbridge.ir.tensor import TILE_BYTES, Computed, ComputedByColumns, RangeReader, Tensor, spans
 from weighbridge.ir.weight import Codes, Layout, code_out_of_range
-from weighbridge.kernels.fields import INTERLEAVE, fit_width, pack_fields, unpack_fields
+from weighbridge.kernels.fields import INTERLEAVE_TILE, fit_width, pack_fields, unpack_fields
 
 # Reading rows of a transposed layout touches the whole stored tensor, so it is done in few, large bands.
 _BAND_BYTES = 8 << 20
@@ -18,7 +18,9 @@ _SMALL_BYTES = 1 << 12
 
 def band_rows(codes: Codes) -> int:
     """How many rows are best read at once."""
-    return round_up(max((_BAND_BYTES if _is_transposed(codes) else TILE_BYTES) // codes.stream_bytes, 1), 32)
+    if _is_transposed(codes):
+        return round_up(max(_BAND_BYTES // codes.stream_bytes, 1), INTERLEAVE_TILE)
+    return round_up(max(TILE_BYTES // codes.stream_bytes, 1), 32)
 
 
 def read_stream(codes: Codes, start: int, stop: int) -> Array:
@@ -128,7 +130,7 @@ def as_column_stream(codes: Codes) -> Tensor:
 def as_interleaved(codes: Codes) -> Tensor:
     if codes.layout is Layout.INTERLEAVED:
         return codes.tensor
-    return ComputedByColumns("I32", (codes.columns, codes.rows // 8), partial(_to_interleaved, codes), 8)
+    return ComputedByColumns("I32", (codes.columns, codes.rows // 8), partial(_to_interleaved, codes), 16)
 
 
 class _Banded(Computed):
@@ -137,7 +139,7 @@ class _Banded(Computed):
     __slots__ = ()
 
     def tiles(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-        step = round_up(max(_BAND_BYTES // self.row_bytes, 1), 32)
+        step = round_up(max(_BAND_BYTES // self.row_bytes, 1), INTERLEAVE_TILE)
         for first, last in spans(start, self.row_count if stop is None else stop, step):
             yield self.read_rows(first, last)
 
@@ -196,34 +198,28 @@ def _transposed(words: Array) -> Array:
     return result
 
 
-def _from_interleaved(words: Array) -> Array:
-    from weighbridge.kernels.cpu.repack import transpose_nibbles
+def _in_whole_tiles(words: Array) -> Array:
+    height, width = round_up(len(words), INTERLEAVE_TILE), round_up(words.shape[1], INTERLEAVE_TILE // 8)
+    if (height, width) == words.shape:
+        return np.ascontiguousarray(words)
+    return np.pad(words, ((0, height - len(words)), (0, width - words.shape[1])))
 
-    columns, width = words.shape
-    rows = np.empty((width, 8, ceil_div(columns, 8)), np.uint32)
-    # 128 columns fill one cache line of each output row, and their planes stay in cache meanwhile.
-    for start, stop in spans(0, columns, 128):
-        planes: Array = np.zeros((round_up(stop - start, 8), width), np.uint32)
-        planes[: stop - start] = words[start:stop]
-        planes = planes.reshape(-1, 8, width)
-        transpose_nibbles(planes)
-        for nibble, row in enumerate(INTERLEAVE):
-            _transpose_into(planes[:, nibble], rows[:, row, start // 8 : ceil_div(stop, 8)])
-    return rows.reshape(8 * width, -1)
+
+def _from_interleaved(words: Array) -> Array:
+    from weighbridge.kernels.cpu.repack import interleave_kernel
+
+    tiled = _in_whole_tiles(words)
+    rows = np.empty((8 * tiled.shape[1], len(tiled) // 8), np.uint32)
+    interleave_kernel(True)(tiled, rows)
+    return fit_width(rows[: 8 * words.shape[1]], ceil_div(len(words), 8))
 
 
 def _to_interleaved(codes: Codes, start: int, stop: int) -> Array:
-    from weighbridge.kernels.cpu.repack import transpose_nibbles
+    from weighbridge.kernels.cpu.repack import interleave_kernel
 
-    blocks = ceil_div(codes.columns, 8)
-    planes = np.empty((blocks, 8, stop - start), np.uint32)
-    for first, last in spans(start, stop, band_rows(codes) // 8):
-        rows = (
-            fit_width(read_stream(codes, 8 * first, 8 * last), 4 * blocks)
-            .view(np.uint32)
-            .reshape(-1, 8, blocks)
-        )
-        for nibble, row in enumerate(INTERLEAVE):
-            _transpose_into(rows[:, row], planes[:, nibble, first - start : last - start])
-    transpose_nibbles(planes)
-    return planes.reshape(8 * blocks, -1)[: codes.columns].view(np.int32)
+    row_bytes = round_up(codes.columns, INTERLEAVE_TILE) // 2
+    words = np.empty((2 * row_bytes, round_up(stop - start, INTERLEAVE_TILE // 8)), np.uint32)
+    for first, last in spans(start, stop, round_up(band_rows(codes), INTERLEAVE_TILE) // 8):
+        rows = _in_whole_tiles(fit_width(read_stream(codes, 8 * first, 8 * last), row_bytes).view(np.uint32))
+        interleave_kernel(False)(words[:, first - start :], rows)
+    return fit_width(words[: codes.columns], stop - start).view(np.int32)

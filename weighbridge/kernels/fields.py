@@ -7,6 +7,7 @@ from weighbridge.ir.tensor import Computed, Tensor
 
 # The row that each nibble of an interleaved word belongs to, lowest nibble first.
 INTERLEAVE = (0, 2, 4, 6, 1, 3, 5, 7)
+INTERLEAVE_TILE = 128
 
 
 def fit_width(rows: Array, width: int) -> Array:

@@ -9,13 +9,17 @@ from weighbridge.kernels.cpu.jit import Kernel, helper, kernel
 from weighbridge.kernels.cpu.lanes import lane_max, larger
 from weighbridge.kernels.cpu.simd import (
     LANES,
+    Vector,
     address_of,
     load_codes,
     load_unsigned,
+    load_words,
     store_unsigned,
+    store_words,
     transpose_block,
     words,
 )
+from weighbridge.kernels.fields import INTERLEAVE, INTERLEAVE_TILE
 
 
 def _repeated(value: int, spacing: int, count: int) -> int:
@@ -128,21 +132,66 @@ def transpose_words(source: Array, target: Array) -> None:
 
 
 @helper
-def _swap_fields(low: int, high: int, shift: int, mask: int) -> tuple[int, int]:
+def _swap_fields(low: Vector, high: Vector, shift: int, mask: int) -> tuple[Vector, Vector]:
     moved = ((low >> shift) ^ high) & mask
     return low ^ (moved << shift), high ^ moved
 
 
-@kernel()
-def transpose_nibbles(planes: Array) -> None:
-    """In place, for `[blocks, 8, width]` words: nibble j of word i swaps with nibble i of word j."""
-    for block in range(planes.shape[0]):
-        for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-            for row in range(8):
-                if row & distance == 0:
-                    low, high = planes[block, row], planes[block, row + distance]
-                    shift, narrow_mask = np.uint32(4 * distance), np.uint32(mask)
-                    for column in range(len(low)):
-                        low[column], high[column] = _swap_fields(
-                            low[column], high[column], shift, narrow_mask
-                        )
+@helper
+def _load_four(address: int, stride: int) -> tuple[Vector, Vector, Vector, Vector]:
+    """Four vectors, with the nibbles of each half word transposed among them."""
+    a, b = _swap_fields(load_words(address), load_words(address + stride), 4, 0x0F0F0F0F)
+    c, d = _swap_fields(load_words(address + 2 * stride), load_words(address + 3 * stride), 4, 0x0F0F0F0F)
+    a, c = _swap_fields(a, c, 8, 0x00FF00FF)
+    b, d = _swap_fields(b, d, 8, 0x00FF00FF)
+    return a, b, c, d
+
+
+@helper
+def _transpose_nibbles(source: int, source_stride: int, target: int, target_stride: int) -> None:
+    """In each lane of eight vectors, nibble j of vector i becomes nibble i of vector j."""
+    first, second = _load_four(source, source_stride), _load_four(source + 4 * source_stride, source_stride)
+    for index in range(4):
+        low, high = _swap_fields(first[index], second[index], 16, 0x0000FFFF)
+        store_words(target + index * target_stride, low)
+        store_words(target + (index + 4) * target_stride, high)
+
+
+@cache
+def interleave_kernel(to_rows: bool) -> Kernel:
+    """Between interleaved words `[columns, rows / 8]` and rows of 4-bit codes `[rows, columns / 8]`.
+
+    Both are whole tiles of 128 x 128 codes. A tile uses each cache line that it touches whole, on both sides.
+    """
+
+    @kernel(to_rows)
+    def interleave(interleaved: Array, rows: Array) -> None:
+        column_stride, row_stride = interleaved.strides[0], rows.strides[0]
+        # By nibble, then by run of eight columns, then by run of eight rows.
+        planes = np.empty((8, 16, 16), np.uint32)
+        plane_stride, line = planes.strides[0], planes.strides[1]
+        for column in range(0, len(interleaved), INTERLEAVE_TILE):
+            for row in range(0, len(rows), INTERLEAVE_TILE):
+                corner = address_of(interleaved) + column * column_stride + row // 2
+                row_corner = address_of(rows) + row * row_stride + column // 2
+                for nibble in range(0 if to_rows else 8):
+                    reading = row_corner + INTERLEAVE[nibble] * row_stride
+                    _transpose(
+                        reading, 8 * row_stride, address_of(planes) + nibble * plane_stride, line, 16, 16
+                    )
+                for run in range(16):
+                    for half in (0, 32):
+                        outside = corner + 8 * run * column_stride + half
+                        inside = address_of(planes) + run * line + half
+                        if to_rows:
+                            _transpose_nibbles(outside, column_stride, inside, plane_stride)
+                        else:
+                            _transpose_nibbles(inside, plane_stride, outside, column_stride)
+                for nibble in range(8 if to_rows else 0):
+                    writing = row_corner + INTERLEAVE[nibble] * row_stride
+                    _transpose(
+                        address_of(planes) + nibble * plane_stride, line, writing, 8 * row_stride, 16, 16
+                    )
+        planes[0, 0, 0] = 0  # keeps the buffer alive while it is used by address
+
+    return interleave

@@ -160,6 +160,7 @@ def _storer(vector: _VectorType, stored: Any) -> Kernel:
 
 
 load_floats, store_floats = _loader(_FLOATS, ir.FloatType()), _storer(_FLOATS, ir.FloatType())
+load_words, store_words = _loader(_WORDS, _I32), _storer(_WORDS, _I32)
 load_halves, store_halves = _loader(_WORDS, ir.IntType(16)), _storer(_WORDS, ir.IntType(16))
 load_bytes, store_bytes = _loader(_WORDS, ir.IntType(8)), _storer(_WORDS, ir.IntType(8))
 
