@@ -48,8 +48,8 @@ class Bench:
         results: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
         for repeat in range(self.repeats):
             for name, command in commands.items():
-                # The library's runs take minutes, and one shows their order of magnitude.
-                if repeat == 0 or "convert_checkpoint" not in name:
+                # These runs take minutes, and one shows their order of magnitude.
+                if repeat == 0 or not any(slow in name for slow in ("convert_checkpoint", "forward")):
                     results[name].append(self.run(command))
         baseline = statistics.median(seconds for seconds, _ in next(iter(results.values())))
         for name, runs in results.items():
@@ -110,9 +110,12 @@ def dense(bench: Bench) -> None:
     size = sum(file.stat().st_size for file in bench.generate("w4").iterdir())
     plain = {"writing as many bytes": (*BASELINE, "write", int(size * 16 / 4.125), bench.output)}
     bench.compare("W4", plain | bench.both_ways("dense") | bench.library("dense"))
+
+
+def rounding(bench: Bench) -> None:
     bench.generate("dense")
     schemes = ("w4a16-g128", "fp8", "nvfp4a16")
-    rounding = {
+    unchecked = {
         f"`--scheme {s}`": bench.convert("compressed-tensors", "--scheme", s, "--no-verify") for s in schemes
     }
     checked = {
@@ -120,7 +123,7 @@ def dense(bench: Bench) -> None:
             "compressed-tensors", "--scheme", schemes[0]
         )
     }
-    bench.compare("bfloat16", bench.copy() | rounding | checked)
+    bench.compare("bfloat16", bench.copy() | unchecked | checked)
 
 
 def checks(bench: Bench) -> None:
@@ -165,7 +168,9 @@ def start_up(bench: Bench) -> None:
     bench.compare("Start-up", commands | {"`inspect`": (*OURS, "inspect", source)})
 
 
-SECTIONS = {section.__name__: section for section in (copies, repacking, dense, checks, scaling, start_up)}
+SECTIONS = {
+    section.__name__: section for section in (copies, repacking, dense, rounding, checks, scaling, start_up)
+}
 
 
 def main() -> None:
