@@ -1,6 +1,6 @@
 """Kill a conversion at random moments, and hold each resumed output against an unbroken run's.
 
-python -m benchmarks.crashes [KILLS]
+python -m benchmarks.crashes [KILLS [SEED]]
 """
 
 import filecmp
@@ -23,7 +23,7 @@ def same_folders(first: Path, second: Path) -> bool:
     return matches == sorted(path.name for path in second.iterdir()) == names
 
 
-def campaign(folder: Path, kills: int) -> Counter[str]:
+def campaign(folder: Path, kills: int = 100, seed: int = 0) -> Counter[str]:
     source, unbroken, output = folder / "source", folder / "unbroken", folder / "output"
     generate("w2-in-w4", 0.2, source, 2)
     command = [
@@ -52,7 +52,7 @@ def campaign(folder: Path, kills: int) -> Counter[str]:
         duration = time.perf_counter() - began
     output.rename(unbroken)
     tally: Counter[str] = Counter()
-    rng = random.Random(0)
+    rng = random.Random(seed)
     while tally.total() < kills:
         process = start()
         time.sleep(rng.uniform(0, duration))
@@ -70,6 +70,6 @@ def campaign(folder: Path, kills: int) -> Counter[str]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        result = campaign(Path(temporary), int(sys.argv[1]) if len(sys.argv) > 1 else 100)
+        result = campaign(Path(temporary), *map(int, sys.argv[1:]))
     print(dict(result))
     sys.exit("WRONG OUTPUT" in result)
