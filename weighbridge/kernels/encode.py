@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from weighbridge.ir.dtypes import Array, round_to, round_up, to_float
+from weighbridge.ir.dtypes import NUMPY, Array, round_to, round_up, to_float
 from weighbridge.ir.reference import levels
 from weighbridge.ir.scheme import Element, Scheme
 from weighbridge.kernels.fields import fit_width
@@ -86,10 +86,11 @@ def choose_parameters(
         if least is None:
             least = _run(cells, element, best, codebook, None)
         errors = _run(cells, element, candidate, codebook, None)
-        better = errors < least
+        better = -(errors < least).view(np.int8)
         np.minimum(least, errors, out=least)
         for kept, new in zip(_searched(best), _searched(candidate), strict=True):
-            np.copyto(kept, new, where=better)
+            # A masked copy would branch on every cell, and mispredict.
+            kept ^= (kept ^ new) & better
     return best
 
 
@@ -107,7 +108,16 @@ def store_scales(ideal: Array, dtype: str) -> Array:
     ideal = np.clip(ideal, *_SCALE_RANGE[dtype], dtype=np.float32)
     if dtype == "F8_E8M0":
         ideal = ((ideal.view(np.uint32) + np.uint32(0x7FFFFF)) & np.uint32(0x7F800000)).view(np.float32)
-    return round_to(ideal, dtype)
+    return _nearest_e4m3(ideal) if dtype == "F8_E4M3" else round_to(ideal, dtype)
+
+
+def _nearest_e4m3(values: Array) -> Array:
+    """For positive float32 values in range. The dtype's own cast takes one number at a time."""
+    exponent = np.maximum(values.view(np.uint32) >> 23, 121)
+    # At this size one float32 step is one E4M3 step, so the sum rounds for us.
+    rounder = (exponent + 20) << 23
+    codes: Array = (values + rounder.view(np.float32)).view(np.uint32) - rounder + ((exponent - 121) << 3)
+    return codes.astype(np.uint8).view(NUMPY["F8_E4M3"])
 
 
 def _scale_trials(cells: Array, scheme: Scheme, multiplier: float) -> Iterator[CellParameters]:
@@ -155,10 +165,8 @@ def _search_factors(scheme: Scheme) -> tuple[float, ...]:
 
 
 def _searched(parameters: CellParameters) -> list[Array]:
-    scales = parameters.scales.view(f"u{parameters.scales.itemsize}")
-    return [
-        part for part in (scales, parameters.steps, parameters.zeros, parameters.centers) if part is not None
-    ]
+    parts = (parameters.scales, parameters.steps, parameters.zeros, parameters.centers)
+    return [part.view(f"i{part.itemsize}") for part in parts if part is not None]
 
 
 def _padded(cells: Array) -> Array:
