@@ -95,6 +95,11 @@ def _assumed_scale(plan: Plan, module: str, activations: Activations, divides: b
     return StaticScale(Factor.of(value).oriented(divides), assumed=True)
 
 
+def activations_dropped(module: str) -> Finding:
+    message = "activation quantization is dropped: a dense model has none"
+    return Finding("activations-dropped", "warning", message, tensor=module)
+
+
 def plan_weightless(plan: Plan) -> None:
     """Quantization that belongs to no quantized weight: the KV cache's, and groups of activations alone."""
     adapter, cache = plan.adapter, plan.result.kv_cache
@@ -105,8 +110,7 @@ def plan_weightless(plan: Plan) -> None:
     groups = cache.native.get("groups", {}).values()
     for target in (target for group in groups for target in group["targets"]):
         if adapter.stores_dense_only:
-            message = "activation quantization is dropped: a dense model has none"
-            plan.findings.append(Finding("activations-dropped", "warning", message, tensor=target))
+            plan.findings.append(activations_dropped(target))
         else:
             plan.lose(target, f"only its activations are quantized, which {adapter.name} cannot express")
     # Without a scheme, what remains is a rotation of queries and keys, which cancels in the scores.

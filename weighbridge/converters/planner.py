@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from weighbridge.converters.activations import plan_weightless
+from weighbridge.converters.activations import activations_dropped, plan_weightless
 from weighbridge.converters.dense_steps import cast_tensors, make_dense
 from weighbridge.converters.fitting import Fitter
 from weighbridge.converters.keeping import carry
@@ -76,8 +76,7 @@ def _plan_dense(plan: Plan) -> None:
     for weight in plan.source.weights.values():
         make_dense(plan, weight)
         if weight.scheme.activations or weight.scheme.output_activations:
-            message = "activation quantization is dropped: a dense model has none"
-            plan.findings.append(Finding("activations-dropped", "warning", message, tensor=weight.name))
+            plan.findings.append(activations_dropped(weight.name))
 
 
 def _plan_quantized(plan: Plan) -> None:

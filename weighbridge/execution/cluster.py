@@ -9,7 +9,7 @@ from typing import Any
 
 from weighbridge._version import __version__
 from weighbridge.execution.runner import Result, Runner, Task, Threads
-from weighbridge.ir.findings import Interrupted, WeighbridgeError
+from weighbridge.ir.findings import WeighbridgeError
 
 _SECONDS_TO_CONNECT = 20
 _SECONDS_FOR_A_WORKER = 300
@@ -108,6 +108,6 @@ def _naming_losses() -> Iterator[None]:
     try:
         yield
     except (KilledWorker, CancelledError, ClosedClientError, CommClosedError) as error:
-        raise Interrupted(
+        raise WeighbridgeError(
             f"the cluster lost a task or its scheduler ({type(error).__name__}). Mend it, and run again."
         ) from error

@@ -59,10 +59,6 @@ class RefusedError(WeighbridgeError):
     """The conversion would lose more than the options permit. Nothing was written."""
 
 
-class Interrupted(WeighbridgeError):
-    """Something outside the conversion stopped it, such as the network. Finished shards are kept."""
-
-
 def damaged(
     code: str,
     message: str,

@@ -104,6 +104,12 @@ class Rounding:
                 start, codes, 0 if shared else start // height, parameters, float(errors.sum(dtype="f8"))
             )
 
+    def nearest_error(self) -> float:
+        """The squared error of plain rounding: no search, and a global scale fitted to this matrix alone."""
+        has_global = self.scheme.scale_dtype == "F8_E4M3"
+        multiplier = fitted_global_scale(self.scheme, max(map(abs, self.extremes()))) if has_global else 1.0
+        return sum(tile.squared_error for tile in self.tiles(multiplier, GAUSSIAN_CODEBOOK, search=False))
+
     def _rows(self) -> Iterator[tuple[int, Array]]:
         rows, columns = self.shape
         inverse = (

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from weighbridge.ir.checkpoint import Origin
-from weighbridge.ir.findings import CheckpointError, Interrupted, UnsupportedError, WeighbridgeError
+from weighbridge.ir.findings import CheckpointError, UnsupportedError, WeighbridgeError
 from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import hub
 from weighbridge.storage.remote import Fetch, RemoteFile, list_remote_files, read_remote_header
@@ -50,7 +50,7 @@ class _ChunkCache:
             try:
                 data = remote.fetch(start, min(self._chunk_bytes, remote.size - start))
             except WeighbridgeError as error:
-                raise Interrupted(f"the download broke off: {error}") from error
+                raise WeighbridgeError(f"the download broke off: {error}") from error
             with self._lock:
                 slot = self._free.pop() if self._free else self._slots.popitem(last=False)[1]
                 if os.pwrite(self._descriptor, data, slot * self._chunk_bytes) == len(data):

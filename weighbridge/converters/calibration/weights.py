@@ -108,8 +108,7 @@ def _error_of_nearest(recipe: Recipe, values: Array) -> float:
     # Weights that were quantized before lie on the grid until a transform mixes them. Any mixing will do.
     mixer = hadamard(scheme.cell_columns) if fits_transform(scheme) else None
     plain = Rounding(recipe.module, InMemory("F32", values), replace(scheme, input_transform=None), mixer)
-    multiplier = fitted_global_scale(scheme, max(map(abs, plain.extremes())))
-    return sum(tile.squared_error for tile in plain.tiles(multiplier, search=False))
+    return plain.nearest_error()
 
 
 def _read(recipe: Recipe) -> Array:

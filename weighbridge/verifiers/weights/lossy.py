@@ -10,7 +10,7 @@ from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.transform import hadamard
 from weighbridge.kernels.dense import Difference
-from weighbridge.kernels.quantize import GAUSSIAN_CODEBOOK, Rounding, fitted_global_scale
+from weighbridge.kernels.quantize import Rounding
 from weighbridge.verifiers.weights.values import Sums, locate, measure_sums
 
 # Calibrated methods trade weight error for output error: GPTQ reaches 2.8 times that of rounding.
@@ -73,17 +73,11 @@ def _rounding_error(scheme: Scheme, wanted: Tensor, squared_size: float) -> floa
         # Weights that were quantized before lie on the grid until a transform mixes them.
         roundings.append(Rounding("", wanted, plain, hadamard(math.gcd(wanted.shape[1], _MIXED_COLUMNS))))
     try:
-        squared_error = max(map(_squared_error, roundings))
+        squared_error = max(rounding.nearest_error() for rounding in roundings)
     except CheckpointError:
         return 0.0
     error = math.sqrt(squared_error / squared_size) if squared_size > 0 else 0.0
     return max(error, _E4M3_ERROR) if plain.is_nvfp4 else error
-
-
-def _squared_error(rounding: Rounding) -> float:
-    scheme = rounding.scheme
-    multiplier = fitted_global_scale(scheme, max(map(abs, rounding.extremes()))) if scheme.is_nvfp4 else 1.0
-    return sum(tile.squared_error for tile in rounding.tiles(multiplier, GAUSSIAN_CODEBOOK, search=False))
 
 
 def _bias(difference: Difference, sums: Sums, rounding: float) -> Objection | None:
