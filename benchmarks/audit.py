@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from weighbridge.ir.tensor import InMemory, Tensor
-from weighbridge.storage.safetensors import lay_out
+from weighbridge.storage.containers.safetensors import lay_out
 
 RUNS = 2
 SCHEMES = {

@@ -97,7 +97,7 @@ def measure(command: list[object]) -> list[float]:
 
 def compare_methods(options: argparse.Namespace, folder: Path) -> None:
     import weighbridge
-    from weighbridge.converters.calibration.text import read_windows
+    from weighbridge.converters.quantizing.calibration.text import read_windows
 
     checkpoint = weighbridge.open(options.model)
     source, output = checkpoint.origin.root, folder / "output"

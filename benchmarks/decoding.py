@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.inputs import W4, pools_for, quantized
-from weighbridge.converters.schemes import MXFP4, NVFP4, codebook_scheme
+from weighbridge.converters.planning.named_schemes import MXFP4, NVFP4, codebook_scheme
 from weighbridge.ir.scheme import FP6, FP8, WHOLE, Scheme, integer
 from weighbridge.ir.tensor import InMemory, spans
-from weighbridge.ir.weight import Layout, Weight
+from weighbridge.ir.weight import Packing, Weight
 from weighbridge.kernels.decode import load_band
 
 SHAPE = (2048, 4096)
@@ -29,7 +29,7 @@ SCHEMES = [
 def sample(scheme: Scheme) -> Weight:
     element = scheme.element if scheme.element.kind != "codebook" else integer(3)
     plain = replace(scheme, element=element, reordered=False, centered=False)
-    weight = quantized("layer", SHAPE, plain, Layout.STREAM, pools_for(scheme))
+    weight = quantized("layer", SHAPE, plain, Packing.STREAM, pools_for(scheme))
     order = np.random.default_rng(0).permutation(SHAPE[1]) // 128
     return replace(
         weight,

@@ -18,9 +18,9 @@ import torch
 from safetensors.torch import save_file
 
 import weighbridge
+from weighbridge.inference.linear import PackedLinear
 from weighbridge.kernels.humming import HummingKernel
 from weighbridge.kernels.triton import launch
-from weighbridge.runtime.linear import PackedLinear
 
 LLAMA_8B = {
     "self_attn.q_proj": (4096, 4096),

@@ -13,8 +13,8 @@ from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.dtypes import NUMPY, ceil_div
 from weighbridge.ir.scheme import FP4, NVFP4_ACTIVATIONS, Scheme, integer
 from weighbridge.ir.tensor import Computed, InMemory, Tensor
-from weighbridge.ir.weight import Codes, Factor, Layout, StaticScale, Weight
-from weighbridge.storage.writer import FilePlan, write_pieces
+from weighbridge.ir.weight import Codes, Factor, Packing, StaticScale, Weight
+from weighbridge.storage.output.writer import FilePlan, write_pieces
 
 HIDDEN, INNER, KEYS, VOCABULARY = 4096, 14336, 1024, 1024
 SHAPES = {
@@ -29,15 +29,15 @@ SHAPES = {
 W4 = Scheme(integer(4), 1, 128, "BF16")
 # The format, the scheme and the layout of each kind of input.
 KINDS = {
-    "w4": ("compressed-tensors", W4, Layout.STREAM),
-    "w2-in-w4": ("compressed-tensors", W4, Layout.STREAM),
-    "old-w3": ("compressed-tensors", replace(W4, element=integer(3)), Layout.PADDED_WORDS),
-    "gptq": ("gptq", replace(W4, scale_dtype="F16"), Layout.COLUMN_STREAM),
-    "awq": ("awq", replace(W4, scale_dtype="F16", zero="int"), Layout.INTERLEAVED),
+    "w4": ("compressed-tensors", W4, Packing.STREAM),
+    "w2-in-w4": ("compressed-tensors", W4, Packing.STREAM),
+    "old-w3": ("compressed-tensors", replace(W4, element=integer(3)), Packing.PADDED_WORDS),
+    "gptq": ("gptq", replace(W4, scale_dtype="F16"), Packing.COLUMN_STREAM),
+    "awq": ("awq", replace(W4, scale_dtype="F16", zero="int"), Packing.INTERLEAVED),
     "modelopt": (
         "modelopt",
         Scheme(FP4, 1, 16, "F8_E4M3", None, "tensor", activations=NVFP4_ACTIVATIONS),
-        Layout.STREAM,
+        Packing.STREAM,
     ),
 }
 _POOL = 1 << 22
@@ -55,13 +55,13 @@ def repeating(pool: np.ndarray, dtype: str, shape: tuple[int, ...]) -> Tensor:
     return Computed(dtype, shape, produce)
 
 
-def quantized(name: str, shape: tuple[int, int], scheme: Scheme, layout: Layout, pools: dict) -> Weight:
+def quantized(name: str, shape: tuple[int, int], scheme: Scheme, layout: Packing, pools: dict) -> Weight:
     (rows, columns), bits = shape, scheme.element.bits
     words = {
-        Layout.STREAM: (rows, columns * bits // 32),
-        Layout.PADDED_WORDS: (rows, ceil_div(columns, 32 // bits)),
-        Layout.COLUMN_STREAM: (columns * bits // 32, rows),
-        Layout.INTERLEAVED: (columns, rows // 8),
+        Packing.STREAM: (rows, columns * bits // 32),
+        Packing.PADDED_WORDS: (rows, ceil_div(columns, 32 // bits)),
+        Packing.COLUMN_STREAM: (columns * bits // 32, rows),
+        Packing.INTERLEAVED: (columns, rows // 8),
     }[layout]
     grid = scheme.grid(rows, columns)
     return Weight(
@@ -87,7 +87,7 @@ def pools_for(scheme: Scheme, narrow: bool = False) -> dict:
 
 
 def llama(kind: str, gigabytes: float) -> tuple[Checkpoint, str]:
-    format_name, scheme, layout = KINDS.get(kind, ("dense", W4, Layout.STREAM))
+    format_name, scheme, layout = KINDS.get(kind, ("dense", W4, Packing.STREAM))
     dtype = "F16" if scheme.scale_dtype == "F16" else "BF16"
     bits = (
         16
@@ -143,7 +143,7 @@ def experts(tensor_count: float) -> tuple[Checkpoint, str]:
     small = [{part: pool[:8192] for part, pool in pool_set.items()} for pool_set in pools]
     by_identity = {id(pool_set): cut for pool_set, cut in zip(pools, small, strict=True)}
     weights = {
-        name: quantized(name, (32, 128), W4, Layout.STREAM, by_identity[id(p)]) for name, p in names.items()
+        name: quantized(name, (32, 128), W4, Packing.STREAM, by_identity[id(p)]) for name, p in names.items()
     }
     return Checkpoint("compressed-tensors", Origin("", Path()), {"dtype": "bfloat16"}, weights, {}), "BF16"
 

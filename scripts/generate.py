@@ -11,7 +11,7 @@ from pathlib import Path
 
 from weighbridge.cli.commands.formats import as_markdown, tables
 from weighbridge.verifiers.audit.loaders import FATAL_NOTES
-from weighbridge.verifiers.schemas import SCHEMAS, schema_text
+from weighbridge.verifiers.json_schemas import SCHEMAS, schema_text
 
 ROOT = Path(__file__).parents[1]
 FINDINGS_PAGE = ROOT / "docs" / "findings.md"

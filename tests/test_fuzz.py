@@ -22,9 +22,9 @@ from weighbridge.ir.dtypes import NUMPY
 from weighbridge.ir.tensor import InMemory
 from weighbridge.kernels.decode import Decoded
 from weighbridge.reports.files import RENDERERS
-from weighbridge.storage.safetensors import parse_header
+from weighbridge.storage.containers.safetensors import parse_header
 from weighbridge.storage.source import open_source
-from weighbridge.verifiers.documents import read_policy, read_report
+from weighbridge.verifiers.gate.documents import read_policy, read_report
 
 MULTIPLE = int(os.environ.get("WEIGHBRIDGE_FUZZ", 1))
 SECONDS_FOR_AN_INPUT = 120

@@ -10,7 +10,7 @@ import pytest
 import weighbridge
 from scripts.generate import FINDINGS_PAGE, ROOT, Module, finding_uses, pages_with_format_tables, schema_files
 from tests.support.fixtures import fixture
-from weighbridge.verifiers.policy import Policy
+from weighbridge.verifiers.gate.policy import Policy
 
 STALE = "run `python -m scripts.generate`"
 

@@ -11,6 +11,8 @@ from weighbridge._version import __version__
 if TYPE_CHECKING:
     from weighbridge.converters.convert import convert
     from weighbridge.formats.registry import open_checkpoint as open
+    from weighbridge.inference.kv_cache import TurboQuantCache
+    from weighbridge.inference.loading import load_model
     from weighbridge.ir.checkpoint import Checkpoint
     from weighbridge.ir.findings import (
         CheckpointError,
@@ -21,11 +23,9 @@ if TYPE_CHECKING:
     )
     from weighbridge.ir.scheme import Fidelity
     from weighbridge.reports.model import Check, Layer, Report
-    from weighbridge.runtime.kv_cache import TurboQuantCache
-    from weighbridge.runtime.loading import load_model
-    from weighbridge.verifiers.audit.run import audit
-    from weighbridge.verifiers.documents import read_report
-    from weighbridge.verifiers.gate import GateResult, gate
+    from weighbridge.verifiers.audit.audit import audit
+    from weighbridge.verifiers.gate.documents import read_report
+    from weighbridge.verifiers.gate.gate import GateResult, gate
     from weighbridge.verifiers.verify import verify
 
 # Each name is imported on first use: a command then pays only for the libraries that it needs.
@@ -33,12 +33,12 @@ _HOMES = {
     "open": "formats.registry:open_checkpoint",
     "convert": "converters.convert:convert",
     "verify": "verifiers.verify:verify",
-    "audit": "verifiers.audit.run:audit",
-    "gate": "verifiers.gate:gate",
-    "load_model": "runtime.loading:load_model",
-    "read_report": "verifiers.documents:read_report",
-    "TurboQuantCache": "runtime.kv_cache:TurboQuantCache",
-    "GateResult": "verifiers.gate:GateResult",
+    "audit": "verifiers.audit.audit:audit",
+    "gate": "verifiers.gate.gate:gate",
+    "load_model": "inference.loading:load_model",
+    "read_report": "verifiers.gate.documents:read_report",
+    "TurboQuantCache": "inference.kv_cache:TurboQuantCache",
+    "GateResult": "verifiers.gate.gate:GateResult",
     "Checkpoint": "ir.checkpoint:Checkpoint",
     "Fidelity": "ir.scheme:Fidelity",
     "Report": "reports.model:Report",

@@ -12,8 +12,8 @@ import weighbridge
 from tests.support import fixtures
 from tests.support.models import dense_twin, relative_error, save_model, save_tokenizer
 from weighbridge import WeighbridgeError
-from weighbridge.converters.calibration import curvature
-from weighbridge.converters.calibration.text import read_windows
+from weighbridge.converters.quantizing.calibration import curvature
+from weighbridge.converters.quantizing.calibration.text import read_windows
 from weighbridge.kernels.hessian import Hessian
 from weighbridge.verifiers.model.text import BUILT_IN_TEXT
 

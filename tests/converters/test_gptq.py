@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from weighbridge.converters.calibration.curvature import DAMPING, factor_hessian
-from weighbridge.converters.calibration.gptq import round_matrix
-from weighbridge.converters.calibration.observers import Peaks
-from weighbridge.converters.calibration.wush import fit_block
-from weighbridge.converters.schemes import MXFP4, NVFP4
+from weighbridge.converters.planning.named_schemes import MXFP4, NVFP4
+from weighbridge.converters.quantizing.calibration.curvature import DAMPING, factor_hessian
+from weighbridge.converters.quantizing.calibration.gptq import round_matrix
+from weighbridge.converters.quantizing.calibration.observers import Peaks
+from weighbridge.converters.quantizing.calibration.wush import fit_block
 from weighbridge.ir.dtypes import to_float
 from weighbridge.ir.reference import levels
 from weighbridge.ir.scheme import FP4, FP8, WHOLE, Scheme, TransformKind, integer

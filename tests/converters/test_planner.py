@@ -20,8 +20,8 @@ from tests.support.checkpoints import (
 from tests.support.fixtures import fixture
 from tests.support.weights import random_weight
 from weighbridge.converters.options import ConvertOptions
-from weighbridge.converters.planner import make_plan
-from weighbridge.converters.schemes import MXFP4, NVFP4
+from weighbridge.converters.planning.named_schemes import MXFP4, NVFP4
+from weighbridge.converters.planning.planner import make_plan
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.scheme import FP8, FP8_DYNAMIC, WHOLE, Element, Scheme, TransformKind, integer
 from weighbridge.ir.tensor import InMemory

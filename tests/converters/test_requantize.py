@@ -15,7 +15,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.fixtures import fixture
 from tests.support.weights import random_weight
-from weighbridge.converters.schemes import NVFP4
+from weighbridge.converters.planning.named_schemes import NVFP4
 from weighbridge.ir.tensor import InMemory
 
 

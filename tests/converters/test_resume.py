@@ -10,12 +10,12 @@ import pytest
 import weighbridge
 from tests.support.checkpoints import contents
 from tests.support.fixtures import writable_copy
-from weighbridge.storage.staging import Staging, staged, staging_folder
+from weighbridge.storage.output.staging import Staging, staged, staging_folder
 
 OPTIONS = {"to": "humming", "max_shard_size": "40kB"}
 KILLED_RUN = """
 import os, signal, sys, weighbridge
-from weighbridge.storage.staging import Staging
+from weighbridge.storage.output.staging import Staging
 mark, marked = Staging.mark_finished, []
 def mark_and_die(*arguments):
     mark(*arguments)

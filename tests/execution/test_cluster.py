@@ -7,7 +7,7 @@ import pytest
 import weighbridge
 from tests.support.checkpoints import contents, dense_llama
 from weighbridge.execution.cluster import open_runner
-from weighbridge.storage.staging import Staging
+from weighbridge.storage.output.staging import Staging
 
 distributed = pytest.importorskip("distributed")
 OPTIONS = {"to": "humming", "scheme": "w4a16-g64", "max_shard_size": "10kB"}

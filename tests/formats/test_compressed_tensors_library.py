@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 import weighbridge
 from tests.support.checkpoints import largest_change
 from tests.support.library import group, logits, save_quantized, tiny_model
+from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.compressed_tensors.arguments import parse_group, preset
-from weighbridge.formats.settings import Settings
 from weighbridge.ir.findings import UnsupportedError
 
 CT = "compressed-tensors"

@@ -22,7 +22,7 @@ from tests.support.weights import random_weight
 from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.ir.tensor import InMemory
 from weighbridge.kernels.decode import Decoded
-from weighbridge.storage.safetensors import read_header
+from weighbridge.storage.containers.safetensors import read_header
 
 MATRICES = find("humming/tensors/*.safetensors")
 EXPERTS = "model.layers.0.mlp.experts"

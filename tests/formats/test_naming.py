@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import weighbridge
 from tests.support.library import SIZES, TOKENS
-from weighbridge.formats.naming import fold
+from weighbridge.formats.common.naming import fold
 from weighbridge.ir.modules import is_embedding
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

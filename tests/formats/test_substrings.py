@@ -1,6 +1,6 @@
 import pytest
 
-from weighbridge.formats.substrings import Substrings
+from weighbridge.formats.common.substrings import Substrings
 
 
 @pytest.mark.parametrize("count", [0, 3, 3000])

@@ -8,7 +8,7 @@ import weighbridge
 from tests.support.fixtures import find, fixture
 from tests.support.sidecars import ABSENT, FUSED, QJL, TURBOKV, add_weights, edit, read, sidecar_folder
 from weighbridge.formats.turboquant.geometry import CLASS_DEFAULTS, read_geometry
-from weighbridge.formats.turboquant.schemas import SCHEMAS
+from weighbridge.formats.turboquant.json_schemas import SCHEMAS
 from weighbridge.ir.findings import CheckpointError, RefusedError, WeighbridgeError
 
 

@@ -6,8 +6,8 @@ from compressed_tensors.quantization import QuantizationArgs, preset_name_to_sch
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 
+from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.compressed_tensors.arguments import parse_activations
-from weighbridge.formats.settings import Settings
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.scheme import FP8_DYNAMIC, FP8_STATIC, INT8_DYNAMIC, NVFP4_ACTIVATIONS
 from weighbridge.ir.tensor import InMemory

@@ -5,16 +5,16 @@ from tests.support.weights import bit_stream, pack
 from weighbridge.ir.findings import CheckpointError
 from weighbridge.ir.reference import unpack_reference
 from weighbridge.ir.tensor import InMemory
-from weighbridge.ir.weight import Codes, Layout
+from weighbridge.ir.weight import Codes, Packing
 from weighbridge.kernels import codes as kernels
 from weighbridge.kernels.fields import PackedDownColumns, pack_down_columns, pack_fields, unpack_fields
 
 SHAPES = [(8, 5), (24, 77), (136, 264), (264, 1056)]
 CASES = [
-    (layout, bits)
-    for layout in Layout
+    (packing, bits)
+    for packing in Packing
     for bits in (3, 4, 7, 8)
-    if layout is not Layout.INTERLEAVED or bits == 4
+    if packing is not Packing.INTERLEAVED or bits == 4
 ]
 
 
@@ -22,18 +22,18 @@ def random_codes(shape, low, high):
     return np.random.default_rng(shape[1]).integers(low, high, shape)
 
 
-@pytest.mark.parametrize(("layout", "bits"), CASES)
+@pytest.mark.parametrize(("packing", "bits"), CASES)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_layout_reads_and_writes_the_same_codes(layout, bits, shape):
+def test_every_packing_reads_and_writes_the_same_codes(packing, bits, shape):
     values = random_codes(shape, 0, 2**bits)
-    codes = pack(values, bits, layout)
+    codes = pack(values, bits, packing)
     assert np.array_equal(unpack_reference(codes, 3, shape[0]), values[3:])
     assert np.array_equal(unpack_fields(kernels.read_stream(codes, 3, shape[0]), bits, shape[1]), values[3:])
     stream = pack(values, bits).tensor
     assert np.array_equal(kernels.as_stream(codes, "I32", stream.shape[1]).read(), stream.read())
-    writers = {Layout.COLUMN_STREAM: kernels.as_column_stream, Layout.SIGNED_BYTES: kernels.as_signed_bytes}
+    writers = {Packing.COLUMN_STREAM: kernels.as_column_stream, Packing.SIGNED_BYTES: kernels.as_signed_bytes}
     if bits == 4:
-        writers[Layout.INTERLEAVED] = kernels.as_interleaved
+        writers[Packing.INTERLEAVED] = kernels.as_interleaved
     for target, write in writers.items():
         assert np.array_equal(write(codes).read(), pack(values, bits, target).tensor.read())
 
@@ -43,7 +43,7 @@ def test_interleaved_codes_in_several_bands(shape, monkeypatch):
     monkeypatch.setattr(kernels, "_BAND_BYTES", 1)
     monkeypatch.setattr(kernels, "TILE_BYTES", 1)
     values = random_codes(shape, 0, 16)
-    stream, interleaved = pack(values, 4), pack(values, 4, Layout.INTERLEAVED)
+    stream, interleaved = pack(values, 4), pack(values, 4, Packing.INTERLEAVED)
     assert np.array_equal(
         kernels.as_interleaved(stream).read_columns(1, 47), interleaved.tensor.read()[:, 1:47]
     )
@@ -76,19 +76,19 @@ def test_fields_pack_along_rows_and_down_columns(bits):
     values = random_codes((77, 6), 0, 2**bits).astype(np.uint8)
     assert np.array_equal(pack_fields(values.T, bits, 80), bit_stream(values.T, bits, 80))
     words = pack_down_columns(InMemory("U8", values), bits)
-    assert np.array_equal(words.read(), pack(values.T, bits, Layout.COLUMN_STREAM).tensor.read())
+    assert np.array_equal(words.read(), pack(values.T, bits, Packing.COLUMN_STREAM).tensor.read())
     assert np.array_equal(words.read_rows(1, 3), words.read()[1:3])
     assert np.array_equal(PackedDownColumns(words, bits, 77).read_rows(35, 77), values[35:])
-    padded = InMemory("I32", pack(values.T, bits, Layout.PADDED_WORDS).tensor.read().T.copy())
+    padded = InMemory("I32", pack(values.T, bits, Packing.PADDED_WORDS).tensor.read().T.copy())
     assert np.array_equal(PackedDownColumns(padded, bits, 77, padded=True).read_rows(35, 77), values[35:])
 
 
 def test_int8_values_outside_the_declared_width_are_an_error():
-    codes = Codes(InMemory("I8", np.full((2, 8), 9)), Layout.SIGNED_BYTES, 4, 2, 8)
+    codes = Codes(InMemory("I8", np.full((2, 8), 9)), Packing.SIGNED_BYTES, 4, 2, 8)
     with pytest.raises(CheckpointError, match="outside the 4 bits"):
         kernels.read_stream(codes, 0, 2)
 
 
 def test_codes_that_their_tensor_cannot_hold_never_reach_a_kernel():
     with pytest.raises(ValueError, match="does not hold"):
-        Codes(InMemory("I32", np.zeros((2, 3))), Layout.STREAM, 4, 2, 32)
+        Codes(InMemory("I32", np.zeros((2, 3))), Packing.STREAM, 4, 2, 32)

@@ -8,7 +8,7 @@ from tests.support.weights import random_weight
 from weighbridge.ir.dtypes import round_to
 from weighbridge.ir.reference import decode_reference
 from weighbridge.ir.scheme import TransformKind
-from weighbridge.ir.weight import Layout
+from weighbridge.ir.weight import Packing
 from weighbridge.kernels.forward import CpuKernel
 from weighbridge.kernels.packed import pack_weight
 
@@ -31,7 +31,7 @@ def test_random_shapes_cells_and_layouts():
         cells = {"cell_rows": int(rng.choice([0, 1, 3])), "cell_columns": int(rng.choice([0, 5, 8, 24, 256]))}
         scheme = replace(INT4, **cells, zero=(None, "int", "float")[seed % 3])
         shape = 8 * int(rng.integers(1, 4)), int(rng.integers(1, 600))
-        assert_forward_is_right(random_weight(scheme, shape, seed, list(Layout)[seed % len(Layout)]))
+        assert_forward_is_right(random_weight(scheme, shape, seed, list(Packing)[seed % len(Packing)]))
 
 
 def test_a_global_scale_may_divide():

@@ -16,7 +16,7 @@ from weighbridge.reports.files import RENDERERS, write_report
 from weighbridge.reports.heatmap import heat_maps
 from weighbridge.reports.model import Check, Layer, Report, Subject
 from weighbridge.reports.printable import printable
-from weighbridge.verifiers.documents import read_report
+from weighbridge.verifiers.gate.documents import read_report
 
 MARKUP = (
     '</script><img src=x onerror="f()">|`a`*b*_c_[d](e) ![f](g) ~~h~~ &amp; ]]> {{7*7}} [bold]\x1b[2J\n# i\\'

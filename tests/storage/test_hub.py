@@ -12,8 +12,8 @@ from tests.support import range_hub
 from tests.support.checkpoints import contents, stored_bytes
 from tests.support.fixtures import writable_copy
 from tests.support.range_hub import COMMIT, REPOSITORY, serving
-from weighbridge.storage import streaming
-from weighbridge.storage.staging import Staging
+from weighbridge.storage.hub import streaming
+from weighbridge.storage.output.staging import Staging
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_a_hub_that_never_answers_gives_way_to_the_cache(hub, monkeypatch):
     weighbridge.open(REPOSITORY)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setattr("weighbridge.storage.hub.TIMEOUT_SECONDS", 0.2)
+        monkeypatch.setattr("weighbridge.storage.hub.snapshots.TIMEOUT_SECONDS", 0.2)
         assert "hub-unreachable" in {note.code for note in weighbridge.open(REPOSITORY).notes}
 
 

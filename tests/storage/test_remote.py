@@ -5,8 +5,8 @@ from tests.support.fixtures import checkpoints, fixture, writable_copy
 from tests.support.planting import codes_of, edited_tensors, only, save_tensors
 from tests.support.range_hub import COMMIT, REPOSITORY, serving
 from weighbridge.ir.findings import UnsupportedError, WeighbridgeError
-from weighbridge.storage.remote import open_remote
-from weighbridge.verifiers.audit.run import audit
+from weighbridge.storage.hub.remote import open_remote
+from weighbridge.verifiers.audit.audit import audit
 
 SHARDED = "compressed-tensors/w4a16-g128-sharded"
 

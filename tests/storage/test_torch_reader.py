@@ -8,10 +8,10 @@ import torch
 
 from weighbridge import CheckpointError, UnsupportedError, WeighbridgeError
 from weighbridge.ir.dtypes import as_bytes
-from weighbridge.storage import strided, torch_reader
-from weighbridge.storage.stored import StoredTensor
-from weighbridge.storage.torch_reader import read_torch_file
-from weighbridge.storage.torch_types import TORCH_DTYPES
+from weighbridge.storage.containers import strided, torch_reader
+from weighbridge.storage.containers.stored import StoredTensor
+from weighbridge.storage.containers.torch_reader import read_torch_file
+from weighbridge.storage.containers.torch_types import TORCH_DTYPES
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import torch
 from tests.support.adapters import carry_out
 from weighbridge.ir.dtypes import ITEM_BYTES
 from weighbridge.ir.tensor import ComputedByColumns, InMemory, constant
-from weighbridge.storage.torch_reader import read_torch_file
-from weighbridge.storage.torch_types import TORCH_DTYPES
-from weighbridge.storage.torch_writer import plan_torch_file
-from weighbridge.storage.writer import holds_pieces
+from weighbridge.storage.containers.torch_reader import read_torch_file
+from weighbridge.storage.containers.torch_types import TORCH_DTYPES
+from weighbridge.storage.containers.torch_writer import plan_torch_file
+from weighbridge.storage.output.writer import holds_pieces
 
 
 def written(package, folder, name="out.pt"):

@@ -12,10 +12,10 @@ from weighbridge.formats.adapter import Site, Target
 from weighbridge.formats.registry import ADAPTERS, read_checkpoint, read_options
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.kernels.decode import Decoded
+from weighbridge.storage.containers.stored import StoredTensor
+from weighbridge.storage.containers.torch_writer import plan_torch_file
+from weighbridge.storage.output.writer import FilePlan, write_pieces
 from weighbridge.storage.source import open_source
-from weighbridge.storage.stored import StoredTensor
-from weighbridge.storage.torch_writer import plan_torch_file
-from weighbridge.storage.writer import FilePlan, write_pieces
 
 K_PROJ = "model.layers.0.self_attn.k_proj"
 

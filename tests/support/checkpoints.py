@@ -12,7 +12,7 @@ from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.dtypes import CONFIG_NAMES
 from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.ir.tensor import InMemory
-from weighbridge.storage.writer import FilePlan, write_pieces
+from weighbridge.storage.output.writer import FilePlan, write_pieces
 
 W4 = Scheme(integer(4), 1, 64, "BF16")
 DOWN = "model.layers.0.mlp.down_proj"

@@ -14,12 +14,12 @@ import weighbridge
 from tests.support.weights import random_weight
 from weighbridge.formats.adapter import Target
 from weighbridge.formats.registry import ADAPTERS
+from weighbridge.inference.assembly import to_torch
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.dtypes import CONFIG_NAMES
 from weighbridge.ir.scheme import CODEBOOK3, FP4, FP6, FP8, FP8_E5M2, Element, Scheme, TransformKind, integer
 from weighbridge.ir.tensor import InMemory
 from weighbridge.ir.weight import Factor, StaticScale
-from weighbridge.runtime.assembly import to_torch
 from weighbridge.storage.source import Source
 from weighbridge.verifiers.forward import check_forward
 from weighbridge.verifiers.job import CheckOptions, Job

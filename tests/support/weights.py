@@ -1,4 +1,4 @@
-"""Random weights of any scheme and layout, built without the product's packing code."""
+"""Random weights of any scheme and packing, built without the product's packing code."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from weighbridge.ir.dtypes import ceil_div
 from weighbridge.ir.reference import levels
 from weighbridge.ir.tensor import InMemory
 from weighbridge.ir.transform import Transform, hadamard
-from weighbridge.ir.weight import Codes, Factor, Layout, Weight
+from weighbridge.ir.weight import Codes, Factor, Packing, Weight
 
 
 def bit_stream(values, bits, row_bytes):
@@ -15,23 +15,23 @@ def bit_stream(values, bits, row_bytes):
     return np.ascontiguousarray(np.pad(stream, ((0, 0), (0, row_bytes - stream.shape[1]))))
 
 
-def pack(values, bits, layout=Layout.STREAM):
+def pack(values, bits, packing=Packing.STREAM):
     rows, columns = values.shape
     words = bit_stream(values, bits, 4 * ceil_div(columns * bits, 32)).view(np.int32)
-    if layout is Layout.STREAM:
+    if packing is Packing.STREAM:
         tensor = InMemory("I32", words)
-    elif layout is Layout.COLUMN_STREAM:
+    elif packing is Packing.COLUMN_STREAM:
         tensor = InMemory("I32", words.T.copy())
-    elif layout is Layout.SIGNED_BYTES:
+    elif packing is Packing.SIGNED_BYTES:
         tensor = InMemory("I8", values.astype(np.int16) - 2 ** (bits - 1))
-    elif layout is Layout.PADDED_WORDS:
+    elif packing is Packing.PADDED_WORDS:
         per_word = 32 // bits
         padded = np.pad(values, ((0, 0), (0, -columns % per_word))).reshape(-1, per_word)
         tensor = InMemory("I32", bit_stream(padded, bits, 4).view(np.int32).reshape(rows, -1))
     else:
         shuffled = values.T.reshape(columns, -1, 8)[:, :, [0, 2, 4, 6, 1, 3, 5, 7]].reshape(columns, rows)
         tensor = InMemory("I32", bit_stream(shuffled, 4, rows // 2).view(np.int32))
-    return Codes(tensor, layout, bits, rows, columns)
+    return Codes(tensor, packing, bits, rows, columns)
 
 
 def random_transform(kind, width, rng):
@@ -44,7 +44,7 @@ def random_transform(kind, width, rng):
     return Transform(kind, InMemory("F32", blocks * rng.uniform(0.8, 1.2, (count, 1, 1))))
 
 
-def random_weight(scheme, shape, seed=0, layout=Layout.STREAM, name="layer", code_range=None):
+def random_weight(scheme, shape, seed=0, packing=Packing.STREAM, name="layer", code_range=None):
     rng = np.random.default_rng(seed)
     rows, columns = shape
     element = scheme.element
@@ -74,7 +74,7 @@ def random_weight(scheme, shape, seed=0, layout=Layout.STREAM, name="layer", cod
         name,
         shape,
         scheme,
-        pack(values, element.bits, layout),
+        pack(values, element.bits, packing),
         InMemory(scheme.scale_dtype, scales),
         zeros=zeros,
         centers=InMemory("F16", rng.normal(0, 0.01, grid)) if scheme.centered else None,

@@ -14,15 +14,15 @@ from tests.support.checkpoints import dense_llama, save_weights
 from tests.support.fixtures import base_of, checkpoints, find, fixture, writable_copy
 from tests.support.planting import codes_of, edited_json, edited_tensors, only, remove, save_tensors
 from tests.support.weights import random_weight
-from weighbridge.converters.schemes import NVFP4
+from weighbridge.converters.planning.named_schemes import NVFP4
 from weighbridge.execution.runner import Threads
 from weighbridge.formats.compressed_tensors import loaders
 from weighbridge.formats.registry import read_checkpoint
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.storage.source import open_source
+from weighbridge.verifiers.audit.audit import audit, audit_checks
 from weighbridge.verifiers.audit.loaders import RELEASES
-from weighbridge.verifiers.audit.run import audit, audit_checks
 from weighbridge.verifiers.job import Job
 
 LEGACY = "humming/legacy_checkpoint/humming"

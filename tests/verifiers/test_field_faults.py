@@ -9,7 +9,7 @@ import pytest
 import weighbridge
 from tests.support.fixtures import fixture, writable_copy
 from tests.support.planting import codes_of, edited_json, edited_tensors, only, remove
-from weighbridge.verifiers.audit.run import audit
+from weighbridge.verifiers.audit.audit import audit
 
 SHARDED = "compressed-tensors/w4a16-g128-sharded"
 ASYMMETRIC = "compressed-tensors/w4a16-asym-g32"

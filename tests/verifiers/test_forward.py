@@ -19,6 +19,7 @@ from tests.support.kernels import (
     codes_of,
     run_check,
 )
+from weighbridge.inference import linear
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.ir.reference import decode_stored, unpack_reference
 from weighbridge.ir.scheme import FP8, Scheme, TransformKind, integer
@@ -26,7 +27,6 @@ from weighbridge.ir.tensor import InMemory
 from weighbridge.ir.transform import Transform
 from weighbridge.kernels.forward import CpuKernel
 from weighbridge.kernels.packed import pack_weight
-from weighbridge.runtime import linear
 from weighbridge.verifiers.forward import backends, on_cpu
 
 FIRST = "model.layers.0.proj"

@@ -7,9 +7,9 @@ import weighbridge
 from tests.support.fixtures import fixture, writable_copy
 from tests.support.planting import codes_of, edited_json, edited_tensors, only, remove
 from weighbridge.ir.findings import WeighbridgeError
-from weighbridge.verifiers.audit.run import audit
-from weighbridge.verifiers.gate import gate
-from weighbridge.verifiers.policy import Policy
+from weighbridge.verifiers.audit.audit import audit
+from weighbridge.verifiers.gate.gate import gate
+from weighbridge.verifiers.gate.policy import Policy
 
 SOURCE = "compressed-tensors/w4a16-g128-sharded"
 

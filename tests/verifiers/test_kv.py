@@ -4,8 +4,8 @@ import torch
 import weighbridge
 from tests.support.models import save_model
 from tests.support.sidecars import FUSED, TURBOKV, edit
+from weighbridge.inference.kv_cache import Stream
 from weighbridge.kernels.kv.codec import MseCodec, triton_runs_on
-from weighbridge.runtime.kv_cache import Stream
 from weighbridge.verifiers.kv.probe import Probe
 
 

@@ -18,7 +18,7 @@ from tests.support.comparing import compare, edited, quantized
 from tests.support.faults import Files
 from tests.support.fixtures import fixture
 from tests.support.weights import pack, random_weight
-from weighbridge.converters.schemes import NVFP4
+from weighbridge.converters.planning.named_schemes import NVFP4
 from weighbridge.ir.reference import unpack_reference
 from weighbridge.ir.scheme import FP8, FP8_DYNAMIC, FP8_STATIC, WHOLE, Scheme
 from weighbridge.ir.tensor import InMemory

@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from weighbridge._version import __version__
-from weighbridge.converters.execute import fingerprint, write_files
-from weighbridge.converters.layout import PACKAGE_FILE, Files, lay_out_files
 from weighbridge.converters.options import (
     DEFAULT_SHARD_BYTES,
     TRANSFORMS,
@@ -18,13 +16,15 @@ from weighbridge.converters.options import (
     parse_dtype,
     parse_size,
 )
-from weighbridge.converters.plan import Plan
-from weighbridge.converters.planner import make_plan
-from weighbridge.converters.readback import read_back
-from weighbridge.converters.reporting import conversion_report, plan_outcome
-from weighbridge.converters.requantize import NewWeights, placeholder, requantize
-from weighbridge.converters.schemes import parse_scheme
-from weighbridge.converters.spool import Spool
+from weighbridge.converters.plan_report import conversion_report, plan_outcome
+from weighbridge.converters.planning.named_schemes import parse_scheme
+from weighbridge.converters.planning.plan import Plan
+from weighbridge.converters.planning.planner import make_plan
+from weighbridge.converters.quantizing.nearest import NewWeights, placeholder, requantize
+from weighbridge.converters.quantizing.spool import Spool
+from weighbridge.converters.writing.output_files import PACKAGE_FILE, Files, lay_out_files
+from weighbridge.converters.writing.readback import read_back
+from weighbridge.converters.writing.shards import fingerprint, write_files
 from weighbridge.execution.cluster import open_runner
 from weighbridge.execution.progress import size_text
 from weighbridge.execution.runner import Runner
@@ -33,9 +33,9 @@ from weighbridge.formats.registry import Location, read_checkpoint, read_options
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.reports.model import Report
-from weighbridge.storage.destination import check_destination
+from weighbridge.storage.output.destination import check_destination
+from weighbridge.storage.output.staging import Staging, free_bytes, staged
 from weighbridge.storage.source import find_local, open_source
-from weighbridge.storage.staging import Staging, free_bytes, staged
 from weighbridge.verifiers.job import Job, Outcome, compile_pattern, skipped
 from weighbridge.verifiers.reporting import ReportPaths, report_paths, save
 from weighbridge.verifiers.sidecars import sidecar_checks
@@ -119,7 +119,7 @@ def convert(
 
     with ExitStack() as stack:
         if stream:
-            from weighbridge.storage.streaming import open_streamed
+            from weighbridge.storage.hub.streaming import open_streamed
 
             files = stack.enter_context(open_streamed(str(source), path))
         else:
@@ -127,28 +127,28 @@ def convert(
         checkpoint = read_checkpoint(files, read_options(base, base_biases))
         check_destination(path, _inputs(checkpoint), overwrite)
         plan = make_plan(checkpoint, adapter, options, single_file)
-        layout = lay_out_files(
+        output_files = lay_out_files(
             plan, {m: placeholder(recipe, adapter, plan.target) for m, recipe in plan.recipes.items()}
         )
-        _check_space(path, plan, layout)
-        _check_reports(reports, path, layout)
+        _check_space(path, plan, output_files)
+        _check_reports(reports, path, output_files)
         if not adapter.writes_sidecar and not single_file:
             _check_carried_sidecars(Job(files, checkpoint))
         origin = Origin(str(destination), path)
         if dry_run:
             if options.calibration:
-                from weighbridge.converters.calibration.text import read_windows
+                from weighbridge.converters.quantizing.calibration.text import read_windows
 
                 read_windows(options.calibration.text, checkpoint, options.calibration.tokens)
             outcomes = [
-                plan_outcome(plan, layout, True),
+                plan_outcome(plan, output_files, True),
                 *(skipped(name, "this is a dry run") for name in _READ_BACK),
             ]
             return save(conversion_report(plan, origin, outcomes, None), reports)
         runner = stack.enter_context(open_runner(workers, cluster))
         with staged(path) as staging:
             check_destination(path, (), overwrite)
-            outcomes = _execute(plan, layout, staging, origin, runner, verify, stream)
+            outcomes = _execute(plan, output_files, staging, origin, runner, verify, stream)
             output = replace(origin, root=staging.output / PACKAGE_FILE if single_file else staging.output)
             result = conversion_report(plan, output, outcomes, runner if reports else None, stream)
             if result.passed:
@@ -187,8 +187,8 @@ def _check_carried_sidecars(source: Job) -> None:
                 raise CheckpointError(finding)
 
 
-def _check_reports(reports: list[Path], destination: Path, layout: Files) -> None:
-    written = {destination.resolve() / name for name in layout.documents}
+def _check_reports(reports: list[Path], destination: Path, output_files: Files) -> None:
+    written = {destination.resolve() / name for name in output_files.documents}
     for path in reports:
         if path.resolve() in written:
             raise WeighbridgeError(
@@ -196,9 +196,9 @@ def _check_reports(reports: list[Path], destination: Path, layout: Files) -> Non
             )
 
 
-def _check_space(destination: Path, plan: Plan, layout: Files) -> None:
-    spooled = sum(layout.model.weights[module].codes.tensor.nbytes for module in plan.recipes)
-    needed, free = layout.size + spooled, free_bytes(destination)
+def _check_space(destination: Path, plan: Plan, output_files: Files) -> None:
+    spooled = sum(output_files.model.weights[module].codes.tensor.nbytes for module in plan.recipes)
+    needed, free = output_files.size + spooled, free_bytes(destination)
     if needed > free:
         raise WeighbridgeError(
             f"{destination}: this needs {size_text(needed)}, and the disk has {size_text(free)} free"
@@ -206,23 +206,31 @@ def _check_space(destination: Path, plan: Plan, layout: Files) -> None:
 
 
 def _execute(
-    plan: Plan, layout: Files, staging: Staging, origin: Origin, runner: Runner, verify: bool, streamed: bool
+    plan: Plan,
+    output_files: Files,
+    staging: Staging,
+    origin: Origin,
+    runner: Runner,
+    verify: bool,
+    streamed: bool,
 ) -> list[Outcome]:
     source = plan.source.origin
     notes = []
-    if not staging.begin(fingerprint(layout, repr((__version__, plan.options, source.commit, streamed)))):
+    if not staging.begin(
+        fingerprint(output_files, repr((__version__, plan.options, source.commit, streamed)))
+    ):
         message = "an interrupted run had other options or another source, so its work was discarded"
         notes.append(Finding("resumed", "info", message))
     new = NewWeights({})
     if plan.options.calibration:
-        from weighbridge.converters.calibration import calibrate
+        from weighbridge.converters.quantizing.calibration import calibrate
 
         new = calibrate(plan, Spool(staging.scratch))
     elif plan.recipes:
         new = requantize(plan, Spool(staging.scratch), runner)
-    layout = lay_out_files(plan, new.weights) if new.weights else layout
-    notes += write_files(layout, staging, runner, trust_receipts=streamed and not plan.recipes)
-    planned = plan_outcome(plan, layout, not verify)
+    output_files = lay_out_files(plan, new.weights) if new.weights else output_files
+    notes += write_files(output_files, staging, runner, trust_receipts=streamed and not plan.recipes)
+    planned = plan_outcome(plan, output_files, not verify)
     outcomes = [
         replace(planned, findings=[*planned.findings, *new.findings, *notes]),
         *map(Outcome, new.checks),
@@ -230,4 +238,4 @@ def _execute(
     if not verify:
         return [*outcomes, *(skipped(name, "--no-verify turned it off") for name in _READ_BACK)]
     written = staging.output / PACKAGE_FILE if plan.target.single_file else staging.output
-    return [*outcomes, *read_back(plan, layout.model, written, origin.label, runner)]
+    return [*outcomes, *read_back(plan, output_files.model, written, origin.label, runner)]

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from weighbridge.formats.adapter import Adapter, ReadOptions
-from weighbridge.formats.settings import find_quantization
+from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import UnsupportedError, WeighbridgeError, damaged
 from weighbridge.storage.source import Source, open_source

@@ -6,7 +6,7 @@ from weighbridge.ir.dtypes import Array, round_up, to_float
 from weighbridge.ir.scheme import FP8, FP8_E5M2, Element
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.transform import Transform
-from weighbridge.ir.weight import Codes, Layout, Weight, code_out_of_range
+from weighbridge.ir.weight import Codes, Packing, Weight, code_out_of_range
 
 
 def decode_reference(weight: Weight, start: int = 0, stop: int | None = None) -> Array:
@@ -84,20 +84,20 @@ def unpack_reference(codes: Codes, start: int, stop: int) -> Array:
     """Rows `start` to `stop` of the codes, one integer each."""
     column = np.arange(codes.columns)
     position = column * codes.bits
-    match codes.layout:
-        case Layout.STREAM:
+    match codes.packing:
+        case Packing.STREAM:
             stored = codes.tensor.read_rows(start, stop)
-        case Layout.PADDED_WORDS:
+        case Packing.PADDED_WORDS:
             stored = codes.tensor.read_rows(start, stop)
             word, field = np.divmod(column, 32 // codes.bits)
             position = word * 32 + field * codes.bits
-        case Layout.COLUMN_STREAM:
+        case Packing.COLUMN_STREAM:
             stored = codes.tensor.read_columns(start, stop).T
-        case Layout.SIGNED_BYTES:
+        case Packing.SIGNED_BYTES:
             return codes.tensor.read_rows(start, stop).view(np.int8).astype(np.int16) + (
                 1 << (codes.bits - 1)
             )
-        case Layout.INTERLEAVED:
+        case Packing.INTERLEAVED:
             row = np.arange(start, stop)
             words = codes.tensor.read_columns(start // 8, (stop + 7) // 8).view(np.uint32)
             nibble = np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)[row % 8]

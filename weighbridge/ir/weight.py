@@ -12,7 +12,7 @@ from weighbridge.ir.tensor import InMemory, Tensor
 from weighbridge.ir.transform import Transform
 
 
-class Layout(Enum):
+class Packing(Enum):
     """Where code (n, k) of b bits lies in a stored matrix. Bits count from the lowest."""
 
     STREAM = "row n is one bit stream, with the code at bit k*b"
@@ -25,7 +25,7 @@ class Layout(Enum):
 @dataclass(frozen=True, slots=True)
 class Codes:
     tensor: Tensor
-    layout: Layout
+    packing: Packing
     bits: int
     rows: int
     columns: int
@@ -35,7 +35,7 @@ class Codes:
         if not 1 <= self.bits <= 8 or min(self.rows, self.columns) < 1 or not self._fits():
             raise ValueError(
                 f"{self.tensor.describe()} does not hold {self.rows} x {self.columns} codes "
-                f"of {self.bits} bits as {self.layout.name}"
+                f"of {self.bits} bits as {self.packing.name}"
             )
 
     @property
@@ -47,16 +47,16 @@ class Codes:
         if len(self.tensor.shape) != 2:
             return False
         height, width = self.tensor.shape[0], self.tensor.row_bytes
-        match self.layout:
-            case Layout.STREAM:
+        match self.packing:
+            case Packing.STREAM:
                 return height == self.rows and width >= self.stream_bytes
-            case Layout.PADDED_WORDS:
+            case Packing.PADDED_WORDS:
                 return (height, width) == (self.rows, 4 * ceil_div(self.columns, 32 // self.bits))
-            case Layout.SIGNED_BYTES:
+            case Packing.SIGNED_BYTES:
                 return (height, width) == (self.rows, self.columns)
-            case Layout.COLUMN_STREAM:
+            case Packing.COLUMN_STREAM:
                 return (height, width) == (ceil_div(self.stream_bytes, 4), 4 * self.rows)
-            case Layout.INTERLEAVED:
+            case Packing.INTERLEAVED:
                 return (
                     self.bits == 4 and self.rows % 8 == 0 and (height, 2 * width) == (self.columns, self.rows)
                 )

@@ -1,4 +1,4 @@
-"""Packed codes in any layout, read as bit streams and written back as any other layout."""
+"""Packed codes in any packing, read as bit streams and written back as any other packing."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,10 +7,10 @@ import numpy as np
 
 from weighbridge.ir.dtypes import NUMPY, Array, ceil_div, round_up
 from weighbridge.ir.tensor import TILE_BYTES, Computed, ComputedByColumns, RangeReader, Tensor, spans
-from weighbridge.ir.weight import Codes, Layout, code_out_of_range
+from weighbridge.ir.weight import Codes, Packing, code_out_of_range
 from weighbridge.kernels.fields import INTERLEAVE_TILE, fit_width, pack_fields, unpack_fields
 
-# Reading rows of a transposed layout touches the whole stored tensor, so it is done in few, large bands.
+# Reading rows of a transposed packing touches the whole stored tensor, so it is done in few, large bands.
 _BAND_BYTES = 8 << 20
 # Below this size NumPy is done before Numba would have loaded.
 _SMALL_BYTES = 1 << 12
@@ -25,21 +25,21 @@ def band_rows(codes: Codes) -> int:
 
 def read_stream(codes: Codes, start: int, stop: int) -> Array:
     """Rows of codes as uint8 bit streams, at least `codes.stream_bytes` wide."""
-    match codes.layout:
-        case Layout.STREAM:
+    match codes.packing:
+        case Packing.STREAM:
             return np.ascontiguousarray(codes.tensor.read_rows(start, stop)).view(np.uint8)
-        case Layout.SIGNED_BYTES:
+        case Packing.SIGNED_BYTES:
             return _from_signed_bytes(codes, codes.tensor.read_rows(start, stop).view(np.uint8))
-        case Layout.PADDED_WORDS:
+        case Packing.PADDED_WORDS:
             from weighbridge.kernels.cpu.repack import close_gaps
 
             padded = codes.tensor.read_rows(start, stop).view(np.uint32)
             stream = np.zeros_like(padded)
             close_gaps(padded, stream, 32 // codes.bits * codes.bits)
             return stream.view(np.uint8)
-        case Layout.COLUMN_STREAM:
+        case Packing.COLUMN_STREAM:
             return _transposed(codes.tensor.read_columns(start, stop).view(np.uint32)).view(np.uint8)
-        case Layout.INTERLEAVED:
+        case Packing.INTERLEAVED:
             words = codes.tensor.read_columns(start // 8, ceil_div(stop, 8)).view(np.uint32)
             return _from_interleaved(words)[start % 8 :][: stop - start].view(np.uint8)
 
@@ -72,7 +72,7 @@ def recoded(codes: Codes, bits: int, offset: int, columns: int | None = None) ->
         )
         return fit_width(stream, row_bytes)
 
-    return Codes(_lazy(codes, "U8", row_bytes, produce), Layout.STREAM, bits, codes.rows, columns)
+    return Codes(_lazy(codes, "U8", row_bytes, produce), Packing.STREAM, bits, codes.rows, columns)
 
 
 def code_range(codes: Codes, enough: int | None = None) -> tuple[int, int]:
@@ -90,7 +90,7 @@ def code_range(codes: Codes, enough: int | None = None) -> tuple[int, int]:
 def as_stream(codes: Codes, dtype: str, width: int) -> Tensor:
     """The codes as `[rows, width]` of `dtype`. Where they are stored that way, writing it is a file copy."""
     row_bytes = width * NUMPY[dtype].itemsize
-    if codes.layout is Layout.STREAM and codes.tensor.row_bytes == row_bytes:
+    if codes.packing is Packing.STREAM and codes.tensor.row_bytes == row_bytes:
         return codes.tensor.view(dtype, (codes.rows, width))
 
     def produce(start: int, stop: int) -> Array:
@@ -100,7 +100,7 @@ def as_stream(codes: Codes, dtype: str, width: int) -> Tensor:
 
 
 def as_signed_bytes(codes: Codes) -> Tensor:
-    if codes.layout is Layout.SIGNED_BYTES:
+    if codes.packing is Packing.SIGNED_BYTES:
         return codes.tensor
 
     def produce(start: int, stop: int) -> Array:
@@ -113,7 +113,7 @@ def as_signed_bytes(codes: Codes) -> Tensor:
 
 
 def as_column_stream(codes: Codes) -> Tensor:
-    if codes.layout is Layout.COLUMN_STREAM:
+    if codes.packing is Packing.COLUMN_STREAM:
         return codes.tensor
     words = ceil_div(codes.stream_bytes, 4)
 
@@ -128,13 +128,13 @@ def as_column_stream(codes: Codes) -> Tensor:
 
 
 def as_interleaved(codes: Codes) -> Tensor:
-    if codes.layout is Layout.INTERLEAVED:
+    if codes.packing is Packing.INTERLEAVED:
         return codes.tensor
     return ComputedByColumns("I32", (codes.columns, codes.rows // 8), partial(_to_interleaved, codes), 16)
 
 
 class _Banded(Computed):
-    """Rows that come from a transposed layout."""
+    """Rows that come from a transposed packing."""
 
     __slots__ = ()
 
@@ -145,7 +145,7 @@ class _Banded(Computed):
 
 
 def _is_transposed(codes: Codes) -> bool:
-    return codes.layout in (Layout.COLUMN_STREAM, Layout.INTERLEAVED) or isinstance(codes.tensor, _Banded)
+    return codes.packing in (Packing.COLUMN_STREAM, Packing.INTERLEAVED) or isinstance(codes.tensor, _Banded)
 
 
 def _lazy(codes: Codes, dtype: str, width: int, produce: RangeReader) -> Tensor:

@@ -10,9 +10,10 @@ from typing import Any
 from weighbridge.ir.checkpoint import Json, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError, damaged
 from weighbridge.ir.tensor import Tensor
-from weighbridge.storage import hub, inventory, limits
+from weighbridge.storage import inventory, limits
+from weighbridge.storage.containers.safetensors import read_header
+from weighbridge.storage.hub import snapshots
 from weighbridge.storage.inventory import find_name
-from weighbridge.storage.safetensors import read_header
 from weighbridge.storage.text import is_plain_utf8, read_json, unreadable
 
 HeaderReader = Callable[[Path], dict[str, Tensor]]
@@ -79,7 +80,7 @@ def open_source(location: str | Path, faults: list[Finding] | None = None) -> So
     """Open a folder, a file or a Hub id (`org/name[@revision]`)."""
     label, path = str(location), find_local(location)
     if path is None:
-        snapshot = hub.download(label)
+        snapshot = snapshots.download(label)
         origin = Origin(label, snapshot.folder, hub_id=snapshot.repository, commit=snapshot.commit)
         message = "the Hub cannot be reached, so this is the cached copy, which may lack side files"
         notes = [Finding("hub-unreachable", "warning", message)] if snapshot.from_cache else []
@@ -151,7 +152,7 @@ def _read_file(source: Source) -> Source:
 
 
 def _read_torch(source: Source, path: Path) -> dict[str, Tensor]:
-    from weighbridge.storage.torch_reader import read_torch_file
+    from weighbridge.storage.containers.torch_reader import read_torch_file
 
     content = read_torch_file(path)
     if all(isinstance(name, str) and isinstance(value, Tensor) for name, value in content.items()):

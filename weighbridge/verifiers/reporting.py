@@ -17,8 +17,8 @@ from weighbridge.reports.model import Report, Subject
 from weighbridge.storage import inventory
 from weighbridge.storage.digests import digest_file, digest_files
 from weighbridge.verifiers.audit.files import is_read_by_loaders
+from weighbridge.verifiers.gate.file_hashes import is_model_file
 from weighbridge.verifiers.job import Outcome
-from weighbridge.verifiers.unchanged import is_model_file
 
 ReportPaths = str | Path | Sequence[str | Path] | None
 

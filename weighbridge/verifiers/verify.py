@@ -9,9 +9,9 @@ from weighbridge.formats.registry import Location, open_checkpoint, read_options
 from weighbridge.ir.findings import CheckpointError, WeighbridgeError
 from weighbridge.reports.model import Check, Report
 from weighbridge.storage.source import open_source
-from weighbridge.verifiers.audit.checks import UNKNOWN
+from weighbridge.verifiers.audit.audit import audit_checks, read_despite_damage
 from weighbridge.verifiers.audit.loaders import runtime_name
-from weighbridge.verifiers.audit.run import audit_checks, read_despite_damage
+from weighbridge.verifiers.audit.rules import UNKNOWN
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, compile_pattern, skipped
 from weighbridge.verifiers.reporting import ReportPaths, Watch, assemble, describe, report_paths, save
 

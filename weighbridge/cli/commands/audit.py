@@ -30,7 +30,7 @@ def command(
     report: options.Reports = None,
 ) -> None:
     """Find what is wrong with a checkpoint: its files, config, structure and values."""
-    from weighbridge.verifiers.audit.run import audit
+    from weighbridge.verifiers.audit.audit import audit
 
     finish(
         audit(

@@ -30,7 +30,7 @@ def command(markdown: Annotated[bool, Option("--markdown", help="Print Markdown 
 
 
 def tables() -> list[list[list[str]]]:
-    from weighbridge.converters.survey import survey_table
+    from weighbridge.converters.fidelity_table import survey_table
     from weighbridge.formats.registry import ADAPTERS
 
     formats = [[a.name, "read, write" if a.writable else "read", a.summary] for a in ADAPTERS.values()]

@@ -26,7 +26,7 @@ def command(
     ] = None,
 ) -> None:
     """Pass only if a report meets a policy, and the checkpoint has not changed since."""
-    from weighbridge.verifiers.gate import gate
+    from weighbridge.verifiers.gate.gate import gate
 
     result = gate(report, checkpoint, policy=policy, base=base)
     for waiver in result.waived:

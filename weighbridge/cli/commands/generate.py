@@ -39,9 +39,9 @@ def command(
 
     checkpoint = open_checkpoint(path, base=base, base_biases=base_biases)
 
-    from weighbridge.runtime.generation import continue_prompt, encode_prompt, room_after
-    from weighbridge.runtime.loading import load_model
-    from weighbridge.runtime.tokenizer import load_tokenizer
+    from weighbridge.inference.generation import continue_prompt, encode_prompt, room_after
+    from weighbridge.inference.loading import load_model
+    from weighbridge.inference.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(checkpoint)
     tokens = encode_prompt(tokenizer, prompt, chat)

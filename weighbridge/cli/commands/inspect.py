@@ -57,7 +57,7 @@ def command(
 def _open(path: str, base: str | None, stack: ExitStack) -> tuple["Checkpoint", int]:
     """The checkpoint and its size. A Hub model's weights are downloaded only if they have no headers."""
     from weighbridge.formats.registry import read_checkpoint, read_options
-    from weighbridge.storage.remote import open_remote
+    from weighbridge.storage.hub.remote import open_remote
     from weighbridge.storage.source import find_local, open_source
 
     source = None

@@ -31,7 +31,7 @@ def command(
 ) -> None:
     """Render a saved JSON report as Markdown, JUnit XML or HTML."""
     from weighbridge.reports.markdown import render_markdown
-    from weighbridge.verifiers.documents import read_report
+    from weighbridge.verifiers.gate.documents import read_report
     from weighbridge.verifiers.reporting import report_paths, save
 
     paths = report_paths([*(files or ()), *(report or ())])

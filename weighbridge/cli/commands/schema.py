@@ -16,6 +16,6 @@ def command(
     ] = None,
 ) -> None:
     """Print the JSON Schema of a report, a policy, a provenance file or a sidecar."""
-    from weighbridge.verifiers.schemas import SCHEMAS, schema_text
+    from weighbridge.verifiers.json_schemas import SCHEMAS, schema_text
 
     print("\n".join(SCHEMAS) if name is None else schema_text(name).rstrip())

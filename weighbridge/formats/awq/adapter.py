@@ -7,13 +7,13 @@ import numpy as np
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.awq.scaled_activations import scaled_activation_warnings, take_scaled_activations
-from weighbridge.formats.companion import has_companion, read_companion
-from weighbridge.formats.exclusions import dense_names
-from weighbridge.formats.naming import HEAD
-from weighbridge.formats.reading import FLOATS, Module, Reader
-from weighbridge.formats.settings import Settings, find_quantization, refuse_unstored_rotation
-from weighbridge.formats.substrings import Substrings
-from weighbridge.formats.transposed import (
+from weighbridge.formats.common.companion import has_companion, read_companion
+from weighbridge.formats.common.exclusions import dense_names
+from weighbridge.formats.common.naming import HEAD
+from weighbridge.formats.common.reading import FLOATS, Module, Reader
+from weighbridge.formats.common.settings import Settings, find_quantization, refuse_unstored_rotation
+from weighbridge.formats.common.substrings import Substrings
+from weighbridge.formats.common.transposed import (
     all_fields_equal,
     cell_objection,
     group_warnings,
@@ -26,7 +26,7 @@ from weighbridge.ir.dtypes import Array
 from weighbridge.ir.findings import Finding, RefusedError, UnsupportedError, damaged
 from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.ir.tensor import Tensor, mapped
-from weighbridge.ir.weight import Codes, Layout, Weight
+from weighbridge.ir.weight import Codes, Packing, Weight
 from weighbridge.kernels.codes import as_interleaved
 from weighbridge.kernels.fields import INTERLEAVE, PackedDownColumns
 from weighbridge.storage.source import Source
@@ -142,7 +142,7 @@ def _read_weight(module: Module, width: int, has_zeros: bool, headers_only: bool
         module.name,
         (rows, columns),
         Scheme(_INT4, 1, width, scales.dtype, zero=None if zeros is None else "int"),
-        Codes(packed, Layout.INTERLEAVED, _INT4.bits, rows, columns),
+        Codes(packed, Packing.INTERLEAVED, _INT4.bits, rows, columns),
         transposed(scales),
         zeros=zeros,
     )

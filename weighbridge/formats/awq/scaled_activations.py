@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from weighbridge.formats.reading import FLOATS, Module, Reader
+from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding, UnsupportedError
 from weighbridge.ir.scheme import TransformKind

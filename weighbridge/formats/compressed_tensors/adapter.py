@@ -6,6 +6,9 @@ import re
 from collections import defaultdict
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
+from weighbridge.formats.common.naming import dense_matrices, fold, unquantized_linears, with_loader_names
+from weighbridge.formats.common.reading import FLOATS, Module, Reader
+from weighbridge.formats.common.settings import find_quantization
 from weighbridge.formats.compressed_tensors.arguments import (
     activation_config,
     group_config,
@@ -20,9 +23,6 @@ from weighbridge.formats.compressed_tensors.tensors import (
     write_weight,
 )
 from weighbridge.formats.compressed_tensors.transforms import Transforms, write_transforms
-from weighbridge.formats.naming import dense_matrices, fold, unquantized_linears, with_loader_names
-from weighbridge.formats.reading import FLOATS, Module, Reader
-from weighbridge.formats.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint, Json, KVCache
 from weighbridge.ir.findings import RefusedError, UnsupportedError
 from weighbridge.ir.modules import expert_bank, is_embedding, is_head, natural_key

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from weighbridge.formats.settings import Settings
+from weighbridge.formats.common.settings import Settings
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.scheme import (

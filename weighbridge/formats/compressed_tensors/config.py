@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from weighbridge.formats.common.matching import Patterns
+from weighbridge.formats.common.naming import fold, with_loader_names
+from weighbridge.formats.common.settings import Settings, refuse_unstored_rotation
 from weighbridge.formats.compressed_tensors.arguments import WeightArguments, parse_group, preset
-from weighbridge.formats.matching import Patterns
-from weighbridge.formats.naming import fold, with_loader_names
-from weighbridge.formats.settings import Settings, refuse_unstored_rotation
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.modules import is_embedding, natural_key

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from weighbridge.formats.adapter import Target
-from weighbridge.formats.base_model import ties_embeddings
+from weighbridge.formats.common.base_model import ties_embeddings
+from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.compressed_tensors.arguments import group_config, storage_format
-from weighbridge.formats.naming import dense_matrices
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.modules import expert_bank, is_embedding, is_head

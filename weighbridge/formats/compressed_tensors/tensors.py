@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 
+from weighbridge.formats.common.reading import FLOATS, Module, is_plain_order
 from weighbridge.formats.compressed_tensors.arguments import WeightArguments, storage_format
-from weighbridge.formats.reading import FLOATS, Module, is_plain_order
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, ceil_div, round_to, to_float
 from weighbridge.ir.findings import UnsupportedError, damaged
 from weighbridge.ir.scheme import FP4, FP8, Activations, Scheme
 from weighbridge.ir.tensor import Computed, InMemory, Tensor, mapped
-from weighbridge.ir.weight import Codes, Layout, StaticScale, Weight
+from weighbridge.ir.weight import Codes, Packing, StaticScale, Weight
 from weighbridge.kernels.codes import as_signed_bytes, as_stream
 from weighbridge.kernels.decode import cell_values, read_group_index
 from weighbridge.kernels.encode import CellParameters, encode_cells
@@ -45,7 +45,7 @@ def read_weight(
                 "tensor-shape", "weight_packed", f"rows hold no whole number of {element} codes"
             )
         codes = Codes(
-            packed, Layout.STREAM, element.bits, packed.shape[0], packed.shape[1] * 8 // element.bits
+            packed, Packing.STREAM, element.bits, packed.shape[0], packed.shape[1] * 8 // element.bits
         )
     else:
         coded = {"int": ("I8",), "float": ("F8_E4M3",) if element == FP8 else ()}[element.kind]
@@ -53,13 +53,13 @@ def read_weight(
         rows, columns = stored.shape
         if stored.dtype in FLOATS:
             unrounded, stored = stored, stored.view("U8", (rows, stored.row_bytes))
-        layout = Layout.SIGNED_BYTES if stored.dtype == "I8" else Layout.STREAM
-        codes = Codes(stored, layout, element.bits, rows, columns)
+        packing = Packing.SIGNED_BYTES if stored.dtype == "I8" else Packing.STREAM
+        codes = Codes(stored, packing, element.bits, rows, columns)
     module.discard("weight_shape", "repeats the shape of the codes")
 
     grid = Scheme(element, arguments.cell_rows, arguments.cell_columns, "F32").grid(codes.rows, codes.columns)
     scales = _scales(module, arguments, grid, unrounded is not None)
-    zeros = _zero_points(module, arguments, grid, codes.layout is Layout.PADDED_WORDS, headers_only)
+    zeros = _zero_points(module, arguments, grid, codes.packing is Packing.PADDED_WORDS, headers_only)
     group_index = _group_index(module, arguments, codes.columns, headers_only)
     has_global = arguments.has_global_scale or (element == FP4 and arguments.cell_columns == 16)
     scheme = Scheme(
@@ -88,7 +88,7 @@ def read_weight(
     if unrounded is not None:
         produce = partial(_round_as_the_loader_would, unrounded, weight(codes=codes))
         stream = Computed("U8", (codes.rows, codes.stream_bytes), produce)
-        codes = Codes(stream, Layout.STREAM, element.bits, codes.rows, codes.columns)
+        codes = Codes(stream, Packing.STREAM, element.bits, codes.rows, codes.columns)
     return weight(codes=codes)
 
 
@@ -170,7 +170,7 @@ def _packed_integers(
                 "wrote the file."
             )
         is_padded = padded_era
-    return Codes(packed, Layout.PADDED_WORDS if is_padded else Layout.STREAM, bits, rows, columns)
+    return Codes(packed, Packing.PADDED_WORDS if is_padded else Packing.STREAM, bits, rows, columns)
 
 
 def _columns_from_headers(module: Module, arguments: WeightArguments, words: int) -> int:

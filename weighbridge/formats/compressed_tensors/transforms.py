@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from weighbridge.formats.common.naming import HEAD
+from weighbridge.formats.common.reading import EXPORT_AGAIN, Reader
+from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.compressed_tensors.config import Targets, target_patterns
-from weighbridge.formats.naming import HEAD
-from weighbridge.formats.reading import EXPORT_AGAIN, Reader
-from weighbridge.formats.settings import Settings
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import UnsupportedError, damaged

@@ -1,7 +1,7 @@
 """Reading and writing dense checkpoints."""
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Target
-from weighbridge.formats.reading import Reader
+from weighbridge.formats.common.reading import Reader
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.storage.source import Source
 

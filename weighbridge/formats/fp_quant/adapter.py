@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 
 from weighbridge.formats.adapter import Adapter, ReadOptions
-from weighbridge.formats.fp4 import GROUP_SIZES, SCALED_ACTIVATIONS, classify_stack, take_codes
-from weighbridge.formats.matching import Patterns
-from weighbridge.formats.reading import FLOATS, Module, Reader
-from weighbridge.formats.settings import find_quantization
+from weighbridge.formats.common.fp4 import GROUP_SIZES, SCALED_ACTIVATIONS, classify_stack, take_codes
+from weighbridge.formats.common.matching import Patterns
+from weighbridge.formats.common.reading import FLOATS, Module, Reader
+from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import Array, to_float
 from weighbridge.ir.findings import UnsupportedError

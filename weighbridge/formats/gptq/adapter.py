@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
-from weighbridge.formats.companion import has_companion
+from weighbridge.formats.common.companion import has_companion
+from weighbridge.formats.common.naming import dense_matrices
+from weighbridge.formats.common.reading import Reader
+from weighbridge.formats.common.transposed import cell_objection, group_warnings
 from weighbridge.formats.gptq.config import BITS, COMPANION, V1, V2, Config, write_config
 from weighbridge.formats.gptq.tensors import read_weight, write_weight
-from weighbridge.formats.naming import dense_matrices
-from weighbridge.formats.reading import Reader
-from weighbridge.formats.transposed import cell_objection, group_warnings
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.modules import is_block_linear

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from weighbridge._version import __version__
-from weighbridge.formats.companion import read_companion
-from weighbridge.formats.matching import Patterns
-from weighbridge.formats.naming import HEAD, fold, unquantized_linears, with_served_names
-from weighbridge.formats.settings import Settings, find_quantization, refuse_unstored_rotation
-from weighbridge.formats.transposed import group_width
+from weighbridge.formats.common.companion import read_companion
+from weighbridge.formats.common.matching import Patterns
+from weighbridge.formats.common.naming import HEAD, fold, unquantized_linears, with_served_names
+from weighbridge.formats.common.settings import Settings, find_quantization, refuse_unstored_rotation
+from weighbridge.formats.common.transposed import group_width
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding, UnsupportedError, damaged
 from weighbridge.ir.modules import is_head

@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 
+from weighbridge.formats.common.reading import FLOATS, Module, Reader, is_plain_order
+from weighbridge.formats.common.transposed import all_fields_equal, transposed, zero_words
 from weighbridge.formats.gptq.config import V1, V2, LayerSettings
-from weighbridge.formats.reading import FLOATS, Module, Reader, is_plain_order
-from weighbridge.formats.transposed import all_fields_equal, transposed, zero_words
 from weighbridge.ir.dtypes import Array, ceil_div
 from weighbridge.ir.scheme import WHOLE, Scheme, integer
 from weighbridge.ir.tensor import Computed, Tensor, cast, mapped
-from weighbridge.ir.weight import Codes, Layout, Weight
+from weighbridge.ir.weight import Codes, Packing, Weight
 from weighbridge.kernels.codes import as_column_stream
 from weighbridge.kernels.decode import read_group_index
 from weighbridge.kernels.fields import PackedDownColumns, word_count
@@ -45,7 +45,7 @@ def read_weight(module: Module, layer: LayerSettings, version: str, reader: Read
         module.name,
         (rows, columns),
         scheme,
-        Codes(packed, Layout.COLUMN_STREAM, bits, rows, columns),
+        Codes(packed, Packing.COLUMN_STREAM, bits, rows, columns),
         transposed(scales),
         zeros=None if is_symmetric else _zero_points(words, bits, rows, version),
         group_index=group_index,

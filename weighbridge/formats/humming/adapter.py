@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
+from weighbridge.formats.common.reading import FLOATS, Module, Reader
+from weighbridge.formats.common.settings import find_quantization
 from weighbridge.formats.humming.config import SCALE_DTYPES, Config, LayerSettings, write_config
-from weighbridge.formats.reading import FLOATS, Module, Reader
-from weighbridge.formats.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import CONFIG_NAMES, DENSE_FLOATS
 from weighbridge.ir.findings import Finding
@@ -23,7 +23,7 @@ from weighbridge.ir.scheme import (
 )
 from weighbridge.ir.tensor import Tensor, cast
 from weighbridge.ir.transform import hadamard
-from weighbridge.ir.weight import Codes, Layout, StaticScale, Weight
+from weighbridge.ir.weight import Codes, Packing, StaticScale, Weight
 from weighbridge.kernels.codes import as_stream
 from weighbridge.kernels.fields import PackedDownColumns, pack_down_columns, word_count
 from weighbridge.storage.source import Source
@@ -165,7 +165,7 @@ def _read_weight(module: Module, layer: LayerSettings, reader: Reader) -> Weight
             input_transform=transform.kind if transform else None,
             activations=layer.activations,
         ),
-        Codes(packed, Layout.STREAM, element.bits, rows, columns),
+        Codes(packed, Packing.STREAM, element.bits, rows, columns),
         scales,
         zeros=zeros,
         global_scale=factor and replace(factor, applied_last=True),

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from weighbridge.formats.matching import Patterns
-from weighbridge.formats.naming import fold, unquantized_linears, with_served_names
-from weighbridge.formats.settings import Settings
+from weighbridge.formats.common.matching import Patterns
+from weighbridge.formats.common.naming import fold, unquantized_linears, with_served_names
+from weighbridge.formats.common.settings import Settings
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.scheme import WHOLE, Activations, Element, GlobalKind, Scheme, ZeroKind, integer

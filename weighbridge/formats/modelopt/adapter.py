@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
-from weighbridge.formats.companion import has_companion
+from weighbridge.formats.common.companion import has_companion
+from weighbridge.formats.common.reading import Reader
 from weighbridge.formats.modelopt.config import ALGORITHMS, COMPANION, SMOOTHED, read_config, write_config
 from weighbridge.formats.modelopt.tensors import (
     read_kv_cache,
@@ -12,7 +13,6 @@ from weighbridge.formats.modelopt.tensors import (
     write_kv_cache,
     write_weight,
 )
-from weighbridge.formats.reading import Reader
 from weighbridge.ir.checkpoint import Checkpoint, KVCache
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import Finding, RefusedError

@@ -4,10 +4,10 @@ import fnmatch
 import re
 from dataclasses import dataclass, replace
 
-from weighbridge.formats.companion import read_companion
-from weighbridge.formats.exclusions import dense_names
-from weighbridge.formats.settings import Settings, find_quantization
-from weighbridge.formats.substrings import Substrings
+from weighbridge.formats.common.companion import read_companion
+from weighbridge.formats.common.exclusions import dense_names
+from weighbridge.formats.common.settings import Settings, find_quantization
+from weighbridge.formats.common.substrings import Substrings
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import UnsupportedError, damaged
 from weighbridge.ir.scheme import (

@@ -3,15 +3,15 @@
 import re
 from dataclasses import replace
 
-from weighbridge.formats.fp4 import take_codes
+from weighbridge.formats.common.fp4 import take_codes
+from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.formats.modelopt.config import ALGORITHMS, SMOOTHED
-from weighbridge.formats.reading import FLOATS, Module, Reader
 from weighbridge.ir.checkpoint import KVCache
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.scheme import FP4, FP8_STATIC, Scheme, TransformKind
 from weighbridge.ir.tensor import InMemory, Tensor, cast
 from weighbridge.ir.transform import Transform
-from weighbridge.ir.weight import Codes, Layout, StaticScale, Weight
+from weighbridge.ir.weight import Codes, Packing, StaticScale, Weight
 from weighbridge.kernels.codes import as_stream
 
 _UNSUPPORTED_TENSORS = {
@@ -35,7 +35,7 @@ def read_weight(module: Module, algorithm: str) -> Weight:
         codes = take_codes(module, "weight", scheme.cell_columns)
     else:
         stored = module.take_matrix("weight", ("F8_E4M3",))
-        codes = Codes(stored, Layout.STREAM, scheme.element.bits, stored.shape[0], stored.shape[1])
+        codes = Codes(stored, Packing.STREAM, scheme.element.bits, stored.shape[0], stored.shape[1])
     scales = _take_scales(module, scheme, scheme.grid(codes.rows, codes.columns))
     input_scale = transform = None
     if scheme.activations and scheme.activations.static:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
-from weighbridge.formats.fp4 import GROUP_SIZES, SCALED_ACTIVATIONS, classify_stack
+from weighbridge.formats.common.fp4 import GROUP_SIZES, SCALED_ACTIVATIONS, classify_stack
 from weighbridge.formats.nvfp4.reading import read_state_dict
 from weighbridge.formats.nvfp4.tensors import (
     NVFP4_GLOBAL_SCALE,

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from weighbridge.formats.adapter import ReadOptions
-from weighbridge.formats.base_model import adopt_base, check_base, note_missing_base
+from weighbridge.formats.common.base_model import adopt_base, check_base, note_missing_base
+from weighbridge.formats.common.reading import Module, Reader
+from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.nvfp4.tensors import read_weight
-from weighbridge.formats.reading import Module, Reader
-from weighbridge.formats.settings import Settings
 from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.findings import Finding, UnsupportedError
 from weighbridge.ir.tensor import InMemory, Tensor, constant

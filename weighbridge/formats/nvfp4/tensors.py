@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from weighbridge.formats.fp4 import GROUP_SIZES, SCALED_ACTIVATIONS, classify_stack, take_codes
-from weighbridge.formats.reading import Module
+from weighbridge.formats.common.fp4 import GROUP_SIZES, SCALED_ACTIVATIONS, classify_stack, take_codes
+from weighbridge.formats.common.reading import Module
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, round_to, to_float
 from weighbridge.ir.scheme import FP4, Activations, Scheme
 from weighbridge.ir.tensor import Computed, InMemory, Tensor, cast

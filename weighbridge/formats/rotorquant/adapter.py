@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target
-from weighbridge.formats.base_model import embedding_name, ties_embeddings, weight_shape
+from weighbridge.formats.common.base_model import embedding_name, ties_embeddings, weight_shape
 from weighbridge.formats.rotorquant.reading import HEAD_WEIGHT, read_package
 from weighbridge.formats.rotorquant.records import Recipe, write_record
 from weighbridge.formats.rotorquant.stream import BITS

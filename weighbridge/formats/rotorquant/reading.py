@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from weighbridge.formats.adapter import ReadOptions
-from weighbridge.formats.base_model import (
+from weighbridge.formats.common.base_model import (
     adopt_base,
     check_base,
     embedding_name,
@@ -13,8 +13,9 @@ from weighbridge.formats.base_model import (
     untied,
     weight_shape,
 )
-from weighbridge.formats.naming import HEAD
-from weighbridge.formats.reading import Module, Reader
+from weighbridge.formats.common.naming import HEAD
+from weighbridge.formats.common.reading import Module, Reader
+from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.rotorquant.records import (
     Recipe,
     decoded_flat,
@@ -27,7 +28,6 @@ from weighbridge.formats.rotorquant.records import (
     with_residual,
 )
 from weighbridge.formats.rotorquant.stream import BITS, better_bit_order
-from weighbridge.formats.settings import Settings
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import same_bytes
 from weighbridge.ir.findings import Finding, UnsupportedError, damaged
@@ -35,8 +35,8 @@ from weighbridge.ir.modules import natural_key
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded
+from weighbridge.storage.containers.stored import StoredTensor
 from weighbridge.storage.source import Source
-from weighbridge.storage.stored import StoredTensor
 
 HEAD_WEIGHT = f"{HEAD}.weight"
 # Read rightly, a package is about 0.19 from its base; with a wrong seed, 0.40 or more.

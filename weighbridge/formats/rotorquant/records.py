@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from weighbridge.formats.reading import FLOATS, Module
+from weighbridge.formats.common.reading import FLOATS, Module
+from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.rotorquant.stream import BITS, read_codes, stream_bytes, write_codes
-from weighbridge.formats.settings import Settings
 from weighbridge.ir.dtypes import Array, ceil_div, round_up, to_float
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.rotor import rotor

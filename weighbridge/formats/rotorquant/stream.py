@@ -8,7 +8,7 @@ import numpy as np
 
 from weighbridge.ir.dtypes import Array, ceil_div, to_float
 from weighbridge.ir.tensor import Computed, Tensor
-from weighbridge.ir.weight import Codes, Layout, Weight
+from weighbridge.ir.weight import Codes, Packing, Weight
 from weighbridge.kernels.codes import as_stream, read_stream
 from weighbridge.kernels.fields import pack_fields, unpack_fields
 
@@ -29,7 +29,7 @@ def stream_bytes(count: int) -> int:
 def read_codes(flat: Tensor, rows: int, columns: int) -> Codes:
     width = stream_bytes(columns)
     if columns % 8 == 0 or rows == 1:
-        return Codes(flat.reshape(rows, width), Layout.STREAM, BITS, rows, columns)
+        return Codes(flat.reshape(rows, width), Packing.STREAM, BITS, rows, columns)
 
     def produce(start: int, stop: int) -> Array:
         first = start - start % 8
@@ -37,7 +37,7 @@ def read_codes(flat: Tensor, rows: int, columns: int) -> Codes:
         fields = unpack_fields(run[None], BITS, (stop - first) * columns).reshape(-1, columns)
         return pack_fields(fields[start - first :], BITS, width)
 
-    return Codes(Computed("U8", (rows, width), produce), Layout.STREAM, BITS, rows, columns)
+    return Codes(Computed("U8", (rows, width), produce), Packing.STREAM, BITS, rows, columns)
 
 
 def write_codes(codes: Codes) -> Tensor:

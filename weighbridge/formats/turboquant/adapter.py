@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Target
-from weighbridge.formats.reading import Reader
+from weighbridge.formats.common.reading import Reader
 from weighbridge.formats.turboquant.sidecar import cache_sidecar_names
 from weighbridge.formats.turboquant.writing import add_sidecars
 from weighbridge.ir.checkpoint import Checkpoint

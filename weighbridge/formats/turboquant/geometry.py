@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from weighbridge.formats.settings import Settings
-from weighbridge.formats.turboquant.schemas import FUSED, MOST_LAYERS
+from weighbridge.formats.common.settings import Settings
+from weighbridge.formats.turboquant.json_schemas import FUSED, MOST_LAYERS
 from weighbridge.formats.turboquant.sidecar import Sidecar
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import Finding, UnsupportedError

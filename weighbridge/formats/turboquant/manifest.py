@@ -5,7 +5,7 @@ Era 0 has no manifest, era 1 pins labels, era 2 the digests of single C tables, 
 
 from dataclasses import dataclass
 
-from weighbridge.formats.turboquant.schemas import Kind
+from weighbridge.formats.turboquant.json_schemas import Kind
 from weighbridge.ir.checkpoint import Json
 
 _PLUGINS = "packages/native/plugins"

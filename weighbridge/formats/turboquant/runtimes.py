@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from weighbridge.formats.turboquant.fields import shown
 from weighbridge.formats.turboquant.geometry import Geometry
-from weighbridge.formats.turboquant.schemas import FUSED
+from weighbridge.formats.turboquant.json_schemas import FUSED
 from weighbridge.formats.turboquant.sidecar import Recipe
 from weighbridge.ir.findings import Finding
 

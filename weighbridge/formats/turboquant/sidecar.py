@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from weighbridge.formats.turboquant.fields import MEND, shown
-from weighbridge.formats.turboquant.schemas import FUSED, KINDS, RELEASE, TURBOQUANT_KINDS, Kind
+from weighbridge.formats.turboquant.json_schemas import FUSED, KINDS, RELEASE, TURBOQUANT_KINDS, Kind
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError, damaged
 from weighbridge.storage.inventory import find_name

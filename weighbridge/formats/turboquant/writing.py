@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from weighbridge.formats.adapter import Output, SidecarOptions, Target
 from weighbridge.formats.turboquant.geometry import Geometry, read_geometry, weight_shapes
+from weighbridge.formats.turboquant.json_schemas import FUSED, PAPER, TURBOKV, TURBOQUANT_KINDS, Kind
 from weighbridge.formats.turboquant.manifest import current_manifest
 from weighbridge.formats.turboquant.runtimes import prevents_running, runtime_findings
-from weighbridge.formats.turboquant.schemas import FUSED, PAPER, TURBOKV, TURBOQUANT_KINDS, Kind
 from weighbridge.formats.turboquant.sidecar import Recipe, Sidecar, cache_sidecar_names, read_sidecar
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding, RefusedError, UnsupportedError, WeighbridgeError

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from weighbridge.formats.naming import with_loader_names
+from weighbridge.formats.common.naming import with_loader_names
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import CheckpointError, Finding, Severity
 from weighbridge.ir.modules import expert_bank

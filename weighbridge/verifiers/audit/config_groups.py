@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from weighbridge.formats.common.matching import Patterns
+from weighbridge.formats.common.settings import Settings, find_quantization
 from weighbridge.formats.compressed_tensors.config import parse_config
-from weighbridge.formats.matching import Patterns
-from weighbridge.formats.settings import Settings, find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import FP6
-from weighbridge.ir.weight import Layout
+from weighbridge.ir.weight import Packing
 from weighbridge.storage.source import Source
 from weighbridge.verifiers.audit.loaders import SERVERS, for_loaders
 
@@ -72,10 +72,10 @@ def _keys(settings: Settings) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
 
 
 def _layout_needs(checkpoint: Checkpoint) -> Iterator[tuple[int, str]]:
-    for element, layout in {(w.scheme.element, w.codes.layout) for w in checkpoint.weights.values()}:
+    for element, packing in {(w.scheme.element, w.codes.packing) for w in checkpoint.weights.values()}:
         if element == FP6:
             yield 20, "MXFP6"
-        elif element.kind == "int" and 32 % element.bits and layout is Layout.STREAM:
+        elif element.kind == "int" and 32 % element.bits and packing is Packing.STREAM:
             yield 18, f"gapless {element.bits}-bit packing"
 
 

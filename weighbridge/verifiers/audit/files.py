@@ -9,8 +9,8 @@ from pathlib import Path
 
 from weighbridge.ir.findings import CheckpointError, Finding
 from weighbridge.storage import inventory
+from weighbridge.storage.containers.stored import read_range
 from weighbridge.storage.source import Source
-from weighbridge.storage.stored import read_range
 from weighbridge.storage.text import read_json, refuse_lfs_pointer
 from weighbridge.verifiers.audit.loaders import RELEASES, SERVERS, for_loaders
 

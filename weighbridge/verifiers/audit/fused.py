@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from weighbridge.formats.naming import dense_matrices
+from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.modules import fused_name, serving_unit

@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from weighbridge.formats.matching import Patterns
-from weighbridge.formats.naming import dense_matrices, with_loader_names
-from weighbridge.formats.settings import find_quantization
+from weighbridge.formats.common.matching import Patterns
+from weighbridge.formats.common.naming import dense_matrices, with_loader_names
+from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.modules import is_block_linear

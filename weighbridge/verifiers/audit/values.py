@@ -15,11 +15,11 @@ from weighbridge.ir.findings import CheckpointError, Finding, Severity
 from weighbridge.ir.reference import levels
 from weighbridge.ir.scheme import FP4, FP8, FP8_E5M2, Element
 from weighbridge.ir.tensor import TILE_BYTES, Tensor, spans
-from weighbridge.ir.weight import Factor, Layout, Weight
+from weighbridge.ir.weight import Factor, Packing, Weight
 from weighbridge.kernels.decode import read_group_index
 from weighbridge.kernels.extent import FLOAT_DTYPES, Extent, extent
 from weighbridge.kernels.fields import PackedDownColumns
-from weighbridge.storage.sequential import runs_of
+from weighbridge.storage.containers.sequential import runs_of
 
 _TASK_BYTES = 32 << 20
 # What opening a tensor costs, as bytes read in the same time.
@@ -262,7 +262,7 @@ def _code_faults(weight: Weight, scales: Extent) -> Iterator[Finding]:
     if scales.largest == 0 or not _has_blank_tile(tensor):
         return
     # Under an offset, zero bits are the most negative weight. Only a constant matrix has that everywhere.
-    is_offset = scheme.element.kind == "int" and weight.codes.layout is not Layout.SIGNED_BYTES
+    is_offset = scheme.element.kind == "int" and weight.codes.packing is not Packing.SIGNED_BYTES
     is_impossible = (
         is_offset and scheme.element.bits > 1 and not scheme.zero and scales.smallest < scales.largest
     )

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from weighbridge.formats.common.settings import find_quantization
 from weighbridge.formats.gptq.config import Config
-from weighbridge.formats.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import FP4, FP8, Activations, Scheme, integer
-from weighbridge.ir.weight import Layout
+from weighbridge.ir.weight import Packing
 from weighbridge.storage.source import Source
 
 _INT4, _INT8 = integer(4), integer(8)
@@ -48,11 +48,13 @@ def config_limits(source: Source, checkpoint: Checkpoint) -> Iterator[Finding]:
             yield Finding("loader-limit", "warning", message, tensor=module, fix=fix)
 
 
-def compressed_tensors_limit(scheme: Scheme, layout: Layout, is_expert: bool) -> str | None:
+def compressed_tensors_limit(scheme: Scheme, packing: Packing, is_expert: bool) -> str | None:
     """Why vLLM cannot run a weight. Weight-only integers are judged with SGLang's."""
     inputs = scheme.activations
     if scheme.element.kind == "int":
-        runs = inputs is None or _runs_integers(scheme, inputs, layout is not Layout.SIGNED_BYTES, is_expert)
+        runs = inputs is None or _runs_integers(
+            scheme, inputs, packing is not Packing.SIGNED_BYTES, is_expert
+        )
     else:
         runs = _runs_floats(scheme, inputs, is_expert)
     return None if runs else f"{_NO_METHOD} in experts" if is_expert else _NO_METHOD

@@ -16,8 +16,14 @@ from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.reports.model import Check, Figures, Layer
 from weighbridge.verifiers.forward.backends import Backend, choose_backend, humming_folder
+from weighbridge.verifiers.forward.layer_errors import (
+    MAX_UNITS,
+    RELATIVE_UNITS,
+    Candidate,
+    Measurement,
+    measure,
+)
 from weighbridge.verifiers.forward.on_cpu import CpuCandidate
-from weighbridge.verifiers.forward.trial import MAX_UNITS, RELATIVE_UNITS, Candidate, Measurement, measure
 from weighbridge.verifiers.job import Job, Outcome, skipped
 
 _NAME = "forward"

@@ -9,7 +9,7 @@ from weighbridge.ir.tensor import spans
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.forward import LARGEST_FUSED_BATCH, CpuKernel
 from weighbridge.kernels.packed import pack_weight
-from weighbridge.verifiers.forward.trial import Candidate, in_memory, plain_tiles
+from weighbridge.verifiers.forward.layer_errors import Candidate, in_memory, plain_tiles
 
 
 class CpuCandidate(Candidate):

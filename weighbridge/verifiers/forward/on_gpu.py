@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from weighbridge.execution.runner import Threads
+from weighbridge.inference.linear import PackedLinear
 from weighbridge.ir.dtypes import CONFIG_NAMES, Array
 from weighbridge.ir.scheme import FP8
 from weighbridge.ir.tensor import spans
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.packed import pack_weight
 from weighbridge.kernels.triton import launch
-from weighbridge.runtime.linear import PackedLinear
-from weighbridge.verifiers.forward.trial import Candidate, in_memory, plain_tiles
+from weighbridge.verifiers.forward.layer_errors import Candidate, in_memory, plain_tiles
 
 _HOST_BAND_WEIGHTS, _DEVICE_BAND_WEIGHTS = 1 << 21, 1 << 24
 _IDENTITY_ROWS = 1024

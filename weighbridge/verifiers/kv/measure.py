@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 
 from weighbridge.formats.turboquant.sidecar import Sidecar
+from weighbridge.inference.kv_cache import (
+    PackedLayer,
+    TurboQuantCache,
+    cache_keyword,
+    cache_maker,
+    held_bytes,
+)
+from weighbridge.inference.loading import load_model
 from weighbridge.ir.findings import Finding, WeighbridgeError
 from weighbridge.kernels.kv.codebooks import distortion_bounds
 from weighbridge.kernels.kv.codec import triton_runs_on
 from weighbridge.reports.model import Check, Figures, Layer
-from weighbridge.runtime.kv_cache import PackedLayer, TurboQuantCache, cache_keyword, cache_maker, held_bytes
-from weighbridge.runtime.loading import load_model
 from weighbridge.verifiers.job import Job, Outcome, skipped
 from weighbridge.verifiers.kv.probe import Measures, Probe
 from weighbridge.verifiers.model.divergence import Divergence, exceeds

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
+from weighbridge.inference.kv_cache import PackedLayer, TurboQuantCache
 from weighbridge.kernels.kv import reference
 from weighbridge.kernels.kv.codec import MseCodec
-from weighbridge.runtime.kv_cache import PackedLayer, TurboQuantCache
 
 # The plain reference is slow, so it sees only about this many vectors of each layer and window.
 _REFERENCE_VECTORS = 256

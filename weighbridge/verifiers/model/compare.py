@@ -2,12 +2,12 @@
 
 import math
 
+from weighbridge.inference.assembly import choose_device, describe_device
+from weighbridge.inference.blocks import BlockRunner
+from weighbridge.inference.loading import unapplied_settings
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError, damaged
 from weighbridge.reports.model import Check
-from weighbridge.runtime.assembly import choose_device, describe_device
-from weighbridge.runtime.blocks import BlockRunner
-from weighbridge.runtime.loading import unapplied_settings
 from weighbridge.verifiers.job import Job, Outcome
 from weighbridge.verifiers.model.divergence import Divergence, exceeds
 from weighbridge.verifiers.model.loader import try_real_loader

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import transformers
 
+from weighbridge.inference.architecture import model_class, model_config
 from weighbridge.ir.findings import Finding, Severity
-from weighbridge.runtime.architecture import model_class, model_config
 from weighbridge.verifiers.job import Job
 from weighbridge.verifiers.model.divergence import Divergence, exceeds
 

@@ -6,9 +6,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from weighbridge.inference.tokenizer import (
+    context_length,
+    cut_windows,
+    encode,
+    find_tokenizer,
+    opening_tokens,
+)
 from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.findings import Finding, WeighbridgeError
-from weighbridge.runtime.tokenizer import context_length, cut_windows, encode, find_tokenizer, opening_tokens
 from weighbridge.storage.text import read_text
 from weighbridge.verifiers.job import CheckOptions
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from weighbridge.formats.turboquant.json_schemas import POLARQUANT, TURBOQUANT_KINDS, Kind
 from weighbridge.formats.turboquant.runtimes import runtime_findings
-from weighbridge.formats.turboquant.schemas import POLARQUANT, TURBOQUANT_KINDS, Kind
 from weighbridge.formats.turboquant.sidecar import Sidecar, read_sidecar
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
 from weighbridge.reports.model import Check

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from weighbridge.formats.turboquant.fields import MEND, shown
-from weighbridge.formats.turboquant.schemas import FUSED, POLARQUANT, QJL, TURBOKV
+from weighbridge.formats.turboquant.json_schemas import FUSED, POLARQUANT, QJL, TURBOKV
 from weighbridge.formats.turboquant.sidecar import Sidecar
 from weighbridge.formats.turboquant.writing import TRELLIS_FIELDS, key_cache_type, needs_trellis
 from weighbridge.ir.checkpoint import Json

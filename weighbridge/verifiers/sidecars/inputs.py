@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from weighbridge.formats.registry import read_checkpoint
-from weighbridge.formats.turboquant.schemas import KINDS, POLARQUANT, Kind
+from weighbridge.formats.turboquant.json_schemas import KINDS, POLARQUANT, Kind
 from weighbridge.formats.turboquant.sidecar import BUNDLE_FOLDERS, SIDECAR_BYTES, find_sidecars
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from weighbridge.formats.turboquant.fields import shown
+from weighbridge.formats.turboquant.json_schemas import MANIFEST
 from weighbridge.formats.turboquant.manifest import TARGETS
-from weighbridge.formats.turboquant.schemas import MANIFEST
 from weighbridge.formats.turboquant.sidecar import Sidecar
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import Finding

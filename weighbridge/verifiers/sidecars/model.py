@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from weighbridge.formats.turboquant.fields import shown
 from weighbridge.formats.turboquant.geometry import STALE, Geometry, Shapes, read_geometry, weight_shapes
-from weighbridge.formats.turboquant.schemas import FUSED, QJL
+from weighbridge.formats.turboquant.json_schemas import FUSED, QJL
 from weighbridge.formats.turboquant.sidecar import Sidecar
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding

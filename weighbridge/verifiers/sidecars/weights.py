@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from weighbridge.formats.turboquant.schemas import POLARQUANT, Kind
+from weighbridge.formats.turboquant.json_schemas import POLARQUANT, Kind
 from weighbridge.verifiers.job import Job, Outcome, skipped
 
 _NAME = "sidecar-weights"

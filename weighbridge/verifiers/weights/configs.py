@@ -94,7 +94,7 @@ def _with_defaults(configs: tuple[Json, Json]) -> list[tuple[Json, Json]] | None
     """Each config as transformers completes it, and the settings of its class. None if it cannot."""
     if any(map(_is_absurd, configs)):
         return None
-    from weighbridge.runtime.architecture import model_config
+    from weighbridge.inference.architecture import model_config
 
     try:
         built = [model_config(config, CONFIG) for config in configs]

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from weighbridge.formats.naming import HEAD, dense_matrices, with_loader_names
+from weighbridge.formats.common.naming import HEAD, dense_matrices, with_loader_names
 from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.modules import is_embedding

@@ -183,7 +183,7 @@ def _code_offset(found: Weight, wanted: Weight) -> int | None:
 
 
 def _same_codes(found: Codes, wanted: Codes, offset: int) -> bool:
-    if (found.layout, found.bits, offset) == (wanted.layout, wanted.bits, 0) and identical(
+    if (found.packing, found.bits, offset) == (wanted.packing, wanted.bits, 0) and identical(
         found.tensor, wanted.tensor
     ):
         return True

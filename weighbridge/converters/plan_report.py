@@ -1,0 +1,77 @@
+"""The report of a conversion."""
+
+import os
+from collections import Counter
+from dataclasses import replace
+
+from weighbridge.converters.planning.plan import Plan, Step
+from weighbridge.converters.writing.output_files import Files
+from weighbridge.execution.progress import size_text
+from weighbridge.execution.runner import Runner
+from weighbridge.ir.checkpoint import Origin
+from weighbridge.ir.findings import Finding
+from weighbridge.ir.scheme import Fidelity
+from weighbridge.reports.model import Check, Figures, Layer, Report
+from weighbridge.verifiers.job import Outcome
+from weighbridge.verifiers.reporting import assemble, describe
+
+
+def plan_outcome(plan: Plan, written: Files, with_layers: bool) -> Outcome:
+    """`with_layers` lists each module's planned fidelity, for a run that will measure none."""
+    counts = Counter(step.fidelity for step in plan.steps.values())
+    bound = max((step.bound for step in plan.steps.values()), default=0.0)
+    changes = (
+        ", ".join(f"{counts[kind]:,} {kind}" for kind in Fidelity if counts[kind]) or "tensors are copied"
+    )
+    if bound:
+        changes += f" (rounding changes a weight by up to {bound:.2g})"
+    layers = [_planned_layer(*entry) for entry in plan.steps.items()] if with_layers else []
+    check = Check(
+        name="plan",
+        status="passed",
+        summary=f"{plan.source.format} to {plan.adapter.name}, {size_text(written.size)}: {changes}",
+        layers_total=len(layers),
+        figures={"bound": bound, "bytes": written.size},
+        layers=layers,
+    )
+    losses = [Finding("lossy-conversion", "warning", loss.reason, tensor=loss.module) for loss in plan.losses]
+    return Outcome(check, [*losses, *plan.findings, *written.findings, *map(_inherited, plan.source.notes)])
+
+
+def conversion_report(
+    plan: Plan, output: Origin, outcomes: list[Outcome], hash_with: Runner | None, streamed: bool = False
+) -> Report:
+    """The last outcome is that of the weights check."""
+    weights = outcomes[-1]
+    fidelity = plan.fidelity if weights.check.status == "skipped" else weights.fidelity
+    reference = describe(plan.source.origin, plan.source.format, None if streamed else hash_with)
+    named = [
+        replace(o, findings=[_as_published(finding, output) for finding in o.findings]) for o in outcomes
+    ]
+    return assemble("convert", named, describe(output, plan.adapter.name, hash_with), reference, fidelity)
+
+
+def _planned_layer(name: str, step: Step) -> Layer:
+    figures: Figures = {"bound": step.bound}
+    return Layer(
+        module=name,
+        scheme=step.scheme,
+        status="passed",
+        fidelity=step.fidelity,
+        figures=figures,
+        note=step.note,
+    )
+
+
+def _inherited(note: Finding) -> Finding:
+    """What is wrong with the source's config is not carried over, and no reason to fail."""
+    if note.severity != "error":
+        return note
+    return replace(note, severity="warning", message=f"in the source, {note.message}", fix=None)
+
+
+def _as_published(finding: Finding, output: Origin) -> Finding:
+    """Files are checked in the staging folder, which is gone by the time that anyone reads of it."""
+    if finding.file is None or not (finding.file + os.sep).startswith(f"{output.root}{os.sep}"):
+        return finding
+    return replace(finding, file=output.label + finding.file.removeprefix(str(output.root)))

@@ -1,0 +1,1 @@
+"""Deciding what becomes of every module, before anything is written."""

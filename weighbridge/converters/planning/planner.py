@@ -1,0 +1,164 @@
+"""Deciding what becomes of every module. Whatever will be refused is refused here."""
+
+from dataclasses import replace
+
+from weighbridge.converters.options import ConvertOptions
+from weighbridge.converters.planning.activations import activations_dropped, plan_weightless
+from weighbridge.converters.planning.dense_steps import cast_tensors, make_dense
+from weighbridge.converters.planning.fused_units import (
+    bound_to_dense,
+    check_sharing,
+    share_global_scales,
+    units,
+)
+from weighbridge.converters.planning.kept_codes import carry
+from weighbridge.converters.planning.new_codes import fall_back, plan_request
+from weighbridge.converters.planning.plan import OTHER_WAYS, Plan
+from weighbridge.converters.planning.scheme_choice import Fitter
+from weighbridge.converters.planning.selection import chosen_modules, requested_scheme, with_head_apart
+from weighbridge.formats.adapter import Adapter, Target
+from weighbridge.formats.registry import ADAPTERS
+from weighbridge.ir.checkpoint import Checkpoint, with_dtype
+from weighbridge.ir.dtypes import CONFIG_NAMES
+from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
+from weighbridge.ir.modules import is_embedding, is_head, natural_key
+from weighbridge.ir.scheme import Fidelity
+
+
+def make_plan(source: Checkpoint, adapter: Adapter, options: ConvertOptions, single_file: bool) -> Plan:
+    missing = next((note for note in source.notes if note.code == "base-missing"), None)
+    if missing and not (single_file and adapter.name == source.format):
+        raise RefusedError(str(missing))
+    source = with_head_apart(source, options)
+    target = _target(source, adapter, options, single_file)
+    config = (
+        source.config
+        if target.dtype == source.dtype or not source.config
+        else with_dtype(source.config, target.dtype)
+    )
+    result = replace(
+        source,
+        format=adapter.name,
+        config=config,
+        weights={},
+        tensors=dict(source.tensors),
+        side_files=dict(source.side_files),
+        left_out=dict(source.left_out),
+        derived=set(source.derived),
+        notes=[],
+    )
+    plan = Plan(source, adapter, target, options, result)
+    if adapter.stores_dense_only:
+        _plan_dense(plan)
+    else:
+        _plan_quantized(plan)
+    cast_tensors(plan)
+    _plan_the_rest(plan)
+    plan.demand_consent()
+    return plan
+
+
+def _target(source: Checkpoint, adapter: Adapter, options: ConvertOptions, single_file: bool) -> Target:
+    if options.dtype and options.dtype not in adapter.model_dtypes:
+        held = " or ".join(CONFIG_NAMES[dtype] for dtype in adapter.model_dtypes)
+        raise RefusedError(f"{adapter.name} holds {held} models, not {CONFIG_NAMES[options.dtype]}")
+    dtype = options.dtype or (
+        source.dtype if source.dtype in adapter.model_dtypes else adapter.model_dtypes[0]
+    )
+    model_id = (
+        options.model_id or source.model_id or (source.base and source.base.hub_id) or source.origin.hub_id
+    )
+    return Target(dtype, single_file, model_id or None, options.sidecar)
+
+
+def _plan_dense(plan: Plan) -> None:
+    options = plan.options
+    if options.scheme or options.calibration or options.include or options.exclude:
+        raise WeighbridgeError(
+            f"{plan.adapter.name} holds no quantized weights: "
+            "leave out --scheme, --include, --exclude and --calibration"
+        )
+    for weight in plan.source.weights.values():
+        make_dense(plan, weight)
+        if weight.scheme.activations or weight.scheme.output_activations:
+            plan.findings.append(activations_dropped(weight.name))
+
+
+def _plan_quantized(plan: Plan) -> None:
+    adapter, source, options = plan.adapter, plan.source, plan.options
+    fitter = Fitter(adapter, plan.target, adapter.narrows and not options.keep_bits, options.symmetric)
+    request = requested_scheme(plan)
+    chosen = plan.requested = chosen_modules(plan) if request else set()
+    beside_dense, modules = bound_to_dense(plan, chosen), []
+    # Writing them all dense would leave nothing in this format.
+    stays_beside_dense = not request and beside_dense == source.weights.keys()
+    if stays_beside_dense:
+        for module in sorted(beside_dense, key=natural_key):
+            plan.lose(module, "servers fuse it with a dense layer, and cannot load the two", OTHER_WAYS)
+        beside_dense = set()
+    for module in sorted({*source.weights, *chosen}, key=natural_key):
+        if not _has_room_for(adapter, module):
+            _plan_without_room(plan, module, module in chosen)
+        elif module in beside_dense:
+            make_dense(plan, source.weights[module])
+            reason = "servers fuse it with a dense layer, so it must be dense too"
+            plan.lose(module, reason, OTHER_WAYS)
+        else:
+            modules.append(module)
+    for unit in units(adapter, modules):
+        if request and (new := [module for module in unit if module in chosen]):
+            plan_request(plan, fitter, new, request)
+        members = [fitter.reachable(source.weights[module]) for module in unit if module not in chosen]
+        if members and (blocked := carry(plan, fitter, members)):
+            fall_back(plan, fitter, blocked)
+    if not plan.result.weights and not plan.recipes:
+        reasons = [f" {loss.module}: {loss.reason}." for loss in plan.losses[:1]]
+        reasons += [f" {note.tensor}: {note.message}." for note in plan.findings[-1:]]
+        raise RefusedError(
+            f"{adapter.name} can hold no layer of this model.{''.join(reasons[:1])} Use --to dense."
+        )
+    if not stays_beside_dense:
+        check_sharing(plan)
+    share_global_scales(plan)
+
+
+def _has_room_for(adapter: Adapter, module: str) -> bool:
+    if is_embedding(module):
+        return adapter.holds_embeddings
+    return adapter.holds_head or not is_head(module)
+
+
+def _plan_without_room(plan: Plan, module: str, is_chosen: bool) -> None:
+    reason = f"{plan.adapter.name} holds no quantized {'embedding' if is_embedding(module) else 'head'}"
+    weight = plan.source.weights.get(module)
+    if weight is None or (is_chosen and plan.options.include):
+        raise RefusedError(f"{module}: {reason}. Leave it out with --exclude.")
+    make_dense(plan, weight)
+    plan.findings.append(Finding("left-dense", "warning", f"{reason}, so it is written dense", tensor=module))
+    if weight.scheme.activations or weight.scheme.output_activations:
+        plan.lose(module, f"{reason}, so its activation quantization is lost")
+
+
+def _plan_the_rest(plan: Plan) -> None:
+    source, result, adapter = plan.source, plan.result, plan.adapter
+    plan_weightless(plan)
+    restored = {note.tensor for note in source.notes if note.code == "bias-restored"}
+    if objection := adapter.bias_objection():
+        for module in (*result.weights, *plan.recipes):
+            name = f"{module}.bias"
+            if (bias := result.tensors.pop(name, None)) is not None:
+                result.left_out[name] = objection
+                if bias.read_floats().any():
+                    plan.lose(module, objection, "add --no-base-biases" if name in restored else "")
+    for module, reason in source.altered.items():
+        if module in plan.steps:
+            plan.steps[module] = replace(plan.steps[module], fidelity=Fidelity.LOSSY, note=reason)
+        # A restored bias is the user's choice. Otherwise the activations differ, which a dense target
+        # and a named scheme both consent to.
+        is_agreed = adapter.stores_dense_only or (plan.options.scheme and module in plan.requested)
+        if f"{module}.bias" not in restored and not is_agreed:
+            plan.lose(module, f"the layer {reason}")
+    if source.format != adapter.name:
+        for name in ADAPTERS[source.format].own_files:
+            if result.side_files.pop(name, None):
+                result.left_out[name] = f"describes the {source.format} source"

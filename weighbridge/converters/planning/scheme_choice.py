@@ -1,0 +1,175 @@
+"""Choosing, for modules that must share a scheme, one that the target holds."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+
+from weighbridge.converters.planning.candidates import code_keeping, nearest_first, spellings
+from weighbridge.converters.planning.exact_moves import Reachable, Reached, adopt, as_integers
+from weighbridge.formats.adapter import Adapter, Site, Target
+from weighbridge.ir.modules import expert_bank, fused_name
+from weighbridge.ir.scheme import Scheme
+from weighbridge.ir.weight import Weight
+
+Uses = frozenset[tuple[Scheme, Site]]
+
+
+class Fitter:
+    """Answers are cached by scheme and shape: a model has thousands of modules, and few kinds of them."""
+
+    def __init__(self, adapter: Adapter, target: Target, narrow: bool, symmetric: bool) -> None:
+        self.adapter, self.target, self._narrow = adapter, target, narrow
+        self._symmetric = symmetric
+        self._objection = cache(self._find_objection)
+        self._offers = cache(self._find_offers)
+        self._fits_alone: dict[str, bool] = {}
+        self._spelling = cache(self._find_spelling)
+        self._held_near = cache(self._find_held_near)
+
+    def site(self, module: str, shape: tuple[int, ...]) -> Site:
+        return Site(
+            shape[0], shape[1], self.target, fused_name(module) is not None, expert_bank(module) is not None
+        )
+
+    def reachable(self, weight: Weight) -> Reachable:
+        if weight.codebook is not None and self.objection(
+            weight.scheme, [self.site(weight.name, weight.shape)]
+        ):
+            weight = as_integers(weight)
+        return Reachable(weight, self.adapter, self.target)
+
+    def objection(self, scheme: Scheme, sites: Iterable[Site]) -> str | None:
+        return next(filter(None, (self._objection(scheme, site) for site in sites)), None)
+
+    def activation_objection(self, scheme: Scheme) -> str | None:
+        has_some = scheme.activations or scheme.output_activations
+        return self.adapter.activation_objection(scheme) if has_some else None
+
+    def keep_codes(self, members: Sequence[Reachable]) -> list[Reached] | None:
+        """The members in the best scheme that holds all their codes, if there is one."""
+        uses = frozenset(
+            (member.weight.scheme, self.site(member.weight.name, member.weight.shape)) for member in members
+        )
+        for variants in self._offers(uses):
+            best, least = None, math.inf
+            for template in variants:
+                if reached := _reach_all(members, template, least):
+                    best, least = reached, max(result.bound for result in reached)
+                    if least == 0:
+                        break
+            if best is not None:
+                return best
+        return None
+
+    def fits_alone(self, member: Reachable) -> bool:
+        name = member.weight.name
+        if name not in self._fits_alone:
+            self._fits_alone[name] = self.keep_codes([member]) is not None
+        return self._fits_alone[name]
+
+    def obstacles(self, members: Sequence[Reachable]) -> dict[str, str]:
+        """The modules that stand in the way of keeping the members' codes, each with the reason."""
+        found = {}
+        for member in members:
+            if not self.fits_alone(member):
+                weight = member.weight
+                objection = self.objection(weight.scheme, [self.site(weight.name, weight.shape)])
+                found[weight.name] = objection or "its scales do not fit the target's dtype"
+        if found:
+            return found
+        schemes = " and ".join(sorted(map(str, {member.weight.scheme for member in members}))[:3])
+        scope = "the whole model" if self.adapter.sharing == "model" else "layers that servers fuse"
+        reason = f"{self.adapter.name} needs one scheme for {scope}, and none holds {schemes}"
+        return {member.weight.name: reason for member in members}
+
+    def spell(self, scheme: Scheme, sites: Iterable[Site]) -> Scheme | None:
+        """A scheme for new codes, as the target stores it."""
+        return self._spelling(scheme, frozenset(sites))
+
+    def nearest(self, members: Sequence[Reachable]) -> Scheme | None:
+        """The scheme for new codes: of those with the nearest width, the one that most members fit."""
+        source = max((member.weight.scheme for member in members), key=lambda scheme: scheme.element.bits)
+        held = self._held_near(source, frozenset(self.site(m.weight.name, m.weight.shape) for m in members))
+        alike = [scheme for scheme in held if scheme.element == held[0].element]
+        # A member that fits no scheme at all has no say, and need not be tried against each.
+        voters = [member for member in members if len(members) > 1 and self.fits_alone(member)]
+        return max(
+            alike, key=lambda scheme: sum(bool(reach_exactly(m, scheme)) for m in voters), default=None
+        )
+
+    def nearest_to(self, scheme: Scheme, sites: Iterable[Site]) -> Scheme | None:
+        return next(iter(self._held_near(scheme, frozenset(sites))), None)
+
+    def why_not_new(self, scheme: Scheme, site: Site) -> str:
+        """The objection that remains under the most fitting scale dtype."""
+        reasons = [self._objection(way, site) for way in spellings(scheme, self.target.dtype)]
+        return next(
+            (reason for reason in reasons if reason and "scale" not in reason),
+            reasons[0] or "no scheme fits all layers",
+        )
+
+    def _find_spelling(self, scheme: Scheme, sites: frozenset[Site]) -> Scheme | None:
+        ways = spellings(scheme, self.target.dtype)
+        return next((way for way in ways if not self.objection(way, sites)), None)
+
+    def _find_held_near(self, source: Scheme, sites: frozenset[Site]) -> list[Scheme]:
+        return [scheme for option in nearest_first(source) if (scheme := self._spelling(option, sites))]
+
+    def _find_objection(self, scheme: Scheme, site: Site) -> str | None:
+        if self._symmetric and scheme.zero:
+            return "it needs zero points, and --symmetric forbids them"
+        return self.adapter.objection(scheme, site)
+
+    def _find_offers(self, uses: Uses) -> list[list[Scheme]]:
+        sources = {scheme for scheme, _ in uses}
+        if (
+            self.adapter.sharing == "fused"
+            and len({(s.input_transform, s.output_transform) for s in sources}) > 1
+        ):
+            return []
+        offers = []
+        for variants in code_keeping(
+            sources, self.target.dtype, self._narrow, any(site.expert for _, site in uses)
+        ):
+            held = [
+                way for way in variants if not any(self._objection(adopt(way, s), site) for s, site in uses)
+            ]
+            if held:
+                offers.append(held)
+        # Of the schemes with the source's kind of element, those that also keep its activations come first.
+        elements = {scheme.element for scheme in sources}
+
+        def rank(variants: list[Scheme]) -> tuple[bool, bool]:
+            element, schemes = variants[0].element, [adopt(variants[0], source) for source in sources]
+            widened = element.kind != "int" and element not in elements
+            loses = widened or any(map(self.activation_objection, schemes))
+            return any(map(self._needs_calibration, schemes)), loses
+
+        return sorted(offers, key=rank)
+
+    def _needs_calibration(self, scheme: Scheme) -> bool:
+        """Whether the target would add a static activation scale for which no value can be assumed."""
+        implied = self.adapter.implied_activations(scheme)
+        return bool(implied and implied != scheme.activations and implied.static and not implied.scale_dtype)
+
+
+def reach_exactly(member: Reachable, scheme: Scheme) -> Reached | None:
+    """The member in the very scheme that new codes would get, its activations aside."""
+    reached = member.reach(scheme)
+    bare = replace(scheme, activations=None, output_activations=None)
+    return (
+        reached
+        if reached and replace(reached.weight.scheme, activations=None, output_activations=None) == bare
+        else None
+    )
+
+
+def _reach_all(members: Sequence[Reachable], template: Scheme, below: float) -> list[Reached] | None:
+    """The members in this scheme, if every one of them changes by less than `below`."""
+    results = []
+    for member in members:
+        if (reached := member.reach(template)) is None or reached.bound >= below:
+            return None
+        results.append(reached)
+    return results

@@ -1,0 +1,111 @@
+"""What the options ask to be quantized, and to which scheme."""
+
+from dataclasses import replace
+
+from weighbridge.converters.options import ConvertOptions
+from weighbridge.converters.planning.named_schemes import parse_scheme
+from weighbridge.converters.planning.plan import Plan
+from weighbridge.formats.common.base_model import embedding_name, ties_embeddings, untied
+from weighbridge.formats.common.naming import HEAD, dense_matrices
+from weighbridge.ir.checkpoint import Checkpoint, text_config
+from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
+from weighbridge.ir.modules import is_block_linear, is_embedding, is_head, natural_key
+from weighbridge.ir.scheme import FP4, Scheme, TransformKind
+
+# These store their Linears transposed, and no quantized loader expects that.
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_USUAL_TRANSFORM_SIZE = 32
+
+
+def requested_scheme(plan: Plan) -> Scheme | None:
+    """The user's scheme, or the target's default for a dense model. None: the codes are to be kept."""
+    name, options = plan.options.scheme, plan.options
+    if name is None:
+        if options.calibration:
+            raise WeighbridgeError("--calibration needs a --scheme, such as nvfp4, fp8-static or w4a16-g128")
+        if plan.source.weights:
+            if options.include or options.exclude:
+                raise WeighbridgeError(
+                    "--include and --exclude choose what --scheme quantizes: name a scheme"
+                )
+            return None
+        name = plan.adapter.default_scheme
+        if not options.allow_lossy:
+            raise RefusedError(
+                f"{plan.source.origin.label} is not quantized, so converting it to {plan.adapter.name} is "
+                f"lossy. Name a scheme, such as --scheme {name}, or pass --allow-lossy to get that one."
+            )
+    scheme = parse_scheme(name)
+    if options.transform == "identity":
+        return scheme
+    if scheme.input_transform:
+        raise WeighbridgeError(f"--scheme {name} has its own transform: leave out --transform")
+    size = scheme.cell_columns if scheme.element == FP4 else _USUAL_TRANSFORM_SIZE
+    kind = TransformKind("per-block" if options.transform == "wush" else "hadamard", size)
+    return replace(scheme, input_transform=kind)
+
+
+def chosen_modules(plan: Plan) -> set[str]:
+    source, include, exclude = plan.source, plan.options.include, plan.options.exclude
+    if source.config.get("model_type") in _CONV1D_MODELS:
+        raise RefusedError(
+            "this model stores its Linears transposed (Conv1D), which no quantized loader reads"
+        )
+    modules = {*source.weights, *dense_matrices(source)}
+    for option, pattern in (("--include", include), ("--exclude", exclude)):
+        # A tied head has no tensor, and is a matrix all the same.
+        if pattern and not any(map(pattern.search, (*modules, HEAD))):
+            raise WeighbridgeError(f"{option} {pattern.pattern!r} matches no matrix of the model")
+    usual = {module for module in modules if module in source.weights or is_block_linear(module)}
+    matched = usual if include is None else set(filter(include.search, modules))
+    if not matched:
+        raise RefusedError(
+            "no matrix of the model looks like a Linear of a block. Choose some with --include."
+        )
+    wanted = {module for module in matched if not (exclude and exclude.search(module))}
+    chosen = wanted
+    # A pattern like `mlp` also matches routers and towers. It takes those only if no usual layer matches.
+    if matched & usual:
+        chosen = {m for m in wanted if m in usual or is_embedding(m) or is_head(m)}
+    if not chosen:
+        raise RefusedError("--exclude leaves no layer to quantize")
+    for module in sorted(wanted - chosen, key=natural_key):
+        message = "--include matches this matrix, which stays dense: it is not a Linear of a decoder block"
+        fix = "To quantize it, convert again with an --include that matches no such Linear."
+        plan.findings.append(Finding("left-dense", "info", message, tensor=module, fix=fix))
+    for name, tensor in source.tensors.items():
+        if len(tensor.shape) == 3 and ".experts." in name:
+            message = "experts that are stacked in one tensor stay dense"
+            fix = "Save the model with one module for each expert to quantize them."
+            plan.findings.append(Finding("left-dense", "warning", message, tensor=name, fix=fix))
+    return chosen
+
+
+def with_head_apart(source: Checkpoint, options: ConvertOptions) -> Checkpoint:
+    """The source, untied if --include takes its tied head or embedding: loaders tie only dense tensors."""
+    include, exclude = options.include, options.exclude
+    embedding = embedding_name(source) if include else None
+    if include is None or embedding is None or embedding not in source.tensors:
+        return source
+    root = "language_model." if embedding.startswith("language_model.model.") else ""
+    ends = (embedding.removesuffix(".weight"), root + HEAD)
+    name = f"{root}{HEAD}.weight"
+    is_stored = name in source.tensors or root + HEAD in source.weights
+    is_chosen = any(include.search(end) and not (exclude and exclude.search(end)) for end in ends)
+    if not (is_chosen and (ties_embeddings(source.config) or (not is_stored and _ties_unsaid(source)))):
+        return source
+    message = "the head is untied from the embedding, since one of them is quantized"
+    return replace(
+        source,
+        config=untied(source.config),
+        tensors=source.tensors if is_stored else source.tensors | {name: source.tensors[embedding]},
+        derived=source.derived | ({name} if embedding in source.derived and not is_stored else set()),
+        notes=[*source.notes, Finding("head-untied", "warning", message, tensor=name)],
+    )
+
+
+def _ties_unsaid(source: Checkpoint) -> bool:
+    """Families that tie by default, such as Gemma, leave the setting out of their configs."""
+    is_said = any("tie_word_embeddings" in part for part in (source.config, text_config(source.config)))
+    classes = str(source.config.get("architectures"))
+    return not is_said and ("ForCausalLM" in classes or "ForConditionalGeneration" in classes)

@@ -1,0 +1,1 @@
+"""Choosing new codes, by rounding or by calibration."""

@@ -1,0 +1,182 @@
+"""New codes for the modules of a plan, by rounding to nearest."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from weighbridge.converters.planning.plan import Plan, Recipe
+from weighbridge.converters.quantizing.spool import Spool, write_rows
+from weighbridge.execution.progress import progress
+from weighbridge.execution.runner import Runner
+from weighbridge.formats.adapter import Adapter, Target
+from weighbridge.ir.dtypes import Array, ceil_div, to_float
+from weighbridge.ir.findings import Finding, RefusedError
+from weighbridge.ir.modules import fused_sets
+from weighbridge.ir.rotor import rotor
+from weighbridge.ir.tensor import InMemory, Tensor, constant, spans
+from weighbridge.ir.transform import Transform, hadamard
+from weighbridge.ir.weight import Codes, Factor, Packing, Weight
+from weighbridge.kernels.codes import recode
+from weighbridge.kernels.decode import Decoded
+from weighbridge.kernels.quantize import GAUSSIAN_CODEBOOK, Rounding, fitted_global_scale, stored_columns
+from weighbridge.reports.model import Check
+
+_SUBSPACE_STEPS = 3
+_SPARE_DIRECTIONS = 8
+_ERROR_TILE_WEIGHTS = 1 << 19
+_PLACEHOLDER_GLOBAL_SCALE = 0.1
+# Beyond this a scale is not what limits the result: the scale dtype's range has clipped the weights.
+_SCALE_LIMITS = {"F16": 65504.0, "F8_E4M3": 448.0}
+
+
+@dataclass(frozen=True)
+class NewWeights:
+    """The weights that replace or complete those of a plan, and what was measured in making them."""
+
+    weights: dict[str, Weight]
+    checks: list[Check] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def requantize(plan: Plan, spool: Spool, runner: Runner) -> NewWeights:
+    tasks = [[plan.recipes[module] for module in siblings] for siblings in fused_sets(plan.recipes)]
+    weights = {}
+    with progress("quantizing", sum(recipe.source.nbytes for recipe in plan.recipes.values())) as advance:
+        for results in runner.map(partial(_round_siblings, plan.adapter, plan.target, spool), tasks):
+            weights.update({weight.name: weight for weight in results})
+            advance(sum(plan.recipes[weight.name].source.nbytes for weight in results))
+    return NewWeights(weights)
+
+
+def placeholder(recipe: Recipe, adapter: Adapter, target: Target) -> Weight:
+    """A weight with the recipe's shapes and dtypes, for laying out the files before the codes exist."""
+    scheme, (rows, columns) = recipe.scheme, recipe.source.shape
+    width, rank = stored_columns(scheme, columns), scheme.residual_rank
+    grid, bits = scheme.grid(rows, width), scheme.element.bits
+    return Weight(
+        recipe.module,
+        (rows, columns),
+        scheme,
+        Codes(constant("U8", (rows, ceil_div(width * bits, 8)), 0), Packing.STREAM, bits, rows, width),
+        constant(scheme.scale_dtype, grid, 1),
+        zeros=constant("U8", grid, scheme.element.midpoint) if scheme.zero else None,
+        centers=constant(scheme.scale_dtype, grid, 0) if scheme.centered else None,
+        codebook=InMemory("F16", GAUSSIAN_CODEBOOK) if scheme.centered else None,
+        global_scale=global_factor(recipe, recipe.global_scale or _PLACEHOLDER_GLOBAL_SCALE, adapter),
+        input_transform=fixed_transform(recipe, adapter, target),
+        residual=(constant("F16", (rows, rank), 0), constant("F16", (rank, columns), 0)) if rank else None,
+        input_scale=recipe.input_scale,
+    )
+
+
+def global_factor(recipe: Recipe, multiplier: float, adapter: Adapter) -> Factor | None:
+    """The global scale as the target stores it."""
+    divides = adapter.global_divides
+    return (
+        Factor.of(1 / multiplier if divides else multiplier, divides) if recipe.scheme.global_scale else None
+    )
+
+
+def fixed_transform(recipe: Recipe, adapter: Adapter, target: Target) -> Transform | None:
+    """The recipe's transform. One that calibration must fit has its shape here, and no meaning."""
+    kind = recipe.scheme.input_transform
+    if kind is None:
+        return None
+    if kind.recipe is not None:
+        return rotor(f"{recipe.module}.weight", *kind.recipe)
+    if kind.name == "hadamard":
+        return hadamard(kind.size, adapter.hadamard_gain(kind.size, target))
+    return Transform(
+        kind, constant(target.dtype, (recipe.source.shape[1] // kind.size, kind.size, kind.size), 1)
+    )
+
+
+def _round_siblings(adapter: Adapter, target: Target, spool: Spool, recipes: list[Recipe]) -> list[Weight]:
+    roundings = [Rounding(r.module, r.source, r.scheme, fixed_transform(r, adapter, target)) for r in recipes]
+    fitted = [
+        rounding
+        for rounding, r in zip(roundings, recipes, strict=True)
+        if r.scheme.global_scale and r.global_scale is None
+    ]
+    peak = max((abs(extreme) for rounding in fitted for extreme in rounding.extremes()), default=0.0)
+    weights = []
+    for recipe, rounding in zip(recipes, roundings, strict=True):
+        factor = global_factor(
+            recipe, recipe.global_scale or fitted_global_scale(recipe.scheme, peak), adapter
+        )
+        weight = _round(rounding, replace(placeholder(recipe, adapter, target), global_scale=factor), spool)
+        weights.append(_with_residual(weight, recipe.source, spool) if weight.residual else weight)
+    return weights
+
+
+def _round(rounding: Rounding, shell: Weight, spool: Spool) -> Weight:
+    scheme, name = shell.scheme, shell.name
+    shapes = {
+        "codes": shell.codes.tensor,
+        "scales": shell.scales,
+        "zeros": shell.zeros,
+        "centers": shell.centers,
+    }
+    files = {
+        part: spool.allocate(f"{name}.{part}", t.dtype, t.shape)
+        for part, t in shapes.items()
+        if t is not None
+    }
+    codebook = rounding.fit_codebook() if scheme.centered else None
+    multiplier = float(shell.global_scale.multipliers()[0]) if shell.global_scale else 1.0
+    saturated = False
+    for tile in rounding.tiles(multiplier, codebook):
+        write_rows(
+            files["codes"], tile.start, recode(tile.codes, shell.codes.columns, 8, scheme.element.bits, 0)
+        )
+        for part in files.keys() - {"codes"}:
+            write_rows(files[part], tile.first_cell_row, getattr(tile.parameters, part))
+        largest = to_float(tile.parameters.scales, scheme.scale_dtype).max()
+        saturated |= largest == _SCALE_LIMITS.get(scheme.scale_dtype)
+    if saturated and not _covers(rounding, multiplier):
+        raise RefusedError(f"{name}: the weights are too large for the scales that the target stores")
+    return replace(
+        shell,
+        codes=replace(shell.codes, tensor=files["codes"]),
+        scales=files["scales"],
+        zeros=files.get("zeros"),
+        centers=files.get("centers"),
+        codebook=None if codebook is None else InMemory("F16", codebook),
+    )
+
+
+def _covers(rounding: Rounding, multiplier: float) -> bool:
+    # A fitted global scale puts the largest cell at the limit on purpose.
+    return rounding.scheme.scale_dtype == "F8_E4M3" and (
+        fitted_global_scale(rounding.scheme, max(map(abs, rounding.extremes()))) <= 1.001 * multiplier
+    )
+
+
+def _with_residual(weight: Weight, source: Tensor, spool: Spool) -> Weight:
+    """The best low-rank match of what rounding left over, by subspace iteration over tiles."""
+    (rows, columns), rank = weight.shape, weight.scheme.residual_rank
+    rounded = Decoded(replace(weight, scheme=replace(weight.scheme, residual_rank=0), residual=None))
+    runs = list(spans(0, rows, _ERROR_TILE_WEIGHTS // columns))
+
+    def error(start: int, stop: int) -> Array:
+        return np.asarray(
+            to_float(source.read_rows(start, stop), source.dtype) - rounded.read_rows(start, stop)
+        )
+
+    basis = np.random.default_rng(0).standard_normal(
+        (columns, min(rank + _SPARE_DIRECTIONS, columns)), np.float32
+    )
+    for _ in range(_SUBSPACE_STEPS):
+        basis = np.linalg.qr(
+            sum((tile.T @ (tile @ basis) for tile in (error(*run) for run in runs)), np.zeros_like(basis))
+        )[0]
+    left, sizes, turn = np.linalg.svd(
+        np.concatenate([error(*run) @ basis for run in runs]), full_matrices=False
+    )
+    roots = np.sqrt(sizes[:rank])
+    factors = (left[:, :rank] * roots, roots[:, None] * (turn[:rank] @ basis.T))
+    first, second = (
+        spool.store(f"{weight.name}.residual{n}", InMemory("F16", part)) for n, part in enumerate(factors)
+    )
+    return replace(weight, residual=(first, second))

@@ -1,0 +1,1 @@
+"""From a plan to files that have been read back."""

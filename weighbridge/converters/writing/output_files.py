@@ -1,0 +1,139 @@
+"""From a planned model to the bytes of each output file."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from weighbridge._version import __version__
+from weighbridge.converters.planning.plan import Plan
+from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.findings import Finding
+from weighbridge.ir.modules import natural_key
+from weighbridge.ir.tensor import Tensor
+from weighbridge.ir.weight import Weight
+from weighbridge.storage import inventory
+from weighbridge.storage.output.provenance import Provenance
+from weighbridge.storage.output.writer import FilePlan
+from weighbridge.storage.text import json_bytes, unreadable
+
+# Keeps a header well under the safetensors library's limit, however small the tensors are.
+_MOST_TENSORS_A_SHARD = 100_000
+PACKAGE_FILE = "model.pt"
+
+
+@dataclass(frozen=True)
+class Files:
+    """All that will be written, by relative path."""
+
+    model: Checkpoint
+    shards: dict[str, FilePlan]
+    documents: dict[str, bytes]
+    copies: dict[str, Path]
+    findings: list[Finding]
+
+    @property
+    def size(self) -> int:
+        copied = sum(map(_file_size, self.copies.values()))
+        return (
+            sum(shard.size for shard in self.shards.values())
+            + sum(map(len, self.documents.values()))
+            + copied
+        )
+
+
+def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
+    """`new_weights` are those of the plan's recipes, or placeholders for them."""
+    weights = dict(plan.result.weights)
+    for module, weight in new_weights.items():
+        weights[module], lost = plan.adapter.settle(weight, plan.target)
+        if lost:
+            plan.lose(module, lost)
+    plan.demand_consent()
+    model = replace(
+        plan.result, weights={module: weights[module] for module in sorted(weights, key=natural_key)}
+    )
+    output = plan.adapter.write(model, plan.target)
+    left_out = model.left_out | output.left_out
+    if output.package is not None:
+        from weighbridge.storage.containers.torch_writer import plan_torch_file
+
+        left_out |= dict.fromkeys(
+            model.side_files, "a single file holds no side files; the base model supplies them"
+        )
+        return Files(
+            model, {PACKAGE_FILE: plan_torch_file(output.package)}, {}, {}, [*output.notes, *_named(left_out)]
+        )
+    shards = _split(output.tensors, plan.options.shard_bytes)
+    documents = {inventory.CONFIG: json_bytes(output.config)} if output.config else {}
+    if len(shards) > 1:
+        documents[inventory.INDEX] = _index(shards)
+    documents |= output.files
+    documents[inventory.PROVENANCE] = _provenance(plan, model, left_out).to_bytes()
+    taken = {name.lower() for name in (*shards, *documents, inventory.INDEX)}
+    copies = {
+        name: path
+        for name, path in model.side_files.items()
+        if name.lower() not in taken and name not in left_out
+    }
+    files = {name: FilePlan.safetensors(tensors) for name, tensors in shards.items()}
+    return Files(model, files, documents, copies, [*output.notes, *_named(left_out)])
+
+
+def _split(tensors: dict[str, Tensor], most_bytes: int) -> dict[str, dict[str, Tensor]]:
+    """Shards by name. A module's tensors stay together, since some loaders read one file for each."""
+    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        modules[name.rpartition(".")[0]][name] = tensor
+    shards: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for module in sorted(modules, key=natural_key):
+        added = sum(tensor.nbytes for tensor in modules[module].values())
+        if shards[-1] and (size + added > most_bytes or len(shards[-1]) >= _MOST_TENSORS_A_SHARD):
+            shards.append({})
+            size = 0
+        shards[-1].update(sorted(modules[module].items()))
+        size += added
+    if len(shards) == 1:
+        return {inventory.SINGLE_FILE: shards[0]}
+    return {
+        f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, start=1)
+    }
+
+
+def _index(shards: dict[str, dict[str, Tensor]]) -> bytes:
+    total = sum(tensor.nbytes for tensors in shards.values() for tensor in tensors.values())
+    weight_map = {name: shard for shard, tensors in shards.items() for name in tensors}
+    return json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _provenance(plan: Plan, model: Checkpoint, left_out: dict[str, str]) -> Provenance:
+    originals = {}
+    for weight in model.weights.values():
+        static = weight.input_scale.scale if weight.input_scale else None
+        for role, factor in (("weight", weight.global_scale), ("input", static)):
+            if factor and factor.original is not None and not factor.inverts_exactly:
+                originals[f"{weight.name}.{role}"] = factor.original
+    return Provenance(
+        tool_version=__version__,
+        source_format=plan.source.format,
+        source_hub_id=plan.source.origin.hub_id,
+        source_commit=plan.source.origin.commit,
+        target_format=plan.adapter.name,
+        scheme=plan.options.scheme,
+        fidelity=plan.fidelity.value,
+        left_out=dict(sorted(left_out.items())),
+        reciprocal_originals=originals,
+    )
+
+
+def _named(left_out: dict[str, str]) -> list[Finding]:
+    return [
+        Finding("left-out", "info", f"left out: {reason}", tensor=name) for name, reason in left_out.items()
+    ]
+
+
+def _file_size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError as error:
+        raise unreadable(path, error) from error

@@ -1,0 +1,144 @@
+"""Reading a conversion's output back through the target's reader, before it is published."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from weighbridge.converters.planning.plan import Plan
+from weighbridge.execution.runner import Runner
+from weighbridge.formats.adapter import ReadOptions
+from weighbridge.formats.registry import read_checkpoint
+from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.findings import Finding
+from weighbridge.ir.scheme import Fidelity
+from weighbridge.ir.weight import Weight
+from weighbridge.kernels.decode import Decoded
+from weighbridge.reports.model import Layer
+from weighbridge.storage.source import open_source
+from weighbridge.verifiers.audit.audit import audit_checks
+from weighbridge.verifiers.audit.structure import STRUCTURE_CODES
+from weighbridge.verifiers.job import CheckOptions, Job, Outcome
+from weighbridge.verifiers.weights.check import check_weights, summary_of, worst_figures
+
+
+def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Runner) -> list[Outcome]:
+    """The audit of the files at `path`, and their comparison with the source. `model` is what was written."""
+    source = open_source(path, faults=[])
+    source.origin = replace(source.origin, label=label)
+    base = _as_base(model) if plan.target.single_file else None
+    written = read_checkpoint(source, ReadOptions(lambda _: base, base_biases=False))
+    job = Job(source, replace(written, altered={}), _expected(plan, model), runner=runner)
+    audits, comparison = audit_checks(replace(job, reference=None)), _compare(plan, job)
+    return [*map(_excuse_the_source, audits), comparison]
+
+
+def _excuse_the_source(audit: Outcome) -> Outcome:
+    """A part of a model converts faithfully to a part of a model. The comparison shows if we lost more.
+
+    The gate still fails on these findings.
+    """
+    findings = [
+        replace(finding, severity="warning") if finding.code in STRUCTURE_CODES else finding
+        for finding in audit.findings
+    ]
+    if audit.check.status != "failed" or any(finding.severity == "error" for finding in findings):
+        return audit
+    update = {
+        "status": "passed",
+        "summary": "the files are sound, but as in the source they do not fit the config",
+    }
+    return Outcome(
+        audit.check.model_copy(update=update | {"figures": audit.check.figures | {"errors": 0}}), findings
+    )
+
+
+def _as_base(model: Checkpoint) -> Checkpoint:
+    """The dense model from which a single file would take what it lacks."""
+    decoded = {f"{module}.weight": Decoded(weight, model.dtype) for module, weight in model.weights.items()}
+    return replace(
+        model, format="dense", weights={}, tensors=model.tensors | decoded, derived=set(), left_out={}
+    )
+
+
+def _expected(plan: Plan, model: Checkpoint) -> Checkpoint:
+    """The source, with the changes that the user agreed to, and no others."""
+    source, weights = plan.source, {}
+    for module, weight in source.weights.items():
+        planned = model.weights.get(module)
+        is_lossy = plan.steps[module].fidelity is Fidelity.LOSSY
+        # Activation quantization may be added with a warning, but not lost or changed.
+        changes = (
+            planned is None or is_lossy or (planned.scheme.activations and not weight.scheme.activations)
+        )
+        weights[module] = _with_activations_of(planned, weight) if changes else weight
+    for module in plan.uncalibrated:
+        weights[module] = _with_activations_of(model.weights[module], weights[module])
+    weights |= {module: model.weights[module] for module in plan.recipes}
+    gone = {f"{module}.weight" for module in plan.recipes} | (model.left_out.keys() - model.tensors.keys())
+    tensors = {name: tensor for name, tensor in source.tensors.items() if name not in gone}
+    for bias in tensors.keys() & {f"{module}.bias" for module in plan.recipes}:
+        tensors[bias] = source.effective_tensor(bias)
+    kv_cache = source.kv_cache if model.kv_cache else None
+    return replace(
+        source, weights=weights, tensors=tensors, kv_cache=kv_cache, derived=model.derived, altered={}
+    )
+
+
+def _with_activations_of(planned: Weight | None, weight: Weight) -> Weight:
+    inputs, outputs = (
+        (planned.scheme.activations, planned.scheme.output_activations) if planned else (None, None)
+    )
+    if not (inputs or outputs or weight.scheme.activations or weight.scheme.output_activations):
+        return weight
+    return replace(
+        weight,
+        scheme=replace(weight.scheme, activations=inputs, output_activations=outputs),
+        input_scale=planned.input_scale if planned else None,
+        output_scale=planned.output_scale if planned else None,
+    )
+
+
+def _compare(plan: Plan, job: Job) -> Outcome:
+    arrived = check_weights(job)
+    layers = {layer.module: layer for layer in arrived.check.layers}
+    findings, passed = list(arrived.findings), arrived.check.status == "passed"
+    if plan.recipes and passed:
+        errors = check_weights(_new_codes_against_source(plan, job))
+        layers |= {layer.module: layer for layer in errors.check.layers}
+        findings += errors.findings
+        passed = errors.check.status == "passed"
+    for module, step in plan.steps.items():
+        if step.fidelity is Fidelity.LOSSY and module in layers and layers[module].fidelity:
+            layers[module] = layers[module].model_copy(update={"fidelity": step.fidelity, "note": step.note})
+    message = "the layer changed more than was planned"
+    unplanned = [
+        Finding("not-exact", "error", message, tensor=name)
+        for name, layer in layers.items()
+        if _is_worse_than_planned(plan, layer)
+    ]
+    findings, passed = findings + unplanned, passed and not unplanned
+    merged = list(layers.values())
+    update = {
+        "status": "passed" if passed else "failed",
+        "summary": summary_of(merged, int(arrived.check.figures["other_tensors"] or 0)),
+        "figures": arrived.check.figures | worst_figures(merged),
+        "layers": merged,
+    }
+    fidelity = Fidelity.LOSSY if plan.fidelity is Fidelity.LOSSY else arrived.fidelity
+    return Outcome(arrived.check.model_copy(update=update), findings, fidelity if passed else None)
+
+
+def _is_worse_than_planned(plan: Plan, layer: Layer) -> bool:
+    if layer.fidelity is Fidelity.LOSSY:
+        step = plan.steps.get(layer.module)
+        return step is None or step.fidelity is not Fidelity.LOSSY
+    return plan.options.exact and layer.fidelity is Fidelity.ROUNDED
+
+
+def _new_codes_against_source(plan: Plan, job: Job) -> Job:
+    weights = {module: job.checkpoint.weights[module] for module in plan.recipes}
+    sources = {f"{module}.weight": recipe.source for module, recipe in plan.recipes.items()}
+    found = replace(
+        job.checkpoint, weights=weights, tensors={}, kv_cache=None, config={"tie_word_embeddings": False}
+    )
+    wanted = replace(found, weights={}, tensors=sources, derived=set())
+    return replace(job, checkpoint=found, reference=wanted, options=CheckOptions(allow_lossy=True))

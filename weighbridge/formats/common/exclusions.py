@@ -1,0 +1,13 @@
+"""Lists of dense layers for loaders that match each entry as a substring of a module's name."""
+
+from weighbridge.formats.common.naming import unquantized_linears, with_served_names
+from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.modules import natural_key
+
+
+def dense_names(checkpoint: Checkpoint) -> dict[str, bool]:
+    """Each name under which a loader must skip a layer, and whether it is also part of a quantized one's."""
+    quantized = with_served_names(checkpoint.weights, checkpoint.config)
+    all_quantized = "\n".join(quantized)
+    names = with_served_names(unquantized_linears(checkpoint), checkpoint.config) - quantized
+    return {name: name in all_quantized for name in sorted(names, key=natural_key)}

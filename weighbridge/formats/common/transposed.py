@@ -1,0 +1,83 @@
+"""What GPTQ and AWQ share: integer weights whose scales and zero points are stored as `[groups, rows]`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from weighbridge.formats.adapter import Site
+from weighbridge.formats.common.settings import Settings
+from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.dtypes import Array
+from weighbridge.ir.findings import Finding
+from weighbridge.ir.scheme import WHOLE, Scheme
+from weighbridge.ir.tensor import ComputedByColumns, Tensor, constant
+from weighbridge.ir.weight import Weight
+from weighbridge.kernels.fields import pack_down_columns, pack_fields
+
+_MARLIN_GROUPS = (WHOLE, 32, 64, 128)
+
+
+class _Transposed(ComputedByColumns):
+    __slots__ = ("source",)
+
+    def __init__(self, source: Tensor) -> None:
+        def columns(start: int, stop: int) -> Array:
+            return np.ascontiguousarray(source.read_rows(start, stop).T)
+
+        super().__init__(source.dtype, (source.shape[1], source.shape[0]), columns)
+        self.source = source
+
+    @property
+    def file(self) -> str | None:
+        return self.source.file
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return np.ascontiguousarray(self.source.read_columns(start, stop).T)
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    if isinstance(matrix, _Transposed):
+        return matrix.source
+    return matrix.reshape(*matrix.shape[::-1]) if 1 in matrix.shape else _Transposed(matrix)
+
+
+def group_width(settings: Settings, key: str) -> int:
+    """A config's group size, in which -1 means one group a row."""
+    size = settings.integer(key, least=-1)
+    if size == 0:
+        raise settings.invalid(f"{settings.where}.{key} must be positive, or -1", size)
+    return WHOLE if size == -1 else size
+
+
+def all_fields_equal(words: Tensor, bits: int, value: int) -> bool:
+    """Whether every field of a matrix of bit streams holds `value`."""
+    fields = np.full((1, words.row_bytes * 8 // bits), value, np.uint8)
+    row = pack_fields(fields, bits, words.row_bytes).view(np.int32)
+    # The first row alone settles it for nearly every asymmetric module.
+    return bool((words.read_rows(0, 1) == row).all()) and all((tile == row).all() for tile in words.tiles())
+
+
+def zero_words(weight: Weight, symmetric_field: int) -> Tensor:
+    """The zero points, packed as `[words, groups]`. A symmetric weight gets `symmetric_field` throughout."""
+    zeros = weight.zeros or constant("U8", weight.scales.shape, symmetric_field)
+    return pack_down_columns(zeros, weight.scheme.element.bits)
+
+
+def cell_objection(format_name: str, scheme: Scheme, site: Site) -> str | None:
+    if scheme.cell_rows != 1:
+        return f"{format_name} has scales for each group or row, not for each {scheme.granularity}"
+    if scheme.global_scale:
+        return f"{format_name} has no global scale"
+    if scheme.zero == "float":
+        return f"{format_name} holds whole zero points only"
+    # Loaders copy the scales into float16 or the model's dtype, which would round anything wider unseen.
+    if scheme.scale_dtype != "F16" and (scheme.scale_dtype, site.target.dtype) != ("BF16", "BF16"):
+        return f"{format_name}'s loaders keep scales as float16, or as bfloat16 in a bfloat16 model"
+    return None
+
+
+def group_warnings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    for module, weight in checkpoint.weights.items():
+        if weight.scheme.cell_columns not in (*_MARLIN_GROUPS, weight.shape[1]):
+            message = "vLLM's Marlin kernels take only groups of 32, 64 or 128 columns, or one group a row"
+            yield Finding("loader-limit", "warning", message, tensor=module)

@@ -1,0 +1,122 @@
+"""The safetensors header: a length, then JSON that gives each tensor's type, shape and byte range.
+
+The library reads and writes whole tensors only, so streaming needs the offsets themselves.
+"""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from weighbridge.ir.dtypes import ITEM_BYTES
+from weighbridge.ir.findings import CheckpointError, UnsupportedError, WeighbridgeError, damaged
+from weighbridge.ir.tensor import Tensor
+from weighbridge.storage import limits
+from weighbridge.storage.containers.stored import StoredTensor, read_range
+from weighbridge.storage.text import parse_json, refuse_lfs_pointer, unreadable
+
+_FETCH_AGAIN = "Download or copy the file again."
+_STORED_BYTES = {name: size for name, size in ITEM_BYTES.items() if name not in ("F8_E5M3", "F4_X2")}
+
+
+def read_header(path: Path) -> dict[str, Tensor]:
+    try:
+        size = path.stat().st_size
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if not path.is_file():
+        raise WeighbridgeError(f"{path}: is not a regular file")
+    file = str(path)
+    return parse_header(file, size, lambda offset, length: read_range(file, offset, length).tobytes())
+
+
+def parse_header(file: str, size: int, fetch: Callable[[int, int], bytes]) -> dict[str, Tensor]:
+    """The tensors of a file of `size` bytes, whose bytes `fetch(offset, length)` returns."""
+    opening = fetch(0, min(size, 32))
+    refuse_lfs_pointer(opening, file)
+    length = int.from_bytes(opening[:8], "little")
+    if size > 8 and not opening[8:].lstrip().startswith(b"{"):
+        raise _invalid(file, "this is not a safetensors file: no JSON header follows the length")
+    if length > limits.HEADER_BYTES:
+        message = f"the header is larger than the limit of {limits.HEADER_BYTES:,} bytes"
+        raise damaged("limit-exceeded", message, file=file, found=f"{length:,}", fix=_FETCH_AGAIN)
+    if size < 8 + length:
+        raise _truncated(file, 8 + length, size)
+    try:
+        entries = parse_json(fetch(8, length).decode(), file)
+    except UnicodeDecodeError as error:
+        raise _invalid(file, "the header is not UTF-8") from error
+    metadata = entries.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise _invalid(file, "__metadata__ must map text to text")
+
+    start = 8 + length
+    parsed = sorted(_parse_entry(file, name, entry) for name, entry in entries.items())
+    tensors: dict[str, Tensor] = {}
+    position = 0
+    for begin, end, name, dtype, shape in parsed:
+        if begin != position:
+            raise _invalid(file, "tensors overlap or leave a gap", name)
+        tensors[name] = StoredTensor(dtype, shape, file, start + begin)
+        position = end
+    if size < start + position:
+        raise _truncated(file, start + position, size)
+    if size > start + position:
+        raise _invalid(file, f"{size - start - position:,} bytes follow the last tensor")
+    return tensors
+
+
+def lay_out(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
+    """The header for these tensors, and the file offset of each. Wide types go first, to stay aligned."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offsets = {}
+    position = 0
+    for name in sorted(tensors, key=lambda name: -ITEM_BYTES[tensors[name].dtype]):
+        tensor = tensors[name]
+        dtype, shape, end = tensor.dtype, list(tensor.shape), position + tensor.nbytes
+        if dtype == "F4_X2":
+            dtype, shape[-1] = "F4", 2 * shape[-1]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [position, end]}
+        offsets[name], position = position, end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + offset for name, offset in offsets.items()}
+
+
+def _parse_entry(file: str, name: str, entry: Any) -> tuple[int, int, str, str, tuple[int, ...]]:
+    try:
+        dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        raise _invalid(file, "the entry needs dtype, shape and data_offsets", name) from None
+    if type(dtype) is not str or type(shape) is not list or type(begin) is not int or type(end) is not int:
+        raise _invalid(file, "the entry has a field of the wrong type", name)
+    for extent in shape:
+        if type(extent) is not int or extent < 0:
+            raise _invalid(file, "the shape must be a list of whole numbers", name)
+    limits.check_shape(shape, file, name)
+    if dtype == "F4" and shape and shape[-1] % 2 == 0:
+        dtype, shape[-1] = "F4_X2", shape[-1] // 2
+    elif dtype.startswith(("F4", "F6_")):
+        raise UnsupportedError(f"{file}: {name}: {dtype} tensors whose rows split a byte are not supported")
+    elif dtype not in _STORED_BYTES:
+        raise _invalid(file, f"unknown dtype {dtype[:40]!r}", name)
+    if end - begin != math.prod(shape) * ITEM_BYTES[dtype]:
+        raise _invalid(file, f"{end - begin:,} bytes cannot hold {dtype} {shape}", name)
+    return begin, end, name, dtype, tuple(shape)
+
+
+def _invalid(file: str, cause: str, tensor: str | None = None) -> CheckpointError:
+    return damaged("header-invalid", cause, file=file, tensor=tensor, fix=_FETCH_AGAIN)
+
+
+def _truncated(file: str, expected: int, found: int) -> CheckpointError:
+    return damaged(
+        "file-truncated",
+        "the file is truncated",
+        file=file,
+        expected=f"{expected:,} bytes",
+        found=f"{found:,}",
+        fix=_FETCH_AGAIN,
+    )

@@ -1,0 +1,170 @@
+"""A Hub model opened from its headers, through range requests. Values are fetched only as they are read."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+from weighbridge.execution.runner import Threads
+from weighbridge.ir.checkpoint import Origin
+from weighbridge.ir.dtypes import NUMPY, Array
+from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
+from weighbridge.ir.tensor import Tensor
+from weighbridge.storage import inventory, limits
+from weighbridge.storage.containers.safetensors import parse_header
+from weighbridge.storage.containers.stored import StoredTensor
+from weighbridge.storage.hub.snapshots import TIMEOUT_SECONDS, hub_errors, is_a_models_file, parse_id
+from weighbridge.storage.source import Source, read_folder
+
+# Most headers fit in the first request.
+_OPENING_BYTES = 64 << 10
+_SIDE_FILE_BYTES = 1 << 20
+_CONNECTIONS = 8
+_ATTEMPTS = 4
+
+# From an offset and a length to the bytes there.
+Fetch = Callable[[int, int], bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteFile:
+    label: str
+    url: str
+    size: int
+
+    def fetch(self, offset: int, length: int) -> bytes:
+        # The library retries a request, but not an answer that breaks off.
+        data = b""
+        for _ in range(_ATTEMPTS):
+            if len(data) < length:
+                data += self._receive(offset + len(data), length - len(data))
+        if len(data) < length:
+            raise WeighbridgeError(f"{self.label}: the server sent fewer bytes than it lists. Run again.")
+        return data
+
+    def _receive(self, offset: int, length: int) -> bytes:
+        """As much of the range as one request brings."""
+        utils = import_module("huggingface_hub.utils")  # it is public, but its exports are not typed
+        headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        request = utils.http_stream_backoff(
+            "GET",
+            self.url,
+            headers=utils.build_hf_headers() | headers,
+            timeout=TIMEOUT_SECONDS,
+            max_retries=2,
+        )
+        with hub_errors(self.label), request as response:
+            utils.hf_raise_for_status(response)
+            # A server that ignores the range sends the whole file: only its beginning is read.
+            unwanted = 0 if response.status_code == 206 else offset
+            sent = response.headers.get("Content-Range", f"bytes {offset}-")
+            if unwanted > limits.HEADER_BYTES or not (unwanted or sent.startswith(f"bytes {offset}-")):
+                raise WeighbridgeError(f"{self.label}: the server does not answer range requests")
+            data = bytearray()
+            with suppress(Exception):  # the HTTP client, and so its errors, differ between releases
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) > unwanted + length:
+                        break
+        return bytes(data[unwanted : unwanted + length])
+
+
+class _RemoteTensor(Tensor):
+    __slots__ = ("fetch", "offset", "path")
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], path: str, fetch: Fetch, offset: int) -> None:
+        self.dtype, self.shape, self.path, self.fetch, self.offset = dtype, shape, path, fetch, offset
+
+    @property
+    def file(self) -> str:
+        return self.path
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        data = self.fetch(self.offset + start * self.row_bytes, (stop - start) * self.row_bytes)
+        return np.frombuffer(data, NUMPY[self.dtype]).reshape(stop - start, *self.shape[1:])
+
+    def _window(self, dtype: str, shape: tuple[int, ...], offset: int) -> Tensor:
+        return _RemoteTensor(dtype, shape, self.path, self.fetch, self.offset + offset)
+
+
+@contextmanager
+def open_remote(label: str, faults: list[Finding] | None = None) -> Iterator[Source]:
+    """The model's configs lie in a temporary folder while the context lasts; its other files only by name."""
+    repository, commit, files = list_remote_files(label)
+    top_level = [name for name in files if "/" not in name]
+    shards = [name for name in top_level if name.lower().endswith(".safetensors")]
+    if not shards and any(name.lower().endswith(inventory.TORCH_SUFFIXES) for name in top_level):
+        raise UnsupportedError(f"{label}: only safetensors files have headers. Run without --headers-only.")
+    with tempfile.TemporaryDirectory(prefix="weighbridge-") as folder:
+        root, threads = Path(folder), Threads(_CONNECTIONS)
+        texts = [name for name in top_level if _is_worth_fetching(name, files[name].size)]
+        contents = threads.map(lambda name: files[name].fetch(0, files[name].size), texts)
+        for name, content in zip(texts, contents, strict=True):
+            (root / name).write_bytes(content)
+        results = threads.map(lambda name: read_remote_header(files[name], root / name), shards)
+        headers = dict(zip(shards, results, strict=True))
+
+        def read_shard(path: Path) -> dict[str, Tensor]:
+            name = path.relative_to(root).as_posix()
+            header = headers[name] if name in headers else read_remote_header(files[name], path)
+            if isinstance(header, CheckpointError):
+                raise header
+            return header
+
+        origin = Origin(label, root, hub_id=repository, commit=commit)
+        yield read_folder(Source(origin, faults=faults, headers_only=True), sorted(files), read_shard)
+
+
+def list_remote_files(label: str) -> tuple[str, str, dict[str, RemoteFile]]:
+    repository, revision = parse_id(label)
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
+
+    with hub_errors(label):
+        info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
+    sizes = {item.rfilename: item.size for item in info.siblings or () if is_a_models_file(item.rfilename)}
+
+    def locate(name: str) -> RemoteFile:
+        url, size = hf_hub_url(repository, name, revision=info.sha), sizes[name]
+        # Mirrors list no sizes. Only files that may be read are worth a request each.
+        if size is None and name.lower().endswith((".safetensors", ".json", ".jinja")):
+            with hub_errors(label):
+                size = get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size
+        return RemoteFile(label, url, size or 0)
+
+    return repository, str(info.sha), dict(zip(sizes, Threads(_CONNECTIONS).map(locate, sizes), strict=True))
+
+
+def _is_worth_fetching(name: str, size: int) -> bool:
+    if name.lower().endswith((inventory.CONFIG, ".index.json")):
+        if size > limits.JSON_BYTES:
+            raise UnsupportedError(
+                f"{name}: the file is larger than the limit of {limits.JSON_BYTES:,} bytes"
+            )
+        return True
+    return name.lower().endswith((".json", ".jinja")) and size <= _SIDE_FILE_BYTES
+
+
+def read_remote_header(
+    remote: RemoteFile, path: Path, fetch_values: Fetch | None = None
+) -> dict[str, Tensor] | CheckpointError:
+    opening = remote.fetch(0, min(remote.size, _OPENING_BYTES))
+
+    def fetch(offset: int, length: int) -> bytes:
+        is_at_hand = offset + length <= len(opening)
+        return opening[offset : offset + length] if is_at_hand else remote.fetch(offset, length)
+
+    try:
+        tensors = parse_header(str(path), remote.size, fetch)
+    except CheckpointError as error:
+        return error
+    return {
+        name: _RemoteTensor(
+            tensor.dtype, tensor.shape, tensor.path, fetch_values or remote.fetch, tensor.offset
+        )
+        for name, tensor in tensors.items()
+        if isinstance(tensor, StoredTensor)
+    }

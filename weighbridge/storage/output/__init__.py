@@ -1,0 +1,1 @@
+"""Writing a checkpoint so that it appears whole, or not at all."""
