@@ -15,19 +15,12 @@ from weighbridge.storage import inventory
 from weighbridge.storage.text import read_json, read_text
 from weighbridge.verifiers.audit.files import PARSED_JSON_BYTES, is_read_by_loaders
 from weighbridge.verifiers.audit.tokens import check_tokens
+from weighbridge.verifiers.weights.configs import changed_settings, config_changed
 
 _COMPUTED_AT_LOAD = re.compile(r"\.(inv_freq|position_ids|masked_bias)$")
 _STACKED = re.compile(r"(.*\bexperts)\.[a-z_]")
 _IN_TOKENIZER_JSON = ("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model")
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
-_INCIDENTAL_KEYS = (
-    "dtype",
-    "torch_dtype",
-    "transformers_version",
-    "use_cache",
-    "_name_or_path",
-    "text_config",
-)
 
 
 def shapes_by_name(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
@@ -42,7 +35,8 @@ def check_against(
     """`unread` names the tensors that exist but are damaged. None: whole files are, so any might exist."""
     dropped = _named_as_dropped(checkpoint)
     yield from _check_tensors(checkpoint, reference, unread, dropped, allow_lossy)
-    yield from _check_config(checkpoint.config, reference.config)
+    for key, values in changed_settings(checkpoint.config, reference.config).items():
+        yield config_changed(key, values, "warning")
     # A single file takes its side files from a base model.
     if checkpoint.origin.root.is_dir():
         yield from _check_side_files(checkpoint, reference, dropped)
@@ -126,22 +120,6 @@ def _only_in(
         and expert_bank(name) not in stacked
         and not ((match := _STACKED.match(name)) and match[1] in split)
     ]
-
-
-def _differing_keys(found: Json, wanted: Json) -> list[str]:
-    """Settings that both have. Releases of transformers add, drop and rename the others freely."""
-    return [
-        key for key in wanted if key not in _INCIDENTAL_KEYS and found.get(key, wanted[key]) != wanted[key]
-    ]
-
-
-def _check_config(found: Json, wanted: Json) -> Iterator[Finding]:
-    for ours, theirs in ((found, wanted), (text_config(found), text_config(wanted))):
-        for key in _differing_keys(ours, theirs):
-            message = "a setting of the model differs from the reference's"
-            expected, value = repr(theirs[key])[:80], repr(ours[key])[:80]
-            fix = "Restore it, unless the change was meant."
-            yield Finding("config-changed", "warning", message, inventory.CONFIG, key, expected, value, fix)
 
 
 def _check_side_files(checkpoint: Checkpoint, reference: Checkpoint, dropped: Json) -> Iterator[Finding]:

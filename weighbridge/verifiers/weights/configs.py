@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
-from weighbridge.ir.findings import Finding, WeighbridgeError
+from weighbridge.ir.findings import Finding, Severity, WeighbridgeError
 from weighbridge.storage.inventory import CONFIG
 from weighbridge.verifiers.weights.names import Items, embedding_like, head_of
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge
@@ -59,9 +59,23 @@ _SCALED_BY_CONTEXT = ("dynamic", "yarn", "longrope")
 def compare_configs(
     checkpoint: Checkpoint, reference: Checkpoint, ours: Items, theirs: Items
 ) -> Iterator[Verdict]:
-    configs = checkpoint.config, reference.config
+    for key, values in changed_settings(checkpoint.config, reference.config).items():
+        if key != _TIE or _tie_matters(bool(values[1]), ours, theirs):
+            yield Verdict(None, findings=(config_changed(key, values, "error"),))
+
+
+def config_changed(key: str, values: tuple[Any, Any], severity: Severity) -> Finding:
+    message = "a setting that the model computes with differs from the reference's"
+    expected, found = (repr(each)[:80] for each in values)
+    fix = "Restore it, or compare with a reference that has it too."
+    return Finding("config-changed", severity, message, CONFIG, key, expected, found, fix)
+
+
+def changed_settings(config: Json, reference: Json) -> dict[str, tuple[Any, Any]]:
+    """Each setting that differs, with the reference's value and then the config's."""
+    configs = config, reference
     if not all(configs):
-        return
+        return {}
     found, wanted = map(_settings, configs)
     # Importing transformers takes seconds, so only configs that differ pay for it.
     if _essence(configs[0]) != _essence(configs[1]) and (filled := _with_defaults(configs)):
@@ -71,14 +85,9 @@ def compare_configs(
         lone = (key for key in sorted(found.keys() ^ wanted.keys()) if key.startswith("rope_scaling."))
         changes |= {key: (wanted.get(key), found.get(key)) for key in lone}
     is_tied, was_tied = (config.get(_TIE, text_config(config).get(_TIE)) for config in configs)
-    if None not in (is_tied, was_tied) and is_tied != was_tied and _tie_matters(bool(is_tied), ours, theirs):
+    if None not in (is_tied, was_tied) and is_tied != was_tied:
         changes[_TIE] = was_tied, is_tied
-    for key, values in changes.items():
-        message = "a setting that the model computes with differs from the reference's"
-        expected, value = (repr(each)[:80] for each in values)
-        fix = "Restore it, or compare with a reference that has it too."
-        finding = Finding("config-changed", "error", message, CONFIG, key, expected, value, fix)
-        yield Verdict(None, findings=(finding,))
+    return changes
 
 
 def _essence(config: Json) -> Json:
