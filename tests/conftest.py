@@ -1,7 +1,11 @@
 import os
+import sys
 
 import pytest
 from huggingface_hub import constants
+
+from weighbridge.ir.findings import Finding
+from weighbridge.reports.codes import finding_codes
 
 
 def _has_gpu():
@@ -29,6 +33,23 @@ def _offline_unless_marked(request, monkeypatch):
     if not request.node.get_closest_marker("network"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(autouse=True)
+def _only_declared_findings(monkeypatch):
+    """Catches the codes that reach a finding through a variable, which no search of the source sees."""
+    undeclared, create = set(), Finding.__init__
+
+    def watched(self, *arguments, **keywords):
+        create(self, *arguments, **keywords)
+        if self.code not in finding_codes() and sys._getframe(1).f_globals["__name__"].startswith(
+            "weighbridge"
+        ):
+            undeclared.add(self.code)
+
+    monkeypatch.setattr(Finding, "__init__", watched)
+    yield
+    assert not undeclared, "declare these in weighbridge/reports/codes"
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 import weighbridge
-from scripts.generate import FINDINGS_PAGE, ROOT, Module, finding_uses, pages_with_format_tables, schema_files
+from scripts.generate import FINDINGS_PAGE, ROOT, findings_page, pages_with_format_tables, schema_files
 from tests.support.fixtures import fixture
 from weighbridge.verifiers.gate.policy import Policy
 
@@ -53,23 +53,5 @@ def test_the_policies_in_the_docs_are_valid(cli):
         jsonschema.validate(policy, json.loads(cli("schema", "policy")[1]))
 
 
-def test_every_finding_code_is_in_the_docs():
-    documented = set(re.findall(r"^\| `(.+?)` \|", FINDINGS_PAGE.read_text(encoding="utf-8"), re.MULTILINE))
-    sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "weighbridge").rglob("*.py"))
-    literals = set(re.findall(r'(?:\bFinding|\bdamaged|\.fault|\.note)\(\s*"([^"]+)"', sources))
-    assert literals <= documented, STALE
-    assert documented == set(finding_uses()), STALE
-
-
-def test_a_code_is_followed_through_a_variable_or_a_helper():
-    source = """
-def helper(code, text):
-    return damaged(code, text)
-
-def rule():
-    message = f"{size} is odd"
-    yield Finding("direct", "warning", message)
-    yield helper("indirect", "passed on")
-"""
-    found = {(use.code, *use.severities, use.message) for use in Module(source).uses()}
-    assert found == {("direct", "warning", "… is odd"), ("indirect", "error", "passed on")}
+def test_the_page_of_finding_codes_is_current():
+    assert FINDINGS_PAGE.read_text(encoding="utf-8") == findings_page(), STALE
