@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import weighbridge
 from tests.support.library import SIZES, TOKENS
+from weighbridge.families import family_of
 from weighbridge.formats.common.naming import fold
-from weighbridge.ir.modules import is_embedding
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
@@ -63,8 +63,10 @@ def test_transformers_finds_every_layer_of_a_uniform_and_a_mixed_model(tmp_path,
 
 
 def test_a_patch_embedding_is_a_linear():
-    assert not is_embedding("vision_tower.embeddings.patch_embedding")
-    assert is_embedding("vision_tower.embeddings.position_embedding") and is_embedding("visual.pos_embed")
+    assert not family_of({}).is_embedding("vision_tower.embeddings.patch_embedding")
+    assert family_of({}).is_embedding("vision_tower.embeddings.position_embedding") and family_of(
+        {}
+    ).is_embedding("visual.pos_embed")
 
 
 @pytest.mark.parametrize("seed", range(5))

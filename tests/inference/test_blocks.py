@@ -14,7 +14,6 @@ from tests.support.models import (
 from weighbridge import WeighbridgeError
 from weighbridge.inference.blocks import BlockRunner
 from weighbridge.inference.linear import PackedLinear
-from weighbridge.ir.modules import is_block_linear, is_embedding
 
 CPU = torch.device("cpu")
 
@@ -28,7 +27,7 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_logits_are_those_of_the_whole_model(architecture, tmp_path):
     folder = save_model(tmp_path / "model", architecture)
-    checkpoint = with_random_codes(folder, lambda name: is_block_linear(name) or is_embedding(name))
+    checkpoint = with_random_codes(folder, embeddings=True)
     whole = dense_twin(checkpoint, tmp_path / "twin")
     windows = [*some_tokens(3, 12), *some_tokens(1, 7)]
     with BlockRunner(checkpoint, windows, device=CPU, batch_tokens=24) as runner:

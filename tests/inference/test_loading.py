@@ -22,7 +22,6 @@ from tests.support.weights import random_weight
 from weighbridge import CheckpointError, UnsupportedError, WeighbridgeError
 from weighbridge.inference.linear import PackedEmbedding, PackedLinear
 from weighbridge.inference.loading import load_model
-from weighbridge.ir.modules import is_block_linear, is_embedding
 from weighbridge.ir.scheme import FP8_DYNAMIC, TransformKind
 from weighbridge.ir.tensor import InMemory
 
@@ -67,7 +66,7 @@ def test_every_fixture_runs_packed_and_gives_the_dense_models_logits(path, tmp_p
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_architectures_with_quantized_layers_and_embeddings(architecture, tmp_path):
     folder = save_model(tmp_path / "model", architecture)
-    checkpoint = with_random_codes(folder, lambda name: is_block_linear(name) or is_embedding(name))
+    checkpoint = with_random_codes(folder, embeddings=True)
     model = load_model(checkpoint, **EXACT)
     assert packed_count(model) >= (len(checkpoint.weights) if architecture != "gpt2" else 3)
     assert error_against_twin(model, checkpoint, tmp_path / "twin") < 1e-4

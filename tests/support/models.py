@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import weighbridge
 from tests.support.weights import random_weight
-from weighbridge.ir.modules import is_block_linear
+from weighbridge.families import family_of
 from weighbridge.ir.scheme import Scheme, integer
 
 VOCABULARY = 288
@@ -82,9 +82,13 @@ def save_tokenizer(folder, chat_template=None, shift=0):
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, **specials).save_pretrained(folder)
 
 
-def with_random_codes(path, selects=is_block_linear, scheme=W4):
+def with_random_codes(path, selects=None, scheme=W4, embeddings=False):
     """The checkpoint, with the selected matrices replaced by random quantized ones."""
     checkpoint = weighbridge.open(path)
+    family = family_of(checkpoint.config)
+    selects = selects or (
+        lambda name: family.is_block_linear(name) or (embeddings and family.is_embedding(name))
+    )
     tensors, weights = dict(checkpoint.tensors), {}
     for seed, (name, tensor) in enumerate(checkpoint.tensors.items()):
         module = name.removesuffix(".weight")

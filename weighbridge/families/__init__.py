@@ -1,1 +1,5 @@
-"""What the tensors of each model type are."""
+"""What a model type's tensors are: their roles, and what is fused, tied, transposed or renamed."""
+
+from weighbridge.families.family import Family, Role, family_of
+
+__all__ = ["Family", "Role", "family_of"]

@@ -6,20 +6,19 @@ from dataclasses import replace
 
 from weighbridge.converters.planning.exact_moves import Reached, share_global_scale
 from weighbridge.converters.planning.plan import Plan
-from weighbridge.formats.adapter import Adapter
 from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.ir.findings import RefusedError
-from weighbridge.ir.modules import fused_sets, serving_unit
 from weighbridge.ir.scheme import Scheme
 
 
-def units(adapter: Adapter, modules: Iterable[str]) -> list[list[str]]:
+def units(plan: Plan, modules: Iterable[str]) -> list[list[str]]:
     """The modules, grouped by which must, or should, have one scheme."""
+    adapter, family = plan.adapter, plan.family
     if adapter.sharing == "module":
         return [[module] for module in modules]
     grouped = defaultdict(list)
     for module in modules:
-        grouped[serving_unit(module) if adapter.sharing == "fused" else ""].append(module)
+        grouped[family.serving_unit(module) if adapter.sharing == "fused" else ""].append(module)
     return list(grouped.values())
 
 
@@ -27,14 +26,15 @@ def bound_to_dense(plan: Plan, chosen: set[str]) -> set[str]:
     """The quantized modules that the target cannot run, because they are fused with a dense one."""
     if not (plan.adapter.sharing_required and plan.adapter.sharing == "fused"):
         return set()
-    dense = set(map(serving_unit, dense_matrices(plan.source))) - set(map(serving_unit, chosen))
-    return {module for module in plan.source.weights if serving_unit(module) in dense}
+    unit_of = plan.family.serving_unit
+    dense = set(map(unit_of, dense_matrices(plan.source))) - set(map(unit_of, chosen))
+    return {module for module in plan.source.weights if unit_of(module) in dense}
 
 
-def keepable(adapter: Adapter, reached: dict[str, Reached | None]) -> dict[str, Reached]:
+def keepable(plan: Plan, reached: dict[str, Reached | None]) -> dict[str, Reached]:
     """Those of a unit's modules whose codes can stay, although the others get new ones."""
     kept = {module: result for module, result in reached.items() if result}
-    for siblings in fused_sets(reached) if adapter.shares_global_scale else ():
+    for siblings in plan.family.fused_sets(reached) if plan.adapter.shares_global_scale else ():
         weights = [kept[module].weight for module in siblings if module in kept]
         if len(siblings) == 1 or not any(weight.global_scale for weight in weights):
             continue
@@ -54,7 +54,7 @@ def check_sharing(plan: Plan) -> None:
     schemes = {name: weight.scheme for name, weight in plan.result.weights.items()}
     schemes |= {name: recipe.scheme for name, recipe in plan.recipes.items()}
     is_fused = adapter.sharing == "fused"
-    for unit in units(adapter, [*schemes, *dense_matrices(plan.result)] if is_fused else schemes):
+    for unit in units(plan, [*schemes, *dense_matrices(plan.result)] if is_fused else schemes):
         kinds = {schemes.get(module) for module in unit}
         if len(kinds if is_fused else {kind and _model_wide_part(kind) for kind in kinds}) > 1:
             scope = "this layer and its siblings" if is_fused else "the whole model"
@@ -67,7 +67,9 @@ def check_sharing(plan: Plan) -> None:
 def share_global_scales(plan: Plan) -> None:
     weights = plan.result.weights
     if plan.adapter.shares_global_scale:
-        for siblings in fused_sets(name for name, weight in weights.items() if weight.global_scale):
+        for siblings in plan.family.fused_sets(
+            name for name, weight in weights.items() if weight.global_scale
+        ):
             shared = share_global_scale([weights[name] for name in siblings])
             weights.update(zip(siblings, shared, strict=True))
 

@@ -33,7 +33,7 @@ def plan_request(plan: Plan, fitter: Fitter, modules: list[str], request: Scheme
         raise _unfit(module, fitter.why_not_new(request, sites[module]))
     for module, site in sites.items():
         _check_shape(module, site, scheme)
-    kept = keepable(plan.adapter, _already_fitting(plan, fitter, sites, scheme))
+    kept = keepable(plan, _already_fitting(plan, fitter, sites, scheme))
     keep(plan, fitter, list(kept.values()), request)
     for module in sites:
         if module not in kept:
@@ -112,7 +112,7 @@ def fall_back(plan: Plan, fitter: Fitter, members: list[Reachable]) -> None:
 
 def _requantize(plan: Plan, fitter: Fitter, members: list[Reachable], scheme: Scheme) -> None:
     reasons = fitter.obstacles(members)
-    kept = keepable(plan.adapter, {member.weight.name: reach_exactly(member, scheme) for member in members})
+    kept = keepable(plan, {member.weight.name: reach_exactly(member, scheme) for member in members})
     new = [member.weight for member in members if member.weight.name not in kept]
     # New codes in another basis void a calibrated scale, and siblings must then all go without.
     mixed = len({member.weight.scheme.activations for member in members}) > 1 or any(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from weighbridge.converters.options import ConvertOptions
+from weighbridge.families import Family, family_of
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding, RefusedError
@@ -64,6 +65,10 @@ class Plan:
     steps: dict[str, Step] = field(default_factory=dict)
     losses: list[Loss] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.source.config)
 
     @property
     def fidelity(self) -> Fidelity:

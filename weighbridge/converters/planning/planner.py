@@ -21,7 +21,7 @@ from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint, with_dtype
 from weighbridge.ir.dtypes import CONFIG_NAMES
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
-from weighbridge.ir.modules import is_embedding, is_head, natural_key
+from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import Fidelity
 
 
@@ -86,7 +86,9 @@ def _plan_dense(plan: Plan) -> None:
 
 def _plan_quantized(plan: Plan) -> None:
     adapter, source, options = plan.adapter, plan.source, plan.options
-    fitter = Fitter(adapter, plan.target, adapter.narrows and not options.keep_bits, options.symmetric)
+    fitter = Fitter(
+        adapter, plan.target, plan.family, adapter.narrows and not options.keep_bits, options.symmetric
+    )
     request = requested_scheme(plan)
     chosen = plan.requested = chosen_modules(plan) if request else set()
     beside_dense, modules = bound_to_dense(plan, chosen), []
@@ -97,7 +99,7 @@ def _plan_quantized(plan: Plan) -> None:
             plan.lose(module, "servers fuse it with a dense layer, and cannot load the two", OTHER_WAYS)
         beside_dense = set()
     for module in sorted({*source.weights, *chosen}, key=natural_key):
-        if not _has_room_for(adapter, module):
+        if not _has_room_for(plan, module):
             _plan_without_room(plan, module, module in chosen)
         elif module in beside_dense:
             make_dense(plan, source.weights[module])
@@ -105,7 +107,7 @@ def _plan_quantized(plan: Plan) -> None:
             plan.lose(module, reason, OTHER_WAYS)
         else:
             modules.append(module)
-    for unit in units(adapter, modules):
+    for unit in units(plan, modules):
         if request and (new := [module for module in unit if module in chosen]):
             plan_request(plan, fitter, new, request)
         members = [fitter.reachable(source.weights[module]) for module in unit if module not in chosen]
@@ -122,14 +124,15 @@ def _plan_quantized(plan: Plan) -> None:
     share_global_scales(plan)
 
 
-def _has_room_for(adapter: Adapter, module: str) -> bool:
-    if is_embedding(module):
-        return adapter.holds_embeddings
-    return adapter.holds_head or not is_head(module)
+def _has_room_for(plan: Plan, module: str) -> bool:
+    if plan.family.is_embedding(module):
+        return plan.adapter.holds_embeddings
+    return plan.adapter.holds_head or not plan.family.is_head(module)
 
 
 def _plan_without_room(plan: Plan, module: str, is_chosen: bool) -> None:
-    reason = f"{plan.adapter.name} holds no quantized {'embedding' if is_embedding(module) else 'head'}"
+    part = "embedding" if plan.family.is_embedding(module) else "head"
+    reason = f"{plan.adapter.name} holds no quantized {part}"
     weight = plan.source.weights.get(module)
     if weight is None or (is_chosen and plan.options.include):
         raise RefusedError(f"{module}: {reason}. Leave it out with --exclude.")

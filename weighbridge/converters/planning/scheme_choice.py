@@ -7,8 +7,8 @@ from functools import cache
 
 from weighbridge.converters.planning.candidates import code_keeping, nearest_first, spellings
 from weighbridge.converters.planning.exact_moves import Reachable, Reached, adopt, as_integers
+from weighbridge.families import Family
 from weighbridge.formats.adapter import Adapter, Site, Target
-from weighbridge.ir.modules import expert_bank, fused_name
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.weight import Weight
 
@@ -18,9 +18,11 @@ Uses = frozenset[tuple[Scheme, Site]]
 class Fitter:
     """Answers are cached by scheme and shape: a model has thousands of modules, and few kinds of them."""
 
-    def __init__(self, adapter: Adapter, target: Target, narrow: bool, symmetric: bool) -> None:
+    def __init__(
+        self, adapter: Adapter, target: Target, family: Family, narrow: bool, symmetric: bool
+    ) -> None:
         self.adapter, self.target, self._narrow = adapter, target, narrow
-        self._symmetric = symmetric
+        self._family, self._symmetric = family, symmetric
         self._objection = cache(self._find_objection)
         self._offers = cache(self._find_offers)
         self._fits_alone: dict[str, bool] = {}
@@ -29,7 +31,11 @@ class Fitter:
 
     def site(self, module: str, shape: tuple[int, ...]) -> Site:
         return Site(
-            shape[0], shape[1], self.target, fused_name(module) is not None, expert_bank(module) is not None
+            shape[0],
+            shape[1],
+            self.target,
+            self._family.fused_name(module) is not None,
+            self._family.expert_bank(module) is not None,
         )
 
     def reachable(self, weight: Weight) -> Reachable:

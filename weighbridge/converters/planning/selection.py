@@ -5,15 +5,14 @@ from dataclasses import replace
 from weighbridge.converters.options import ConvertOptions
 from weighbridge.converters.planning.named_schemes import parse_scheme
 from weighbridge.converters.planning.plan import Plan
-from weighbridge.formats.common.base_model import embedding_name, ties_embeddings, untied
-from weighbridge.formats.common.naming import HEAD, dense_matrices
+from weighbridge.families import family_of
+from weighbridge.formats.common.base_model import embedding_name, untied
+from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
-from weighbridge.ir.modules import is_block_linear, is_embedding, is_head, natural_key
+from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import FP4, Scheme, TransformKind
 
-# These store their Linears transposed, and no quantized loader expects that.
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _USUAL_TRANSFORM_SIZE = 32
 
 
@@ -47,16 +46,16 @@ def requested_scheme(plan: Plan) -> Scheme | None:
 
 def chosen_modules(plan: Plan) -> set[str]:
     source, include, exclude = plan.source, plan.options.include, plan.options.exclude
-    if source.config.get("model_type") in _CONV1D_MODELS:
+    if any(map(plan.family.is_transposed, dense_matrices(source))):
         raise RefusedError(
             "this model stores its Linears transposed (Conv1D), which no quantized loader reads"
         )
     modules = {*source.weights, *dense_matrices(source)}
     for option, pattern in (("--include", include), ("--exclude", exclude)):
         # A tied head has no tensor, and is a matrix all the same.
-        if pattern and not any(map(pattern.search, (*modules, HEAD))):
+        if pattern and not any(map(pattern.search, (*modules, plan.family.head))):
             raise WeighbridgeError(f"{option} {pattern.pattern!r} matches no matrix of the model")
-    usual = {module for module in modules if module in source.weights or is_block_linear(module)}
+    usual = {module for module in modules if module in source.weights or plan.family.is_block_linear(module)}
     matched = usual if include is None else set(filter(include.search, modules))
     if not matched:
         raise RefusedError(
@@ -66,7 +65,7 @@ def chosen_modules(plan: Plan) -> set[str]:
     chosen = wanted
     # A pattern like `mlp` also matches routers and towers. It takes those only if no usual layer matches.
     if matched & usual:
-        chosen = {m for m in wanted if m in usual or is_embedding(m) or is_head(m)}
+        chosen = {m for m in wanted if m in usual or plan.family.is_embedding(m) or plan.family.is_head(m)}
     if not chosen:
         raise RefusedError("--exclude leaves no layer to quantize")
     for module in sorted(wanted - chosen, key=natural_key):
@@ -88,11 +87,12 @@ def with_head_apart(source: Checkpoint, options: ConvertOptions) -> Checkpoint:
     if include is None or embedding is None or embedding not in source.tensors:
         return source
     root = "language_model." if embedding.startswith("language_model.model.") else ""
-    ends = (embedding.removesuffix(".weight"), root + HEAD)
-    name = f"{root}{HEAD}.weight"
-    is_stored = name in source.tensors or root + HEAD in source.weights
+    head = root + family_of(source.config).head
+    ends = (embedding.removesuffix(".weight"), head)
+    name = f"{head}.weight"
+    is_stored = name in source.tensors or head in source.weights
     is_chosen = any(include.search(end) and not (exclude and exclude.search(end)) for end in ends)
-    if not (is_chosen and (ties_embeddings(source.config) or (not is_stored and _ties_unsaid(source)))):
+    if not (is_chosen and (family_of(source.config).ties_head or (not is_stored and _ties_unsaid(source)))):
         return source
     message = "the head is untied from the embedding, since one of them is quantized"
     return replace(

@@ -12,7 +12,6 @@ from weighbridge.execution.runner import Runner
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.ir.dtypes import Array, ceil_div, to_float
 from weighbridge.ir.findings import Finding, RefusedError
-from weighbridge.ir.modules import fused_sets
 from weighbridge.ir.rotor import rotor
 from weighbridge.ir.tensor import InMemory, Tensor, constant, spans
 from weighbridge.ir.transform import Transform, hadamard
@@ -40,7 +39,9 @@ class NewWeights:
 
 
 def requantize(plan: Plan, spool: Spool, runner: Runner) -> NewWeights:
-    tasks = [[plan.recipes[module] for module in siblings] for siblings in fused_sets(plan.recipes)]
+    tasks = [
+        [plan.recipes[module] for module in siblings] for siblings in plan.family.fused_sets(plan.recipes)
+    ]
     weights = {}
     with progress("quantizing", sum(recipe.source.nbytes for recipe in plan.recipes.values())) as advance:
         for results in runner.map(partial(_round_siblings, plan.adapter, plan.target, spool), tasks):

@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.awq.scaled_activations import scaled_activation_warnings, take_scaled_activations
 from weighbridge.formats.common.companion import has_companion, read_companion
 from weighbridge.formats.common.exclusions import dense_names
-from weighbridge.formats.common.naming import HEAD
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.formats.common.settings import Settings, find_quantization, refuse_unstored_rotation
 from weighbridge.formats.common.substrings import Substrings
@@ -95,7 +95,7 @@ class Awq(Adapter):
             tensors[f"{module}.qzeros"] = transposed(zeros)
             tensors[f"{module}.scales"] = transposed(weight.scales)
         dense = dense_names(checkpoint)
-        dense.pop(HEAD, None)
+        dense.pop(family_of(checkpoint.config).head, None)
         settings = {
             "quant_method": "awq",
             "version": "gemm",

@@ -4,7 +4,7 @@ from itertools import islice
 
 import numpy as np
 
-from weighbridge.formats.common.naming import HEAD
+from weighbridge.families import family_of
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.dtypes import to_float
 from weighbridge.ir.findings import Finding, damaged
@@ -15,10 +15,6 @@ _NAME_THE_BASE = "Name the model that was quantized with --base."
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
 _SAMPLED_MODULES = 4
 _SAMPLED_ROWS = 16
-
-
-def ties_embeddings(config: Json) -> bool:
-    return bool(config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings")))
 
 
 def untied(config: Json) -> Json:
@@ -50,7 +46,7 @@ def note_missing_base(checkpoint: Checkpoint, lacking: str) -> None:
 def check_base(checkpoint: Checkpoint, base: Checkpoint, source: Source, plausible_error: float) -> None:
     """Report a base of another shape, and warn of one that is further off than quantizing explains."""
     quantized = [f"{module}.weight" for module in checkpoint.weights]
-    required = {*quantized, *checkpoint.derived} - {f"{HEAD}.weight"}
+    required = {*quantized, *checkpoint.derived} - {f"{family_of(base.config).head}.weight"}
     for name in (*quantized, *checkpoint.tensors):
         own, expected = weight_shape(checkpoint, name), weight_shape(base, name)
         if own != expected and (expected is not None or name in required):

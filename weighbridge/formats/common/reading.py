@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from weighbridge.formats.common.naming import HEAD, dense_matrices
+from weighbridge.families import family_of
+from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.common.settings import without_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS, round_to
 from weighbridge.ir.findings import CheckpointError, Finding, Severity, damaged
-from weighbridge.ir.modules import is_block_linear, natural_key
+from weighbridge.ir.modules import natural_key
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Factor, Weight
 from weighbridge.storage import inventory
@@ -217,9 +218,10 @@ class Reader:
     def _check_declarations(
         self, checkpoint: Checkpoint, is_declared_quantized: Callable[[str], bool]
     ) -> None:
+        family = family_of(checkpoint.config)
         fix = f"Rewrite the config with `weighbridge convert SRC DST --to {self.format_name}`."
         for module in dense_matrices(checkpoint):
-            if (is_block_linear(module) or module == HEAD) and is_declared_quantized(module):
+            if (family.is_block_linear(module) or module == family.head) and is_declared_quantized(module):
                 message = "the config calls this layer quantized, but it is stored dense"
                 self.note("dense-layer-not-ignored", "error", message, module, fix)
         for module in self.weights:

@@ -5,8 +5,9 @@ import json
 import re
 from collections import defaultdict
 
+from weighbridge.families import Family, family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
-from weighbridge.formats.common.naming import dense_matrices, fold, unquantized_linears, with_loader_names
+from weighbridge.formats.common.naming import dense_matrices, fold, unquantized_linears
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.formats.common.settings import find_quantization
 from weighbridge.formats.compressed_tensors.arguments import (
@@ -25,7 +26,7 @@ from weighbridge.formats.compressed_tensors.tensors import (
 from weighbridge.formats.compressed_tensors.transforms import Transforms, write_transforms
 from weighbridge.ir.checkpoint import Checkpoint, Json, KVCache
 from weighbridge.ir.findings import RefusedError, UnsupportedError
-from weighbridge.ir.modules import expert_bank, is_embedding, is_head, natural_key
+from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import FP4, FP6, FP8, WHOLE, Scheme
 from weighbridge.ir.weight import Weight
 from weighbridge.storage.source import Source
@@ -50,7 +51,7 @@ class CompressedTensors(Adapter):
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
         settings = find_quantization(source.config, source.config_file)
         assert settings is not None
-        config = parse_config(settings, source.config)
+        config = parse_config(settings, family_of(source.config))
         reader = Reader(source, self.name, self.own_files)
         if settings.where == "compression_config":
             message = "transformers ignores the legacy key compression_config, and leaves the Linears random"
@@ -148,7 +149,7 @@ class CompressedTensors(Adapter):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision" if formats else "dense",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": _name_list(ignored, [*checkpoint.weights, *claimed], checkpoint.config),
+            "ignore": _name_list(ignored, [*checkpoint.weights, *claimed], family_of(checkpoint.config)),
         }
         if cache is not None:
             tensors.update(cache.tensors)
@@ -198,19 +199,20 @@ def _read_kv_cache(config: Config, reader: Reader, transforms: Transforms) -> KV
 
 
 def _config_groups(checkpoint: Checkpoint) -> Json:
+    family = family_of(checkpoint.config)
     members: dict[str, list[str]] = defaultdict(list)
     describe = functools.cache(lambda scheme: json.dumps(group_config(scheme)))
     # transformers gives experts the first group that says "experts", so `shared_experts` must come later.
-    for module in sorted(checkpoint.weights, key=lambda module: expert_bank(module) is None):
+    for module in sorted(checkpoint.weights, key=lambda module: family.expert_bank(module) is None):
         members[describe(checkpoint.weights[module].scheme)].append(module)
     everything = {*checkpoint.weights, *dense_matrices(checkpoint)}
     groups = {}
     for index, (text, modules) in enumerate(members.items()):
         # With several groups every target is a pattern: loaders rank classes against patterns differently.
-        by_class = len(members) == 1 and not any(map(is_embedding, modules))
+        by_class = len(members) == 1 and not any(map(family.is_embedding, modules))
         # In vLLM, a head is no Linear.
-        named = list(filter(is_head, modules)) if by_class else modules
-        patterns = target_patterns(named, everything, checkpoint.config)
+        named = list(filter(family.is_head, modules)) if by_class else modules
+        patterns = target_patterns(named, everything, family)
         groups[f"group_{index}"] = {
             "targets": ["Linear", *patterns] if by_class else patterns,
             **json.loads(text),
@@ -218,9 +220,9 @@ def _config_groups(checkpoint: Checkpoint) -> Json:
     return groups
 
 
-def _name_list(modules: list[str], others: list[str], model_config: Json) -> list[str]:
-    excluded = with_loader_names(others, model_config)
-    names = with_loader_names(modules, model_config) - excluded
+def _name_list(modules: list[str], others: list[str], family: Family) -> list[str]:
+    excluded = family.loader_names(others)
+    names = family.loader_names(modules) - excluded
     if len(names) <= _MOST_NAMES_LISTED:
         return sorted(names, key=natural_key)
     return [f"re:{pattern}" for pattern in fold(names, excluded)]

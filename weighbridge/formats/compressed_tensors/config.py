@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from weighbridge.families import Family
 from weighbridge.formats.common.matching import Patterns
-from weighbridge.formats.common.naming import fold, with_loader_names
+from weighbridge.formats.common.naming import fold
 from weighbridge.formats.common.settings import Settings, refuse_unstored_rotation
 from weighbridge.formats.compressed_tensors.arguments import WeightArguments, parse_group, preset
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import UnsupportedError
-from weighbridge.ir.modules import is_embedding, natural_key
+from weighbridge.ir.modules import natural_key
 
 _FORMATS = (
     "dense",
@@ -32,8 +33,8 @@ _DECOMPRESS = (
 class Targets:
     """Exact names, `re:` patterns and class names, ranked as the library ranks them."""
 
-    def __init__(self, entries: Iterable[str], file: str, model_config: Json | None = None) -> None:
-        self._names, self._model_config = set(entries), model_config
+    def __init__(self, entries: Iterable[str], file: str, family: Family) -> None:
+        self._names, self._family = set(entries), family
         self._expressions = sorted(entry for entry in self._names if entry.startswith("re:"))
         self._patterns = Patterns((entry[3:] for entry in self._expressions), file)
         self.classes = sorted(entry for entry in self._names if entry[:1].isupper() and entry.isidentifier())
@@ -48,11 +49,11 @@ class Targets:
         """Configs name modules as transformers has them in memory, which may differ from the file."""
         if entry := self.by_name(module):
             return entry
-        aliases = with_loader_names([module], self._model_config) - {module} if self._names else ()
+        aliases = self._family.loader_names([module]) - {module} if self._names else ()
         return next(filter(None, map(self.by_name, sorted(aliases))), None)
 
     def by_class(self, module: str) -> str | None:
-        wanted = "Embedding" if is_embedding(module) else "Linear"
+        wanted = "Embedding" if self._family.is_embedding(module) else "Linear"
         return wanted if wanted in self._names else None
 
     def entry(self, module: str) -> str | None:
@@ -70,7 +71,7 @@ class Config:
     ignore: Targets
     # Groups that quantize activations alone, as written.
     weightless_groups: Json
-    model_config: Json | None
+    family: Family
 
     def arguments(self, *names: str) -> WeightArguments | None:
         """The arguments for a module that is known to be quantized, under any of its names."""
@@ -93,18 +94,22 @@ class Config:
         if not self.weightless_groups:
             return {}
         winners = {module: self.targets.entry(module) for module in dense if not self.ignore.match(module)}
-        matrices = with_loader_names([*quantized, *winners], self.model_config)
+        matrices = self.family.loader_names([*quantized, *winners])
         groups = {}
         for name, group in self.weightless_groups.items():
             entries = self.settings.section("config_groups").section(name).names("targets")
             won = [module for module, entry in winners.items() if entry in entries and not self.groups[entry]]
-            others = [e for e in entries if not any(map(Targets([e], self.settings.file).match, matrices))]
-            if targets := others + sorted(with_loader_names(won, self.model_config), key=natural_key):
+            others = [
+                e
+                for e in entries
+                if not any(map(Targets([e], self.settings.file, self.family).match, matrices))
+            ]
+            if targets := others + sorted(self.family.loader_names(won), key=natural_key):
                 groups[name] = {**group, "targets": targets}
         return groups
 
 
-def parse_config(settings: Settings, model_config: Json | None = None) -> Config:
+def parse_config(settings: Settings, family: Family) -> Config:
     _refuse_sparsity(settings)
     if settings.has("quantization_config") and not settings.has("config_groups"):
         settings = settings.section("quantization_config")
@@ -127,19 +132,15 @@ def parse_config(settings: Settings, model_config: Json | None = None) -> Config
             if arguments is None and (group.has("input_activations") or group.has("output_activations")):
                 weightless[name] = value
         groups.update(dict.fromkeys(targets, arguments))
-    covered, ignore = (
-        Targets(names, settings.file, model_config) for names in (groups, settings.names("ignore"))
-    )
-    return Config(settings, groups, covered, ignore, weightless, model_config)
+    covered, ignore = (Targets(names, settings.file, family) for names in (groups, settings.names("ignore")))
+    return Config(settings, groups, covered, ignore, weightless, family)
 
 
-def target_patterns(modules: Collection[str], everything: set[str], model_config: Json) -> list[str]:
+def target_patterns(modules: Collection[str], everything: set[str], family: Family) -> list[str]:
     """Entries that match these modules under any loader's names, and no other of `everything`."""
     if not modules:
         return []
-    chosen, others = (
-        with_loader_names(names, model_config) for names in (modules, everything - set(modules))
-    )
+    chosen, others = (family.loader_names(names) for names in (modules, everything - set(modules)))
     return [f"re:{pattern}" for pattern in fold(chosen, others)]
 
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import Target
-from weighbridge.formats.common.base_model import ties_embeddings
 from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.compressed_tensors.arguments import group_config, storage_format
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
-from weighbridge.ir.modules import expert_bank, is_embedding, is_head
 from weighbridge.ir.scheme import FP4, FP8, Scheme
 from weighbridge.ir.weight import Weight
 
@@ -43,17 +42,19 @@ def expert_limit(scheme: Scheme, rows: int, columns: int) -> str | None:
 
 
 def _module_limit(checkpoint: Checkpoint, weight: Weight) -> str | None:
-    if is_embedding(weight.name):
+    family = family_of(checkpoint.config)
+    if family.is_embedding(weight.name):
         return "transformers cannot load a quantized embedding; vLLM can"
-    if is_head(weight.name) and ties_embeddings(checkpoint.config):
+    if family.is_head(weight.name) and family_of(checkpoint.config).ties_head:
         return "transformers cannot load a quantized head while the config ties it to the embedding"
-    return expert_limit(weight.scheme, *weight.shape) if expert_bank(weight.name) else None
+    return expert_limit(weight.scheme, *weight.shape) if family.expert_bank(weight.name) else None
 
 
 def _transform_warnings(checkpoint: Checkpoint, module: str) -> Iterator[Finding]:
+    family = family_of(checkpoint.config)
     message = "transformers ignores transforms and gives wrong logits without an error"
     yield Finding("transform-ignored-by-loader", "warning", message, tensor=module, fix=_USE_DENSE)
-    if expert_bank(module) or is_embedding(module) or is_head(module):
+    if family.expert_bank(module) or family.is_embedding(module) or family.is_head(module):
         message = "vLLM applies no transform to experts, embeddings or the head"
         yield Finding("transform-ignored-by-loader", "warning", message, tensor=module, fix=_FOLD)
     elif f"{module}.bias" in checkpoint.tensors:
@@ -63,13 +64,16 @@ def _transform_warnings(checkpoint: Checkpoint, module: str) -> Iterator[Finding
 
 def _mixed_experts(checkpoint: Checkpoint) -> Iterator[Finding]:
     """transformers decodes all experts of a model by one config group."""
-    experts = {weight.scheme: module for module, weight in checkpoint.weights.items() if expert_bank(module)}
+    family = family_of(checkpoint.config)
+    experts = {
+        weight.scheme: module for module, weight in checkpoint.weights.items() if family.expert_bank(module)
+    }
     described = {module: group_config(scheme)["weights"] for scheme, module in experts.items()}
     first = next(iter(described.values()), None)
     if other := next((module for module, weights in described.items() if weights != first), None):
         message = "transformers decodes all experts by one scheme, and this model's have several"
         yield Finding("loader-limit", "warning", message, tensor=other, fix=_USE_DENSE)
-    dense = next(filter(expert_bank, dense_matrices(checkpoint)), None)
+    dense = next(filter(family.expert_bank, dense_matrices(checkpoint)), None)
     # Only its FP8 path lets dense experts through.
     if dense and any(weight.scheme.element != FP8 for weight in checkpoint.weights.values()):
         message = "transformers cannot load dense experts in a quantized model"

@@ -6,14 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from weighbridge.formats.common.naming import HEAD
+from weighbridge.families import family_of
 from weighbridge.formats.common.reading import EXPORT_AGAIN, Reader
 from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.compressed_tensors.config import Targets, target_patterns
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import UnsupportedError, damaged
-from weighbridge.ir.modules import is_block_linear, is_embedding, is_head
 from weighbridge.ir.reference import apply_input_transform, apply_output_transform
 from weighbridge.ir.scheme import TransformKind
 from weighbridge.ir.tensor import Computed, InMemory, Tensor, constant
@@ -46,6 +45,7 @@ class Transforms:
 
     def __init__(self, config: Settings, reader: Reader) -> None:
         self._reader, self._file = reader, config.file
+        self._family = family_of(reader.source.config)
         self._rules: list[_Rule] = []
         # Rotations of queries and keys, which cancel in the scores and so matter only to a quantized cache.
         self.attention_groups: Json = {}
@@ -73,9 +73,9 @@ class Transforms:
     def _refuse_tied(self, config: Json, modules: list[str]) -> None:
         """Folded into the one matrix of a tied head and embedding, a transform would change both."""
         is_tied = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings", True))
-        if not is_tied or any(map(is_head, modules)):
+        if not is_tied or any(map(self._family.is_head, modules)):
             return
-        for module in (HEAD, *filter(is_embedding, modules)):
+        for module in (self._family.head, *filter(self._family.is_embedding, modules)):
             if any(rule.covers(module) for rule in self._rules):
                 raise UnsupportedError(
                     f"{self._file}: a transform acts on {module}, but the head and the embedding share one "
@@ -95,9 +95,7 @@ class Transforms:
             if location in _IN_ATTENTION:
                 in_attention[location] = (inverse, targets, ignore)
             elif location in _SIDES:
-                lists = [
-                    Targets(names, self._file, self._reader.source.config) for names in (targets, ignore)
-                ]
+                lists = [Targets(names, self._file, self._family) for names in (targets, ignore)]
                 self._rules.append(
                     _Rule(name, kind, size, group.flag("randomize", False), location, inverse, *lists)
                 )
@@ -127,7 +125,7 @@ class Transforms:
         rules = [
             [rule for rule in self._rules if rule.location == side and rule.covers(module)] for side in _SIDES
         ]
-        if is_embedding(module):
+        if self._family.is_embedding(module):
             if rules[0]:
                 raise UnsupportedError(f"{self._file}: a transform acts on the token ids of {module}")
             return self._compose(module, rules[1], shape[1], transposed=False), None
@@ -214,7 +212,11 @@ class Transforms:
         by_class_only = [
             rule for rule in self._rules if rule.covers(module) and not rule.targets.by_any_name(module)
         ]
-        if by_class_only and module.endswith((".gate", ".router")) and not is_block_linear(module):
+        if (
+            by_class_only
+            and module.endswith((".gate", ".router"))
+            and not self._family.is_block_linear(module)
+        ):
             raise UnsupportedError(
                 f"{self._file}: whether a transform acts on the router {module} depends on its class, "
                 "which the files do not record. Name it in the transform's targets or in its ignore list."
@@ -233,6 +235,7 @@ class Transforms:
 
 def write_transforms(checkpoint: Checkpoint, other_modules: list[str]) -> tuple[Json, dict[str, Tensor]]:
     """The config groups and tensors for the weights' Hadamard transforms, each matrix stored once."""
+    family = family_of(checkpoint.config)
     users: dict[tuple[str, bytes], list[str]] = defaultdict(list)
     matrices: dict[tuple[str, bytes], tuple[Transform, Array]] = {}
     signs: dict[int, Array] = {}
@@ -241,8 +244,8 @@ def write_transforms(checkpoint: Checkpoint, other_modules: list[str]) -> tuple[
             if transform is not None:
                 if id(transform) not in signs:
                     signs[id(transform)] = np.sign(transform.matrices()[0]).astype(np.int8)
-                matrix = signs[id(transform)] if is_embedding(module) else signs[id(transform)].T
-                key = ("output" if is_embedding(module) else side, matrix.tobytes())
+                matrix = signs[id(transform)] if family.is_embedding(module) else signs[id(transform)].T
+                key = ("output" if family.is_embedding(module) else side, matrix.tobytes())
                 users[key].append(module)
                 matrices[key] = (transform, matrix)
     # vLLM wants one group for the output transforms of fused siblings, whose heights may differ. A group
@@ -252,7 +255,7 @@ def write_transforms(checkpoint: Checkpoint, other_modules: list[str]) -> tuple[
     for key, modules in users.items():
         transform = matrices[key][0]
         spans = key[0] == "output" and all(
-            checkpoint.weights[module].shape[0] == transform.size and not is_embedding(module)
+            checkpoint.weights[module].shape[0] == transform.size and not family.is_embedding(module)
             for module in modules
         )
         open_pools = spanning[transform.kind.name] if spans else []
@@ -268,7 +271,7 @@ def write_transforms(checkpoint: Checkpoint, other_modules: list[str]) -> tuple[
         keys, name = list(pool.values()), f"t{index}"
         transform, side = matrices[keys[0]][0], keys[0][0]
         modules = [module for key in keys for module in users[key]]
-        targets = target_patterns(modules, everything, checkpoint.config)
+        targets = target_patterns(modules, everything, family)
         groups[name] = {
             "type": "hadamard" if transform.kind.name == "hadamard" else "random-hadamard",
             "head_dim": transform.size if len(pool) == 1 else None,

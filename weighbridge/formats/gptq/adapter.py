@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.companion import has_companion
 from weighbridge.formats.common.naming import dense_matrices
@@ -11,7 +12,6 @@ from weighbridge.formats.gptq.config import BITS, COMPANION, V1, V2, Config, wri
 from weighbridge.formats.gptq.tensors import read_weight, write_weight
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding
-from weighbridge.ir.modules import is_block_linear
 from weighbridge.ir.scheme import Scheme
 from weighbridge.storage.source import Source
 from weighbridge.storage.text import json_bytes
@@ -78,7 +78,7 @@ def _loader_warnings(checkpoint: Checkpoint, settings: Json) -> Iterator[Finding
             message = "vLLM rejects GPTQ whose columns are reordered (desc_act)"
             yield Finding("loader-limit", "warning", message, tensor=module)
     has_overrides = any(rule.startswith("+:") for rule in settings.get("dynamic", ()))
-    if has_overrides or any(map(is_block_linear, dense_matrices(checkpoint))):
+    if has_overrides or any(map(family_of(checkpoint.config).is_block_linear, dense_matrices(checkpoint))):
         message = "the layers differ in their schemes, and transformers' GPTQConfig drops the `dynamic` rules"
         yield Finding("loader-limit", "warning", message, fix="Load the model with GPTQModel or vLLM.")
 

@@ -2,17 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import partial
 
 from weighbridge._version import __version__
+from weighbridge.families import family_of
 from weighbridge.formats.common.companion import read_companion
 from weighbridge.formats.common.matching import Patterns
-from weighbridge.formats.common.naming import HEAD, fold, unquantized_linears, with_served_names
+from weighbridge.formats.common.naming import fold, unquantized_linears
 from weighbridge.formats.common.settings import Settings, find_quantization, refuse_unstored_rotation
 from weighbridge.formats.common.transposed import group_width
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding, UnsupportedError, damaged
-from weighbridge.ir.modules import is_head
 from weighbridge.ir.scheme import Scheme
 from weighbridge.storage.source import Source
 
@@ -60,13 +59,14 @@ class Config:
 
 
 def write_config(checkpoint: Checkpoint, version: str) -> Json:
+    family = family_of(checkpoint.config)
     members: dict[LayerSettings, list[str]] = defaultdict(list)
     for module, weight in checkpoint.weights.items():
         members[_settings_of(weight.scheme)].append(module)
     usual = max(members, key=lambda layer: len(members[layer]), default=LayerSettings(4, 128, True, False))
     dynamic: Json = {}
-    served = partial(with_served_names, model_config=checkpoint.config)
-    dense = served(set(unquantized_linears(checkpoint)) - {HEAD})
+    served = family.served_names
+    dense = served(set(unquantized_linears(checkpoint)) - {family.head})
     quantized = served(checkpoint.weights)
     for layer, modules in members.items():
         if layer != usual:
@@ -79,7 +79,7 @@ def write_config(checkpoint: Checkpoint, version: str) -> Json:
         "checkpoint_format": version,
         "format": version,
         "pack_dtype": "int32",
-        "lm_head": any(map(is_head, checkpoint.weights)),
+        "lm_head": any(map(family.is_head, checkpoint.weights)),
         **({"dynamic": dynamic} if dynamic else {}),
         "meta": {"quantizer": [f"weighbridge:{__version__}"]},
     }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.formats.common.settings import find_quantization
@@ -10,7 +11,6 @@ from weighbridge.formats.humming.config import SCALE_DTYPES, Config, LayerSettin
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import CONFIG_NAMES, DENSE_FLOATS
 from weighbridge.ir.findings import Finding
-from weighbridge.ir.modules import expert_bank, fused_name, serving_unit
 from weighbridge.ir.scheme import (
     FP4,
     FP8,
@@ -42,6 +42,7 @@ class Humming(Adapter):
     narrows = True
 
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
+        family = family_of(source.config)
         settings = find_quantization(source.config, source.config_file)
         assert settings is not None
         config, reader = Config(settings), Reader(source, self.name)
@@ -57,7 +58,11 @@ class Humming(Adapter):
             reader.note("humming-stacked-experts", "warning", message, None, _REPAIR)
 
         def read_module(module: Module) -> Weight:
-            names = (module.name, reader.stacked_as.get(module.name, module.name), serving_unit(module.name))
+            names = (
+                module.name,
+                reader.stacked_as.get(module.name, module.name),
+                family.serving_unit(module.name),
+            )
             return _read_weight(module, config.layer(*names), reader)
 
         reader.read_modules(lambda parts: _stored_codes(parts) is not None, read_module)
@@ -232,12 +237,13 @@ def _scale_objection(scheme: Scheme, site: Site) -> str | None:
 
 
 def _loader_warnings(checkpoint: Checkpoint, target: Target) -> Iterator[Finding]:
+    family = family_of(checkpoint.config)
     for module, weight in checkpoint.weights.items():
         scheme = weight.scheme
-        if scheme.zero and expert_bank(module):
+        if scheme.zero and family.expert_bank(module):
             message = "the MoE loaders of vLLM and SGLang reject Humming zero points"
             yield Finding("loader-limit", "warning", message, tensor=module, fix="Quantize symmetrically.")
-        if "tensor" in (scheme.granularity, scheme.global_scale) and fused_name(module):
+        if "tensor" in (scheme.granularity, scheme.global_scale) and family.fused_name(module):
             message = (
                 "vLLM has room for one per-tensor Humming scale in a fused layer; "
                 "SGLang has one for each part"

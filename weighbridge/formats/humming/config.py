@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
+from weighbridge.families import family_of
 from weighbridge.formats.common.matching import Patterns
-from weighbridge.formats.common.naming import fold, unquantized_linears, with_served_names
+from weighbridge.formats.common.naming import fold, unquantized_linears
 from weighbridge.formats.common.settings import Settings
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import UnsupportedError
@@ -92,14 +93,15 @@ class Config:
 
 def write_config(checkpoint: Checkpoint) -> Json:
     """The commonest scheme at the top, and the others as overrides that repeat every key."""
+    family = family_of(checkpoint.config)
     with_activations = any(weight.scheme.activations for weight in checkpoint.weights.values())
     by_scheme: dict[Scheme, list[str]] = defaultdict(list)
     for module, weight in checkpoint.weights.items():
         by_scheme[weight.scheme].append(module)
     ranked = sorted(by_scheme, key=lambda scheme: -len(by_scheme[scheme]))
-    served = {scheme: with_served_names(modules, checkpoint.config) for scheme, modules in by_scheme.items()}
+    served = {scheme: family.served_names(modules) for scheme, modules in by_scheme.items()}
     quantized = set().union(*served.values())
-    ignored = with_served_names(unquantized_linears(checkpoint), checkpoint.config) - quantized
+    ignored = family.served_names(unquantized_linears(checkpoint)) - quantized
     config = {"quant_method": "humming", **_layer_config(ranked[0], with_activations)}
     config["ignore"] = [f"re:{pattern}" for pattern in fold(ignored, quantized)]
     rules = {

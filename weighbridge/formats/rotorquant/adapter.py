@@ -2,8 +2,9 @@
 
 from dataclasses import asdict
 
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target
-from weighbridge.formats.common.base_model import embedding_name, ties_embeddings, weight_shape
+from weighbridge.formats.common.base_model import embedding_name, weight_shape
 from weighbridge.formats.rotorquant.reading import HEAD_WEIGHT, read_package
 from weighbridge.formats.rotorquant.records import Recipe, write_record
 from weighbridge.formats.rotorquant.stream import BITS
@@ -62,7 +63,7 @@ class RotorQuant(Adapter):
         passthrough = dict(checkpoint.tensors)
         # A state dict lists a tied head too. It shares the embedding's storage, so it costs nothing.
         embedding = passthrough.get(embedding_name(checkpoint) or "")
-        if embedding and ties_embeddings(checkpoint.config) and not weight_shape(checkpoint, HEAD_WEIGHT):
+        if embedding and family_of(checkpoint.config).ties_head and not weight_shape(checkpoint, HEAD_WEIGHT):
             passthrough[HEAD_WEIGHT] = embedding
         package = {
             "model_id": target.model_id,

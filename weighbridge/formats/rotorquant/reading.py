@@ -3,17 +3,16 @@
 import math
 from dataclasses import replace
 
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import ReadOptions
 from weighbridge.formats.common.base_model import (
     adopt_base,
     check_base,
     embedding_name,
     note_missing_base,
-    ties_embeddings,
     untied,
     weight_shape,
 )
-from weighbridge.formats.common.naming import HEAD
 from weighbridge.formats.common.reading import Module, Reader
 from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.rotorquant.records import (
@@ -38,7 +37,7 @@ from weighbridge.kernels.decode import Decoded
 from weighbridge.storage.containers.stored import StoredTensor
 from weighbridge.storage.source import Source
 
-HEAD_WEIGHT = f"{HEAD}.weight"
+HEAD_WEIGHT = "lm_head.weight"
 # Read rightly, a package is about 0.19 from its base; with a wrong seed, 0.40 or more.
 _PLAUSIBLE_ERROR = 0.35
 _LARGEST_BLOCK = 1 << 20
@@ -70,7 +69,7 @@ def read_package(source: Source, options: ReadOptions, format_name: str) -> Chec
         return checkpoint
     check_base(checkpoint, base, source, _PLAUSIBLE_ERROR)
     lacking = adopt_base(checkpoint, base, source)
-    if ties_embeddings(checkpoint.config):
+    if family_of(checkpoint.config).ties_head:
         if HEAD_WEIGHT in lacking:
             lacking.remove(HEAD_WEIGHT)
             checkpoint.tensors.pop(HEAD_WEIGHT, None)

@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
-from weighbridge.formats.common.naming import with_loader_names
+from weighbridge.families import Family, family_of
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import CheckpointError, Finding
-from weighbridge.ir.modules import expert_bank
 from weighbridge.storage import inventory
 from weighbridge.storage.text import read_json
 from weighbridge.verifiers.audit.side_files import check_beside_weights
@@ -43,6 +42,7 @@ def _named_as_dropped(checkpoint: Checkpoint) -> Json:
 def _check_tensors(
     checkpoint: Checkpoint, reference: Checkpoint, unread: set[str] | None, dropped: Json, allow_lossy: bool
 ) -> Iterator[Finding]:
+    family = family_of(checkpoint.config)
     found, wanted = shapes_by_name(checkpoint), shapes_by_name(reference)
     for name, shape in wanted.items():
         if found.get(name, shape) != shape:
@@ -62,7 +62,7 @@ def _check_tensors(
     for name in lost:
         if twins := candidates[_tail(name), wanted[name]]:
             del added[new_name := twins.pop()]
-            if new_name not in with_loader_names([name]) and not _is_loader_rename(name, new_name):
+            if new_name not in family.loader_names([name]) and not _is_loader_rename(family, name, new_name):
                 message = "the tensor has another name than in the reference, so loaders will not find it"
                 yield Finding(
                     "tensor-renamed", "error", message, None, new_name, name, fix="Restore the name."
@@ -81,8 +81,8 @@ def _check_tensors(
         yield Finding("tensor-added", "warning", message, tensor=name, fix="Check what reads it.")
 
 
-def _is_loader_rename(name: str, new_name: str) -> bool:
-    return new_name.rpartition(".")[0] in with_loader_names([name.rpartition(".")[0]])
+def _is_loader_rename(family: Family, name: str, new_name: str) -> bool:
+    return new_name.rpartition(".")[0] in family.loader_names([name.rpartition(".")[0]])
 
 
 def _tail(name: str) -> str:
@@ -98,14 +98,15 @@ def _only_in(
     names = [name for name in own if name not in other and not _COMPUTED_AT_LOAD.search(name)]
     if not names:
         return []
+    family = family_of(owner.config)
     sections = (owner.config, text_config(owner.config))
     is_untied = all(section.get("tie_word_embeddings", True) is False for section in sections)
-    split = {expert_bank(name) for name in other} - {None}
+    split = {family.expert_bank(name) for name in other} - {None}
     stacked = {match[1] for name in other if (match := _STACKED.match(name))}
     return [
         name
         for name in names
         if (is_untied or not name.endswith("lm_head.weight") or name.removesuffix(".weight") in owner.weights)
-        and expert_bank(name) not in stacked
+        and family.expert_bank(name) not in stacked
         and not ((match := _STACKED.match(name)) and match[1] in split)
     ]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from weighbridge.families import family_of
 from weighbridge.formats.common.matching import Patterns
 from weighbridge.formats.common.settings import Settings, find_quantization
 from weighbridge.formats.compressed_tensors.config import parse_config
@@ -81,7 +82,7 @@ def _layout_needs(checkpoint: Checkpoint) -> Iterator[tuple[int, str]]:
 
 def _check_overlaps(settings: Settings, checkpoint: Checkpoint, runtime: str | None) -> Iterator[Finding]:
     """The library ranks names before patterns, and patterns by alphabet. Servers go by the file's order."""
-    config = parse_config(settings, checkpoint.config)
+    config = parse_config(settings, family_of(checkpoint.config))
     entries = [entry for entry in config.groups if entry not in config.targets.classes]
     if len({config.groups[entry] for entry in entries}) < 2:
         return

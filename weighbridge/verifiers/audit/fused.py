@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
+from weighbridge.families import family_of
 from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding
-from weighbridge.ir.modules import fused_name, serving_unit
 from weighbridge.ir.scheme import Scheme
 from weighbridge.verifiers.audit.loaders import SERVERS, for_loaders
 
@@ -18,6 +18,7 @@ _NEVER_SERVED = ("rotorquant", "nvfp4")
 
 def check_fused_schemes(checkpoint: Checkpoint, runtime: str | None) -> Iterator[Finding]:
     """Only members that exist are compared, so one that is absent by design is no mismatch."""
+    family = family_of(checkpoint.config)
     if checkpoint.format in _NEVER_SERVED or not checkpoint.weights:
         return
     units: dict[str, dict[Scheme | None, str]] = defaultdict(dict)
@@ -25,9 +26,9 @@ def check_fused_schemes(checkpoint: Checkpoint, runtime: str | None) -> Iterator
     unseen: Json = {"zero": None} if checkpoint.format in ("gptq", "awq") else {}
     served = cache(lambda scheme: replace(scheme, scale_dtype="", reordered=False, **unseen))
     for module, weight in checkpoint.weights.items():
-        units[serving_unit(module)].setdefault(served(weight.scheme), module)
+        units[family.serving_unit(module)].setdefault(served(weight.scheme), module)
     for module in dense_matrices(checkpoint):
-        units[serving_unit(module)].setdefault(None, module)
+        units[family.serving_unit(module)].setdefault(None, module)
     for unit, members in units.items():
         if len(members) > 1:
             found = "; ".join(
@@ -50,12 +51,13 @@ def check_fused_scales(
     checkpoint: Checkpoint, global_scales: dict[tuple[str, str], float], runtime: str | None
 ) -> Iterator[Finding]:
     """The worst set comes first, so that it is the one shown when these findings fold."""
+    family = family_of(checkpoint.config)
     # Servers give each part of a fused Humming layer its own scale, or refuse it.
     if checkpoint.format in (*_NEVER_SERVED, "humming"):
         return
     sets: dict[tuple[str, str], list[float]] = defaultdict(list)
     for (module, side), scale in global_scales.items():
-        if unit := fused_name(module):
+        if unit := family.fused_name(module):
             sets[unit, side].append(scale)
     ratios = [(max(scales) / min(scales), *key) for key, scales in sets.items() if min(scales) < max(scales)]
     for ratio, unit, side in sorted(ratios, key=lambda entry: -entry[0]):

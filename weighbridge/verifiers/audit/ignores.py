@@ -5,12 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from weighbridge.families import family_of
 from weighbridge.formats.common.matching import Patterns
-from weighbridge.formats.common.naming import dense_matrices, with_loader_names
+from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
-from weighbridge.ir.modules import is_block_linear
 from weighbridge.storage.source import Source
 from weighbridge.storage.text import read_json
 from weighbridge.verifiers.audit.loaders import SERVERS, for_loaders
@@ -74,6 +74,7 @@ class _IgnoreList:
 
 
 def check_ignore_list(source: Source, checkpoint: Checkpoint, runtime: str | None) -> Iterator[Finding]:
+    family = family_of(checkpoint.config)
     loaders = _READINGS.get(checkpoint.format)
     if loaders is None or not checkpoint.weights:
         return
@@ -93,7 +94,7 @@ def check_ignore_list(source: Source, checkpoint: Checkpoint, runtime: str | Non
     # Humming's loaders look at the stored dtype, so a dense layer is safe whatever the list says.
     if checkpoint.format == "humming":
         return
-    for module in filter(is_block_linear, dense_matrices(checkpoint)):
+    for module in filter(family.is_block_linear, dense_matrices(checkpoint)):
         readings = set() if module in reported else entries.readings(module)
         if readings and (missing := [name for name in loaders if name not in ignoring(readings)]):
             message = "the layer is dense, but the loader reads the ignore list in a way that misses it"
@@ -101,7 +102,7 @@ def check_ignore_list(source: Source, checkpoint: Checkpoint, runtime: str | Non
             finding = Finding("ignore-list-ambiguous", "warning", message, None, module, None, found, fix)
             yield for_loaders(finding, missing, runtime)
     for bank in _dense_banks(checkpoint):
-        names = with_loader_names([bank, f"{bank}.0.gate_proj", f"{bank}.gate_up_proj"])
+        names = family.loader_names([bank, f"{bank}.0.gate_proj", f"{bank}.gate_up_proj"])
         if not any(map(entries.readings, names)):
             message = "the stacked experts were left dense, but the config does not exclude them"
             fix = "Quantize them, or add them to the ignore list."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import Site, Target
 from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.common.settings import find_quantization
@@ -12,7 +13,6 @@ from weighbridge.formats.gptq.config import Config as GptqConfig
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
-from weighbridge.ir.modules import expert_bank, fused_name, is_block_linear, is_embedding
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.weight import Packing, Weight
 from weighbridge.storage.source import Source
@@ -36,6 +36,7 @@ Demand = tuple[Finding, tuple[str, ...]]
 
 def check_needs(source: Source, checkpoint: Checkpoint, runtime: str | None) -> Iterator[Finding]:
     """Silent misreadings are always reported; what a loader refuses aloud, only when it is the chosen one."""
+    family = family_of(checkpoint.config)
     if runtime is not None and checkpoint.format not in _FORMATS[runtime]:
         target = "humming" if runtime == "humming" else _CT
         fix = f"Convert it: `weighbridge convert SRC DST --to {target}`."
@@ -56,10 +57,13 @@ def check_needs(source: Source, checkpoint: Checkpoint, runtime: str | None) -> 
         if runtime is None:
             continue
         site = Site(
-            *weight.shape, Target(dtype), fused_name(module) is not None, expert_bank(module) is not None
+            *weight.shape,
+            Target(dtype),
+            family.fused_name(module) is not None,
+            family.expert_bank(module) is not None,
         )
         if reason := limit(
-            runtime, checkpoint.format, weight.scheme, weight.codes.packing, site, is_embedding(module)
+            runtime, checkpoint.format, weight.scheme, weight.codes.packing, site, family.is_embedding(module)
         ):
             finding = Finding(
                 "loader-limit", "warning", reason, None, module, None, str(weight.scheme), _REQUANTIZE
@@ -74,9 +78,10 @@ def check_needs(source: Source, checkpoint: Checkpoint, runtime: str | None) -> 
 
 
 def _dynamic_rules(source: Source, checkpoint: Checkpoint) -> Iterator[Finding]:
+    family = family_of(checkpoint.config)
     config = GptqConfig(replace(source, notes=[]))
     kinds = {(layer.bits, layer.cell_columns) for layer in map(config.layer, checkpoint.weights)}
-    if len(kinds) > 1 or any(map(config.skips, filter(is_block_linear, dense_matrices(checkpoint)))):
+    if len(kinds) > 1 or any(map(config.skips, filter(family.is_block_linear, dense_matrices(checkpoint)))):
         message = "the layers differ in their schemes, and transformers' GPTQConfig drops the `dynamic` rules"
         finding = Finding("loader-limit", "warning", message, fix="Load the model with GPTQModel or vLLM.")
         yield for_loaders(finding, ("transformers",), "transformers")

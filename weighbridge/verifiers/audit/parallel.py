@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from weighbridge.families import family_of
 from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.findings import Finding
-from weighbridge.ir.modules import expert_bank
 from weighbridge.ir.scheme import Scheme
 from weighbridge.verifiers.audit.architectures import count
 from weighbridge.verifiers.audit.loaders import RELEASES, SERVERS
@@ -36,6 +36,7 @@ _Kind = tuple[str, tuple[int, int], Scheme]
 
 
 def check_parallel(checkpoint: Checkpoint, size: int, runtime: str | None) -> Iterator[Finding]:
+    family = family_of(checkpoint.config)
     if size == 1 and runtime not in SERVERS:
         return
     config = text_config(checkpoint.config)
@@ -63,7 +64,7 @@ def check_parallel(checkpoint: Checkpoint, size: int, runtime: str | None) -> It
         fix = f"These sizes work: {working}."
         if modules:
             fix += " Or quantize with smaller groups"
-            fix += ", or serve with expert parallelism." if expert_bank(modules[0]) else "."
+            fix += ", or serve with expert parallelism." if family.expert_bank(modules[0]) else "."
         for module in modules or ["attention"]:
             yield Finding(
                 "tensor-parallel-blocked",

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import batches
+from weighbridge.families import family_of
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS
@@ -48,7 +49,9 @@ def check_weights(job: Job) -> Outcome:
     chosen = [pairs[name] for name in names if name in pairs]
     verdicts |= _judge(chosen, job)
     if has_new_codes and not all(verdict.fidelity for verdict in verdicts.values()):
-        verdicts |= rejudge_rescaled(list(pairs.values()), verdicts, job.runner)
+        verdicts |= rejudge_rescaled(
+            family_of(job.checkpoint.config), list(pairs.values()), verdicts, job.runner
+        )
     for pair in chosen:
         verdicts[pair.name] = with_activations(pair, verdicts[pair.name], not checkpoint.weights)
     for name, reason in (reference.altered | checkpoint.altered).items():

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from weighbridge.families import Family, family_of
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import Finding, Severity, WeighbridgeError
 from weighbridge.storage.inventory import CONFIG
@@ -60,7 +61,7 @@ def compare_configs(
     checkpoint: Checkpoint, reference: Checkpoint, ours: Items, theirs: Items
 ) -> Iterator[Verdict]:
     for key, values in changed_settings(checkpoint.config, reference.config).items():
-        if key != _TIE or _tie_matters(bool(values[1]), ours, theirs):
+        if key != _TIE or _tie_matters(family_of(checkpoint.config), bool(values[1]), ours, theirs):
             yield Verdict(None, findings=(config_changed(key, values, "error"),))
 
 
@@ -167,10 +168,10 @@ def _rope(section: Json) -> Json:
     return settings
 
 
-def _tie_matters(tied: bool, ours: Items, theirs: Items) -> bool:
+def _tie_matters(family: Family, tied: bool, ours: Items, theirs: Items) -> bool:
     """Loaders ignore the stored head of a tied model, and make up the missing head of an untied one."""
     head = head_of(ours)
     if head is None or not tied:
         return head is None and not tied and head_of(theirs) is None
-    embedding = embedding_like(ours, ours[head].shape)
+    embedding = embedding_like(family, ours, ours[head].shape)
     return embedding is not None and not judge(Pair(head, ours[head], ours[embedding])).fidelity

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from weighbridge.formats.common.naming import HEAD, dense_matrices, with_loader_names
+from weighbridge.families import Family, family_of
+from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.dtypes import Array
-from weighbridge.ir.modules import is_embedding
 from weighbridge.ir.tensor import Computed, Tensor
 from weighbridge.ir.weight import Weight
 
@@ -21,17 +21,18 @@ _EXPERT_LEAVES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 def aligned_items(checkpoint: Checkpoint, reference: Checkpoint) -> tuple[Items, Items]:
     """Matrices by module, and all other tensors by their own names."""
+    family = family_of(checkpoint.config)
     ours, theirs = _items(checkpoint), _items(reference)
     if ours.keys() == theirs.keys():
         return ours, theirs
     for name in sorted(theirs.keys() - ours.keys()):
-        for alias in with_loader_names([name]):
+        for alias in family.loader_names([name]):
             if name in theirs and alias in ours and alias not in theirs:
                 theirs[alias] = theirs.pop(name)
     for side, items, other in ((checkpoint, ours, theirs), (reference, theirs, ours)):
         _unstack_experts(items, other)
         if declared_tie(side) is not False:
-            _tie_head(items, other)
+            _tie_head(family, items, other)
     for items, other in ((ours, theirs), (theirs, ours)):
         for name in items.keys() - other.keys():
             if _COMPUTED_AT_LOAD.search(name) or _is_zero_bias(name, items[name]):
@@ -47,11 +48,11 @@ def declared_tie(checkpoint: Checkpoint) -> bool | None:
 
 
 def head_of(items: Items) -> str | None:
-    return next((name for name in items if name.rpartition(".")[2] == HEAD), None)
+    return next((name for name in items if name.rpartition(".")[2] == "lm_head"), None)
 
 
-def embedding_like(items: Items, shape: tuple[int, ...]) -> str | None:
-    names = [name for name, item in items.items() if item.shape == shape and is_embedding(name)]
+def embedding_like(family: Family, items: Items, shape: tuple[int, ...]) -> str | None:
+    names = [name for name, item in items.items() if item.shape == shape and family.is_embedding(name)]
     return names[0] if len(names) == 1 else None
 
 
@@ -61,10 +62,10 @@ def _items(checkpoint: Checkpoint) -> Items:
     return {**tensors, **checkpoint.weights}
 
 
-def _tie_head(items: Items, other: Items) -> None:
+def _tie_head(family: Family, items: Items, other: Items) -> None:
     """A head that is tied to the embedding may be stored, or not."""
     head = head_of(other)
-    if head and head not in items and (embedding := embedding_like(items, other[head].shape)):
+    if head and head not in items and (embedding := embedding_like(family, items, other[head].shape)):
         items[head] = items[embedding]
 
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from weighbridge.execution.runner import Runner
+from weighbridge.families import Family
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import CheckpointError, Finding
-from weighbridge.ir.modules import fused_name, fused_sets
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Computed, Tensor
 from weighbridge.ir.weight import Weight
@@ -71,7 +71,9 @@ class _Linear:
         return _Change(float(after / before), before - after > doubt, after - before > doubt)
 
 
-def rejudge_rescaled(pairs: list[Pair], verdicts: dict[str, Verdict], runner: Runner) -> dict[str, Verdict]:
+def rejudge_rescaled(
+    family: Family, pairs: list[Pair], verdicts: dict[str, Verdict], runner: Runner
+) -> dict[str, Verdict]:
     """The verdicts that a rescaling changes. `pairs` also holds the neighbours of those that were judged."""
     blocks: dict[str, list[Pair]] = defaultdict(list)
     for pair in pairs:
@@ -82,18 +84,18 @@ def rejudge_rescaled(pairs: list[Pair], verdicts: dict[str, Verdict], runner: Ru
     suspects = [members for members in blocks.values() if any(pair.name in failed for pair in members)]
     return {
         name: verdict
-        for results in runner.map(_explain_block, suspects)
+        for results in runner.map(partial(_explain_block, family), suspects)
         for name, verdict in results.items()
         if name in verdicts and (name in failed) != (verdict.fidelity is None)
     }
 
 
-def _explain_block(pairs: list[Pair]) -> dict[str, Verdict]:
+def _explain_block(family: Family, pairs: list[Pair]) -> dict[str, Verdict]:
     by_name = {pair.name: pair for pair in pairs}
-    families: dict[str, list[Pair]] = defaultdict(list)
+    parents: dict[str, list[Pair]] = defaultdict(list)
     for pair in pairs:
         if len(pair.found.shape) == 2 and pair.size:
-            families[pair.name.rpartition(".")[0]].append(pair)
+            parents[pair.name.rpartition(".")[0]].append(pair)
     results: dict[str, Verdict] = {}
 
     def undo(name: str, rows: Array, columns: Array | None = None) -> None:
@@ -104,8 +106,8 @@ def _explain_block(pairs: list[Pair]) -> dict[str, Verdict]:
     try:
         with np.errstate(all="ignore"):
             ratios = list(_norm_ratios(pairs))
-            for family in families.values():
-                for linear in _fit(family, ratios):
+            for members in parents.values():
+                for linear in _fit(family, members, ratios):
                     if linear.was_left_out:
                         results[linear.pair.name] = _left_out(linear.pair.name)
                     elif linear.rows.size > 1 or linear.columns.size > 1:
@@ -132,10 +134,10 @@ def _norm_ratios(pairs: list[Pair]) -> Iterator[tuple[str, Array]]:
                     yield pair.name, ratio
 
 
-def _fit(family: list[Pair], ratios: list[tuple[str, Array]]) -> list[_Linear]:
+def _fit(family: Family, members: list[Pair], ratios: list[tuple[str, Array]]) -> list[_Linear]:
     """The factors of the Linears of one attention or MLP."""
-    linears = {pair.name: _Linear(pair, _opening(pair.found), _opening(pair.wanted)) for pair in family}
-    for names in fused_sets(linears):
+    linears = {pair.name: _Linear(pair, _opening(pair.found), _opening(pair.wanted)) for pair in members}
+    for names in family.fused_sets(linears):
         _fit_norm([linears[name] for name in names], ratios)
     row_factors = {}
     for name, linear in linears.items():
@@ -145,7 +147,7 @@ def _fit(family: list[Pair], ratios: list[tuple[str, Array]]) -> list[_Linear]:
         )
     for name, consumer in linears.items():
         # Linears that share their input read a norm, never another Linear.
-        if fused_name(name) is None:
+        if family.fused_name(name) is None:
             _fit_handover(
                 consumer, [(linears[other], row_factors[other]) for other in linears if other != name]
             )

@@ -27,12 +27,12 @@ from weighbridge.converters.quantizing.calibration.weights import draft, finish,
 from weighbridge.converters.quantizing.nearest import NewWeights, fixed_transform
 from weighbridge.converters.quantizing.spool import Spool
 from weighbridge.execution.runner import Threads
+from weighbridge.families import Family
 from weighbridge.inference.assembly import choose_device, describe_device
 from weighbridge.inference.blocks import BlockRunner
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import CONFIG_NAMES
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
-from weighbridge.ir.modules import expert_bank, fused_sets
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.transform import Transform
 from weighbridge.ir.weight import Weight
@@ -138,7 +138,7 @@ class Calibrator:
 
     def _do_without_inputs(self, modules: Collection[str]) -> None:
         """Embeddings, heads, and blocks that text does not pass through."""
-        for siblings in fused_sets(sorted(modules)):
+        for siblings in self._plan.family.fused_sets(sorted(modules)):
             self._keep(self._quantize(siblings, {}), {})
 
     def _needs_hessian(self, module: str) -> bool:
@@ -185,14 +185,14 @@ class Calibrator:
         new = [module for module in modules if module in plan.recipes]
         for module in new:
             if self._needs_hessian(module) and module not in curvatures:
-                self._findings.append(_unreached(module))
+                self._findings.append(_unreached(plan.family, module))
         made = self._threads.map(
             lambda name: draft(plan, plan.recipes[name], curvatures.get(name), gptq), new
         )
         drafts = dict(zip(new, made, strict=True))
         multipliers = {
             module: fit_multiplier(plan.recipes[module], [drafts[name] for name in siblings])
-            for siblings in fused_sets(new)
+            for siblings in plan.family.fused_sets(new)
             for module in siblings
         }
         finished = self._threads.map(lambda name: finish(plan, drafts[name], multipliers[name]), new)
@@ -205,7 +205,7 @@ class Calibrator:
         for module in [module for module, peak in measured.items() if not math.isfinite(peak)]:
             raise _not_finite(module)
         scaled = {module: weight.scheme for module, weight in weights.items() if needs_scale(weight.scheme)}
-        peaks = complete_peaks(scaled, measured, self._findings)
+        peaks = complete_peaks(self._plan.family, scaled, measured, self._findings)
         for module, weight in weights.items():
             # An assumed scale is one that the target prescribes.
             prescribed = weight.input_scale is not None and weight.input_scale.assumed
@@ -305,8 +305,8 @@ def _refuse_unfit(module: str, scheme: Scheme, gets_codes: bool) -> None:
         raise RefusedError(f"{module}: {activations} activations cannot be calibrated")
 
 
-def _unreached(module: str) -> Finding:
-    if expert_bank(module):
+def _unreached(family: Family, module: str) -> Finding:
+    if family.expert_bank(module):
         message = "no token reached this expert, so it is rounded to nearest"
         return Finding("expert-unreached", "warning", message, tensor=module, fix=_MORE_TEXT)
     message = "this is no Linear of a block that the text passes through, so it is rounded to nearest"

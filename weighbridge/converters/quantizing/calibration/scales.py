@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from weighbridge.converters.quantizing.calibration.curvature import fits_transform
+from weighbridge.families import Family
 from weighbridge.formats.adapter import Adapter
 from weighbridge.ir.findings import Finding, RefusedError
-from weighbridge.ir.modules import expert_bank, fused_name
 from weighbridge.ir.scheme import Activations, Scheme
 from weighbridge.ir.weight import Factor, StaticScale, Weight
 from weighbridge.kernels.encode import largest_level
@@ -21,21 +21,21 @@ def needs_scale(scheme: Scheme) -> bool:
 
 
 def complete_peaks(
-    schemes: Mapping[str, Scheme], measured: Mapping[str, float], findings: list[Finding]
+    family: Family, schemes: Mapping[str, Scheme], measured: Mapping[str, float], findings: list[Finding]
 ) -> dict[str, float]:
     """A peak for each module. Fused siblings that see the same numbers get the same one."""
     in_bank: dict[tuple[str | None, str], float] = defaultdict(float)
     for module, peak in measured.items():
-        if expert_bank(module):
-            in_bank[_role(module)] = max(in_bank[_role(module)], peak)
+        if family.expert_bank(module):
+            in_bank[_role(family, module)] = max(in_bank[_role(family, module)], peak)
     shared: dict[str, float] = defaultdict(lambda: _LEAST_PEAK)
     units = {
-        module: (not fits_transform(scheme) and fused_name(module)) or module
+        module: (not fits_transform(scheme) and family.fused_name(module)) or module
         for module, scheme in schemes.items()
     }
     for module, unit in units.items():
         if module not in measured:
-            if _role(module) not in in_bank:
+            if _role(family, module) not in in_bank:
                 raise RefusedError(
                     f"{module}: calibration cannot measure this layer's inputs, so it has no scale for them. "
                     "Leave it out with --exclude, or choose a scheme without static activations."
@@ -45,7 +45,9 @@ def complete_peaks(
             )
             fix = "Calibrate on more, or more varied, text."
             findings.append(Finding("activation-scale-borrowed", "warning", message, tensor=module, fix=fix))
-        shared[unit] = max(shared[unit], measured[module] if module in measured else in_bank[_role(module)])
+        shared[unit] = max(
+            shared[unit], measured[module] if module in measured else in_bank[_role(family, module)]
+        )
     return {module: shared[unit] for module, unit in units.items()}
 
 
@@ -67,5 +69,5 @@ def _reach(activations: Activations) -> float:
     return top * (_LARGEST_GROUP_SCALE if activations.granularity == "group" else 1)
 
 
-def _role(module: str) -> tuple[str | None, str]:
-    return expert_bank(module), module.rpartition(".")[2]
+def _role(family: Family, module: str) -> tuple[str | None, str]:
+    return family.expert_bank(module), module.rpartition(".")[2]
