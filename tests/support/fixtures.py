@@ -8,6 +8,13 @@ import pytest
 
 DATA = Path(__file__).parents[1] / "data"
 FULL_SET = Path(os.environ.get("WEIGHBRIDGE_FIXTURES", Path(__file__).parents[3] / "shared" / "fixtures"))
+# The folders that hold quantized checkpoints in formats that Weighbridge reads.
+_QUANTIZED = (
+    "compressed-tensors/*",
+    "gptq-awq/*",
+    "humming/legacy_checkpoint/*",
+    "nvfp4/*",
+)
 
 
 def find(pattern):
@@ -42,8 +49,5 @@ def base_of(path):
 
 def checkpoints():
     """Every quantized checkpoint among the fixtures."""
-    configs = find("*/*/config.json") + find("humming/legacy_checkpoint/*/config.json")
-    folders = [
-        path.parent for path in configs if path.parent.name != "base" and "turboquant" not in path.parts
-    ]
-    return folders + find("*/*.pt")
+    configs = [path for pattern in _QUANTIZED for path in find(f"{pattern}/config.json")]
+    return [path.parent for path in configs if path.parent.name != "base"] + find("*/*.pt")
