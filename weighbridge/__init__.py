@@ -10,7 +10,7 @@ from weighbridge._version import __version__
 
 if TYPE_CHECKING:
     from weighbridge.converters.convert import convert
-    from weighbridge.formats.registry import open_checkpoint as open
+    from weighbridge.formats.opening import open_checkpoint as open
     from weighbridge.inference.kv_cache import TurboQuantCache
     from weighbridge.inference.loading import load_model
     from weighbridge.ir.checkpoint import Checkpoint
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use: a command then pays only for the libraries that it needs.
 _HOMES = {
-    "open": "formats.registry:open_checkpoint",
+    "open": "formats.opening:open_checkpoint",
     "convert": "converters.convert:convert",
     "verify": "verifiers.verify:verify",
     "audit": "verifiers.audit.audit:audit",

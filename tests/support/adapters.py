@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import weighbridge
 from weighbridge.formats.adapter import Site, Target
-from weighbridge.formats.registry import ADAPTERS, read_checkpoint, read_options
+from weighbridge.formats.opening import Opener
+from weighbridge.formats.registry import ADAPTERS, read_checkpoint
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.kernels.decode import Decoded
 from weighbridge.storage.containers.stored import StoredTensor
@@ -66,11 +67,11 @@ def open_headers(path, monkeypatch, base=None):
     """A checkpoint as a header audit sees it. Reading any tensor's values fails the test."""
     source = open_source(path)
     source.headers_only = True
-    options = read_options(weighbridge.open(base)) if base else None
+    opener = Opener(base and weighbridge.open(base))
     with monkeypatch.context() as patch:
         for method in ("read_rows", "read_columns"):
             patch.setattr(StoredTensor, method, lambda *_: pytest.fail("a tensor's values were read"))
-        return read_checkpoint(source, options)
+        return opener.read(source)
 
 
 def fault_code(path, **options):

@@ -55,7 +55,7 @@ def test_a_shard_that_changes_before_it_is_hashed_gets_no_report(tmp_path, monke
             tensors["model.norm.weight"][0] = float("nan")
         return {}
 
-    monkeypatch.setattr("weighbridge.verifiers.reporting.digests", overwrite)
+    monkeypatch.setattr("weighbridge.reports.assembly.digests", overwrite)
     with pytest.raises(weighbridge.WeighbridgeError, match="changed while it was being checked"):
         command(folder, report=tmp_path / "report.json")
     assert not (tmp_path / "report.json").exists()

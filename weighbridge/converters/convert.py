@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from weighbridge.converters.options import (
     parse_dtype,
     parse_size,
 )
-from weighbridge.converters.plan_report import conversion_report, plan_outcome
+from weighbridge.converters.plan_outcome import plan_outcome
 from weighbridge.converters.planning.named_schemes import parse_scheme
 from weighbridge.converters.planning.plan import Plan
 from weighbridge.converters.planning.planner import make_plan
@@ -29,15 +28,17 @@ from weighbridge.execution.cluster import open_runner
 from weighbridge.execution.progress import size_text
 from weighbridge.execution.runner import Runner
 from weighbridge.formats.adapter import Adapter, SidecarOptions
-from weighbridge.formats.registry import Location, read_checkpoint, read_options, target_adapter
+from weighbridge.formats.opening import Opener
+from weighbridge.formats.registry import Location, target_adapter
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
+from weighbridge.reports.assembly import as_published, assemble, describe
+from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
 from weighbridge.storage.output.destination import check_destination
 from weighbridge.storage.output.staging import Staging, free_bytes, staged
-from weighbridge.storage.source import find_local, open_source
+from weighbridge.storage.source import find_local
 from weighbridge.verifiers.job import Job, Outcome, compile_pattern, skipped
-from weighbridge.verifiers.reporting import ReportPaths, report_paths, save
 from weighbridge.verifiers.sidecars import sidecar_checks
 
 _READ_BACK = ("audit", "weights")
@@ -117,21 +118,16 @@ def convert(
     named = (find_local(name) for name in (source, base, calibration) if name)
     check_destination(path, filter(None, named), overwrite)
 
-    with ExitStack() as stack:
-        if stream:
-            from weighbridge.storage.hub.streaming import open_streamed
-
-            files = stack.enter_context(open_streamed(str(source), path))
-        else:
-            files = open_source(source)
-        checkpoint = read_checkpoint(files, read_options(base, base_biases))
+    with Opener(base, base_biases) as opener:
+        files = opener.streamed_source(source, path) if stream else opener.source(source)
+        checkpoint = opener.read(files)
         check_destination(path, _inputs(checkpoint), overwrite)
         plan = make_plan(checkpoint, adapter, options, single_file)
         output_files = lay_out_files(
             plan, {m: placeholder(recipe, adapter, plan.target) for m, recipe in plan.recipes.items()}
         )
         _check_space(path, plan, output_files)
-        _check_reports(reports, path, output_files)
+        report_paths(reports, taken=[path / name for name in output_files.documents])
         if not adapter.writes_sidecar and not single_file:
             _check_carried_sidecars(Job(files, checkpoint))
         origin = Origin(str(destination), path)
@@ -144,18 +140,31 @@ def convert(
                 plan_outcome(plan, output_files, True),
                 *(skipped(name, "this is a dry run") for name in _READ_BACK),
             ]
-            return save(conversion_report(plan, origin, outcomes, None), reports)
-        runner = stack.enter_context(open_runner(workers, cluster))
+            return save(_report(plan, origin, outcomes, None), reports)
+        runner = opener.enter_context(open_runner(workers, cluster))
         with staged(path) as staging:
             check_destination(path, (), overwrite)
             outcomes = _execute(plan, output_files, staging, origin, runner, verify, stream)
             output = replace(origin, root=staging.output / PACKAGE_FILE if single_file else staging.output)
-            result = conversion_report(plan, output, outcomes, runner if reports else None, stream)
+            result = _report(plan, output, outcomes, runner if reports else None, stream)
             if result.passed:
                 staging.publish(PACKAGE_FILE if single_file else None, overwrite)
     if single_file and result.checkpoint.files:
         result.checkpoint.files = {path.name: result.checkpoint.files[PACKAGE_FILE]}
     return save(result, reports)
+
+
+def _report(
+    plan: Plan, output: Origin, outcomes: list[Outcome], hash_with: Runner | None, streamed: bool = False
+) -> Report:
+    weights = outcomes[-1]
+    return assemble(
+        "convert",
+        [as_published(outcome, output) for outcome in outcomes],
+        describe(output, plan.adapter.name, hash_with),
+        describe(plan.source.origin, plan.source.format, None if streamed else hash_with),
+        plan.fidelity if weights.check.status == "skipped" else weights.fidelity,
+    )
 
 
 def _destination(destination: Location, adapter: Adapter) -> tuple[Path, bool]:
@@ -185,15 +194,6 @@ def _check_carried_sidecars(source: Job) -> None:
         for finding in outcome.findings:
             if finding.severity == "error":
                 raise CheckpointError(finding)
-
-
-def _check_reports(reports: list[Path], destination: Path, output_files: Files) -> None:
-    written = {destination.resolve() / name for name in output_files.documents}
-    for path in reports:
-        if path.resolve() in written:
-            raise WeighbridgeError(
-                f"{path}: the conversion writes this file itself. Give the report another name."
-            )
 
 
 def _check_space(destination: Path, plan: Plan, output_files: Files) -> None:

@@ -1,7 +1,6 @@
 """Finding the adapter for a source or a format name."""
 
 from difflib import get_close_matches
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from weighbridge.formats.adapter import Adapter, ReadOptions
 from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import UnsupportedError, WeighbridgeError, damaged
-from weighbridge.storage.source import Source, open_source
+from weighbridge.storage.source import Source
 
 Location = str | Path
 
@@ -80,37 +79,3 @@ def read_checkpoint(source: Source, options: ReadOptions | None = None) -> Check
             "Merge them into the base with PEFT's merge_and_unload(), save the result, and use that."
         )
     return detect(source).read(source, options or ReadOptions())
-
-
-def read_options(base: Location | Checkpoint | None, base_biases: bool = True) -> ReadOptions:
-    """Options under which a state dict or package gets `base`, or else the base that it names itself."""
-
-    @cache
-    def open_base(suggested: str | None) -> Checkpoint | None:
-        if isinstance(base, Checkpoint):
-            return base
-        if base is not None:
-            return read_checkpoint(open_source(base))
-        if suggested is None:
-            return None
-        try:
-            return read_checkpoint(open_source(suggested))
-        except WeighbridgeError as error:
-            raise WeighbridgeError(
-                f"the base model cannot be opened: {error} Name it with --base."
-            ) from error
-
-    return ReadOptions(open_base, base_biases)
-
-
-def open_checkpoint(
-    path: Location | Checkpoint, *, base: Location | Checkpoint | None = None, base_biases: bool = True
-) -> Checkpoint:
-    """Open a folder, a file or a Hub id (`org/name[@revision]`), whatever its format.
-
-    Only headers and small tensors are read. `base` supplies what a state dict or a package lacks; with
-    `base_biases=False`, a state dict's quantized modules stay without biases, as its own runtime has them.
-    """
-    if isinstance(path, Checkpoint):
-        return path
-    return read_checkpoint(open_source(path), read_options(base, base_biases))

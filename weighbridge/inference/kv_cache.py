@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from weighbridge.formats.registry import Location, open_checkpoint
+from weighbridge.formats.opening import open_checkpoint
+from weighbridge.formats.registry import Location
 from weighbridge.formats.turboquant.geometry import read_geometry
 from weighbridge.formats.turboquant.json_schemas import FUSED, TURBOKV, TURBOQUANT_KINDS
 from weighbridge.formats.turboquant.sidecar import Sidecar, find_recipe, read_sidecar

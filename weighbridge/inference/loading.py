@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from weighbridge.formats.registry import Location, open_checkpoint
+from weighbridge.formats.opening import open_checkpoint
+from weighbridge.formats.registry import Location
 from weighbridge.inference.assembly import Assembly, choose_device
 from weighbridge.inference.kv_cache import attach_sidecar_cache
 from weighbridge.ir.checkpoint import Checkpoint

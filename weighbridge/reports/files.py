@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,9 @@ from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.reports.junit import render_junit
 from weighbridge.reports.markdown import render_markdown
 from weighbridge.reports.model import Report
+from weighbridge.storage import inventory
+
+ReportPaths = str | Path | Sequence[str | Path] | None
 
 
 def render_json(report: Report) -> str:
@@ -36,7 +39,30 @@ RENDERERS: dict[str, Callable[[Report], str]] = {
 }
 
 
-def check_report_path(path: Path) -> None:
+def report_paths(given: ReportPaths, taken: Iterable[Path] = ()) -> list[Path]:
+    """Checked before the work, so that a mistyped name does not waste it. The work writes `taken` itself."""
+    names = [] if given is None else [given] if isinstance(given, str | Path) else given
+    paths, written = [Path(name).expanduser() for name in names], {path.resolve() for path in taken}
+    for path in paths:
+        _check_path(path)
+        if inventory.shapes_the_model(path.name) or path.name.endswith(".index.json"):
+            raise WeighbridgeError(
+                f"{path}: this is the name of a model's own file. Give the report another."
+            )
+        if path.resolve() in written:
+            raise WeighbridgeError(
+                f"{path}: the conversion writes this file itself. Give the report another name."
+            )
+    return paths
+
+
+def save(report: Report, paths: Iterable[Path]) -> Report:
+    for path in paths:
+        write_report(report, path)
+    return report
+
+
+def _check_path(path: Path) -> None:
     if path.suffix.lower() not in RENDERERS:
         raise WeighbridgeError(f"{path}: a report's name must end in .json, .md, .xml (JUnit) or .html")
     if path.is_dir():
@@ -47,7 +73,7 @@ def check_report_path(path: Path) -> None:
 
 def write_report(report: Report, path: Path) -> None:
     """The file is whole or as it was, so that a gate never reads half a report."""
-    check_report_path(path)
+    _check_path(path)
     text = RENDERERS[path.suffix.lower()](report)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

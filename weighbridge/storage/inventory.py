@@ -17,6 +17,13 @@ TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 SHARD_NAME = re.compile(r"(.*)-(\d{1,9})-of-(\d{1,9})\.safetensors$", re.IGNORECASE)
 
 _SKIPPED_FOLDERS = (".git", ".cache", "__pycache__", "__MACOSX")
+_READ_BY_LOADERS = re.compile(
+    r"(generation_config|tokenizer|tokenizer_config|\w*processor_config|chat_template|tekken)\.json"
+    r"|[^/]*\.(jinja|model|tiktoken|py)|vocab\.(json|txt)|merges\.txt",
+    re.IGNORECASE,
+)
+# transformers still reads these, but now saves their content in the tokenizer's other files.
+_OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json")
 _OTHER_RUNTIME = re.compile(
     r"\.(onnx|onnx_data|onnx\.data|gguf|ggml|h5|msgpack|ot|tflite|mlmodel)$"
     r"|\.(bin|h5|msgpack)\.index\.json$"
@@ -26,6 +33,24 @@ _OTHER_RUNTIME = re.compile(
     r"|^[^/]*(model|weights)[^/]*\.(bin|pt|pth|ckpt)$",
     re.IGNORECASE,
 )
+
+
+def is_model_file(name: str) -> bool:
+    return name.lower().endswith((".safetensors", *TORCH_SUFFIXES)) or name.lower() == CONFIG
+
+
+def is_read_by_loaders(name: str) -> bool:
+    return _READ_BY_LOADERS.fullmatch(name) is not None
+
+
+def shapes_the_model(name: str) -> bool:
+    return is_model_file(name) or is_read_by_loaders(name)
+
+
+def is_loaders_json(name: str) -> bool:
+    """Whether loaders parse this side file, in whichever folder it lies."""
+    leaf = PurePosixPath(name.lower()).name
+    return leaf in _OLDER_TOKENIZER_FILES or (leaf.endswith(".json") and is_read_by_loaders(leaf))
 
 
 def is_duplicate_weights(name: str) -> bool:

@@ -17,17 +17,6 @@ from weighbridge.storage.inventory import find_name
 from weighbridge.storage.text import is_plain_utf8, read_json, unreadable
 
 HeaderReader = Callable[[Path], dict[str, Tensor]]
-# Side files that are copied as they are, and that no loader opens as forgivingly as we do.
-_READ_STRICTLY = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "chat_template.json",
-    "generation_config.json",
-    "processor_config.json",
-)
 _INDEX_FIX = "The index and the shards come from different saves: fetch both again."
 
 
@@ -280,7 +269,7 @@ def _sort_other_file(source: Source, name: str, read_shard: HeaderReader) -> Non
             raise damaged("index-mismatch", "the index omits this shard", file=path, fix=_INDEX_FIX)
         message = "holds tensors outside the index, so it counts as a side file and is never converted"
         source.notes.append(Finding("tensors-unindexed", "warning", message, file=name))
-    if name.lower().endswith(_READ_STRICTLY) and not is_plain_utf8(path):
+    if inventory.is_loaders_json(name) and not is_plain_utf8(path):
         message = "transformers reads this file only as UTF-8 without a byte order mark"
         source.notes.append(Finding("text-encoding", "warning", message, file=name, fix="Save it that way."))
     source.files[name] = path

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from weighbridge.execution.runner import Runner, Threads
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.findings import Finding, WeighbridgeError
-from weighbridge.ir.scheme import Fidelity
+from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.reports.assembly import Outcome as Outcome
 from weighbridge.reports.model import Check
 from weighbridge.storage.source import Source
 
@@ -23,6 +23,10 @@ class CheckOptions:
     tensor_parallel: int = 1
     kernel_source: Path | None = None
 
+    def __post_init__(self) -> None:
+        if self.tensor_parallel < 1:
+            raise WeighbridgeError(f"--tensor-parallel must be at least 1, not {self.tensor_parallel}")
+
     def selects(self, module: str) -> bool:
         return self.layers is None or self.layers.search(module) is not None
 
@@ -36,14 +40,6 @@ class Job:
     reference: Checkpoint | None = None
     options: CheckOptions = field(default_factory=CheckOptions)
     runner: Runner = field(default_factory=Threads)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    check: Check
-    findings: list[Finding] = field(default_factory=list)
-    # From a check that compared the weights with a reference, and passed.
-    fidelity: Fidelity | None = None
 
 
 def skipped(name: str, reason: str) -> Outcome:

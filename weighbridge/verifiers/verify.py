@@ -5,15 +5,17 @@ from importlib import import_module
 from pathlib import Path
 
 from weighbridge.execution.cluster import open_runner
-from weighbridge.formats.registry import Location, open_checkpoint, read_options
+from weighbridge.formats.opening import UNKNOWN, Opener
+from weighbridge.formats.registry import Location
 from weighbridge.ir.findings import CheckpointError, WeighbridgeError
+from weighbridge.reports.assembly import assemble, describe
+from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Check, Report
-from weighbridge.storage.source import open_source
-from weighbridge.verifiers.audit.audit import audit_checks, read_despite_damage
+from weighbridge.storage.changes import Watch
+from weighbridge.verifiers.audit.audit import audit_checks
 from weighbridge.verifiers.audit.loaders import runtime_name
-from weighbridge.verifiers.audit.rules import UNKNOWN
+from weighbridge.verifiers.demands import insist, users_of_options
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, compile_pattern, skipped
-from weighbridge.verifiers.reporting import ReportPaths, Watch, assemble, describe, report_paths, save
 
 CHECKS = ("audit", "weights", "forward", "model", "kv")
 BACKENDS = ("auto", "cpu", "triton", "humming")
@@ -59,15 +61,14 @@ def verify(
         kernel_source=None if kernel_source is None else Path(kernel_source).expanduser(),
     )
     _check_usage(asked, wanted, against is not None, options)
-    source = open_source(path, faults=[] if "audit" in wanted else None)
-    reference = None if against is None else open_checkpoint(against, base=base, base_biases=base_biases)
+    opener = Opener(base, base_biases)
+    source = opener.source(path, faults=[] if "audit" in wanted else None)
+    reference = None if against is None else opener.open(against)
     watch = Watch([source.origin, *([reference.origin] if reference else [])] if reports else [])
-    # A state dict or package is completed by the dense model that it is held against, if by no other.
-    fallback = reference if source.package is not None and reference and not reference.weights else None
-    checkpoint = read_despite_damage(source, read_options(base or fallback, base_biases))
+    checkpoint = opener.read(source, reference)
     with open_runner(workers, cluster) as runner:
         outcomes = _run(Job(source, checkpoint, reference, options, runner), wanted)
-        _insist(outcomes, asked, against is not None, options)
+        insist(outcomes, asked or (["weights"] if reference else []), options)
         hash_with = runner if reports else None
         subjects = (
             describe(source.origin, None if checkpoint.format == UNKNOWN else checkpoint.format, hash_with),
@@ -87,61 +88,15 @@ def _parse_checks(checks: str | Iterable[str] | None) -> list[str]:
     return [name for name in CHECKS if name in names]
 
 
-def _users_of_options(options: CheckOptions) -> dict[str, tuple[str, ...]]:
-    """Each option that was given, and the checks that act on it."""
-    # The model check has no kernels to choose from, but it can be kept off the GPU.
-    on_cpu = ("model",) if options.backend == "cpu" else ()
-    # Of the loaders, it can try only transformers.
-    loaded = ("model",) if options.runtime == "transformers" else ()
-    table = {
-        "--layers": (options.layers is not None, ("weights", "forward", "kv")),
-        "--backend": (options.backend != "auto", ("forward", "kv", *on_cpu)),
-        "--text": (options.text is not None, ("model", "kv")),
-        "--max-tokens": (options.max_tokens is not None, ("model", "kv")),
-        "--runtime": (options.runtime is not None, ("audit", *loaded)),
-        "--tensor-parallel": (options.tensor_parallel != 1, ("audit",)),
-        "--kernel-source": (options.kernel_source is not None, ("audit",)),
-    }
-    return {option: users for option, (is_given, users) in table.items() if is_given}
-
-
 def _check_usage(asked: list[str], wanted: list[str], has_reference: bool, options: CheckOptions) -> None:
     for name in _NEED_A_REFERENCE:
         if name in asked and not has_reference:
             raise WeighbridgeError(f"the {name} check has nothing to compare with: pass --against REF")
     if options.backend not in BACKENDS:
         raise WeighbridgeError(f"--backend must be one of {', '.join(BACKENDS)}, not {options.backend!r}")
-    if options.tensor_parallel < 1:
-        raise WeighbridgeError(f"--tensor-parallel must be at least 1, not {options.tensor_parallel}")
-    for option, users in _users_of_options(options).items():
+    for option, users in users_of_options(options).items():
         if not set(users) & set(wanted):
             raise WeighbridgeError(f"{option} applies to the {' or '.join(users)} check: add it to --checks")
-
-
-def _insist(outcomes: list[Outcome], asked: list[str], has_reference: bool, options: CheckOptions) -> None:
-    """A run passes only if all that was asked for ran, by name or through an option."""
-    checks = {outcome.check.name: outcome.check for outcome in outcomes}
-    if any(check.status == "failed" for check in checks.values()):
-        return
-    ran = [name for name, check in checks.items() if check.status == "passed"]
-    demanded = asked or (["weights"] if has_reference else [])
-    if reasons := "; ".join(f"{name}: {checks[name].summary}" for name in demanded if name not in ran):
-        if not ran:
-            raise WeighbridgeError(f"no check could run ({reasons})")
-        raise WeighbridgeError(
-            f"a check that was asked for could not run ({reasons}). {', '.join(ran)} passed."
-        )
-    needs = _users_of_options(options) | (
-        {"--kernel-source": ("sidecar-pins",)} if options.kernel_source else {}
-    )
-    if options.backend == "cpu":  # it only keeps the checks off a GPU
-        del needs["--backend"]
-    for option, users in needs.items():
-        if not set(users) & set(ran):
-            reasons = "; ".join(f"{name}: {checks[name].summary}" for name in users if name in checks)
-            raise WeighbridgeError(
-                f"{option} applies to the {' or '.join(users)} check, which did not run ({reasons})"
-            )
 
 
 def _run(job: Job, wanted: list[str]) -> list[Outcome]:

@@ -35,7 +35,7 @@ def command(
 ) -> None:
     """Convert to Humming with the flags of GSQ's convert_to_humming.py."""
     from weighbridge.converters.convert import convert
-    from weighbridge.formats.registry import open_checkpoint
+    from weighbridge.formats.opening import open_checkpoint
     from weighbridge.verifiers.job import compile_pattern
     from weighbridge.verifiers.verify import verify
 

@@ -35,7 +35,7 @@ def command(
     base_biases: BaseBiases = True,
 ) -> None:
     """Generate text from any checkpoint, straight from its packed weights."""
-    from weighbridge.formats.registry import open_checkpoint
+    from weighbridge.formats.opening import open_checkpoint
 
     checkpoint = open_checkpoint(path, base=base, base_biases=base_biases)
 

@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from contextlib import ExitStack
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,9 +27,8 @@ def command(
     base: Base = None,
 ) -> None:
     """Show a checkpoint's format, schemes and size, from its headers."""
-    with ExitStack() as stack:
-        checkpoint, size = _open(path, base, stack)
-        summary = _summary(checkpoint, size)
+    checkpoint, size = _open(path, base)
+    summary = _summary(checkpoint, size)
     if as_json:
         print(json.dumps(summary, indent=2))
         return
@@ -54,26 +52,22 @@ def command(
     print_findings(fold_findings(checkpoint.notes))
 
 
-def _open(path: str, base: str | None, stack: ExitStack) -> tuple["Checkpoint", int]:
+def _open(path: str, base: str | None) -> tuple["Checkpoint", int]:
     """The checkpoint and its size. A Hub model's weights are downloaded only if they have no headers."""
-    from weighbridge.formats.registry import read_checkpoint, read_options
-    from weighbridge.storage.hub.remote import open_remote
-    from weighbridge.storage.source import find_local, open_source
+    from weighbridge.formats.opening import Opener
+    from weighbridge.storage.source import find_local
 
-    source = None
-    if find_local(path) is None:
+    with Opener(base) as opener:
         try:
-            source = stack.enter_context(open_remote(path))
+            remote = None if find_local(path) else opener.remote_source(path)
         except CheckpointError:
             raise
         except WeighbridgeError:
-            pass  # the cache may serve, and otherwise the download names the cause
-    if source is None:
-        source = open_source(path)
-        size = sum(file.stat().st_size for file in source.origin.weight_files)
-    else:
-        size = sum(tensor.nbytes for tensor in source.tensors.values())
-    return read_checkpoint(source, read_options(base)), size
+            remote = None  # the cache may serve, and otherwise the download names the cause
+        if remote is not None:
+            return opener.read(remote), sum(tensor.nbytes for tensor in remote.tensors.values())
+        checkpoint = opener.open(path)
+        return checkpoint, sum(file.stat().st_size for file in checkpoint.origin.weight_files)
 
 
 def _summary(checkpoint: "Checkpoint", size: int) -> dict[str, Any]:

@@ -30,9 +30,9 @@ def command(
     ] = None,
 ) -> None:
     """Render a saved JSON report as Markdown, JUnit XML or HTML."""
+    from weighbridge.reports.files import report_paths, save
     from weighbridge.reports.markdown import render_markdown
     from weighbridge.verifiers.gate.documents import read_report
-    from weighbridge.verifiers.reporting import report_paths, save
 
     paths = report_paths([*(files or ()), *(report or ())])
     loaded = save(read_report(saved), paths)

@@ -1,7 +1,5 @@
 """Rules for the files beside the weights."""
 
-import json
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -11,21 +9,12 @@ from weighbridge.ir.findings import CheckpointError, Finding
 from weighbridge.storage import inventory
 from weighbridge.storage.containers.stored import read_range
 from weighbridge.storage.source import Source
-from weighbridge.storage.text import read_json, refuse_lfs_pointer
+from weighbridge.storage.text import is_plain_utf8, read_json, refuse_lfs_pointer
 from weighbridge.verifiers.audit.loaders import RELEASES, SERVERS, for_loaders
 
-_READ_BY_LOADERS = re.compile(
-    r"(generation_config|tokenizer|tokenizer_config|\w*processor_config|chat_template|tekken)\.json"
-    r"|[^/]*\.(jinja|model|tiktoken|py)|vocab\.(json|txt)|merges\.txt",
-    re.IGNORECASE,
-)
 # Parsing a tokenizer's tens of megabytes would take longer than the rest of the audit.
 PARSED_JSON_BYTES = 1 << 20
 _EDGE_BYTES = 64
-
-
-def is_read_by_loaders(name: str) -> bool:
-    return _READ_BY_LOADERS.fullmatch(name) is not None
 
 
 def check_files(source: Source, runtime: str | None) -> Iterator[Finding]:
@@ -33,7 +22,11 @@ def check_files(source: Source, runtime: str | None) -> Iterator[Finding]:
         try:
             _check_side_file(name, path)
         except CheckpointError as error:
-            yield error.finding if is_read_by_loaders(name) else replace(error.finding, severity="warning")
+            yield (
+                error.finding
+                if inventory.is_read_by_loaders(name)
+                else replace(error.finding, severity="warning")
+            )
     if source.origin.root.is_dir() and source.package is None and source.tensors:
         yield from _check_config(source, runtime)
         yield from _check_rivals(source, runtime)
@@ -65,7 +58,7 @@ def _check_side_file(name: str, path: Path) -> None:
         return  # listed by the Hub, and not fetched
     size = path.stat().st_size if path.is_file() else 1
     refuse_lfs_pointer(read_range(str(path), 0, min(size, _EDGE_BYTES)).tobytes(), path)
-    if is_read_by_loaders(name) and name.endswith(".json"):
+    if inventory.is_read_by_loaders(name) and name.endswith(".json"):
         edge = min(size, _EDGE_BYTES)
         ending = read_range(str(path), size - edge, edge).tobytes()
         if size <= PARSED_JSON_BYTES or not ending.rstrip().endswith(b"}"):
@@ -80,7 +73,7 @@ def _check_config(source: Source, runtime: str | None) -> Iterator[Finding]:
             fix = "Copy config.json from the model that these weights came from."
             yield Finding("config-missing", "error", message, inventory.CONFIG, fix=fix)
         return
-    if not path.is_file() or json.detect_encoding(read_range(str(path), 0, 4).tobytes()) != "utf-8":
+    if not path.is_file() or not is_plain_utf8(path):
         message = "loaders read only a config named config.json, in UTF-8 without a byte order mark"
         fix = "Save it that way, or rewrite the model with `weighbridge convert`."
         finding = Finding("config-unreadable-by-loader", "warning", message, inventory.CONFIG, fix=fix)

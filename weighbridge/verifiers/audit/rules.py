@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from weighbridge.formats.opening import UNKNOWN
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding
 from weighbridge.ir.scheme import Scheme
@@ -25,10 +26,7 @@ from weighbridge.verifiers.audit.structure import check_names, check_structure
 from weighbridge.verifiers.audit.values import scan_values
 from weighbridge.verifiers.audit.zero_points import check_wrapped_zeros, check_zero_point_storage
 from weighbridge.verifiers.job import Job, Outcome
-from weighbridge.verifiers.reporting import Audited
 
-# The format of a checkpoint whose config no reader could make sense of.
-UNKNOWN = "unknown"
 _SHARES_SHOWN = 3
 # A part of a module, and the format that it gives away.
 _TELLTALES = {
@@ -92,7 +90,7 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
         backend=runtime_name(job.options.runtime),
         figures=figures,
     )
-    return Audited(check, findings, base=checkpoint.base)
+    return Outcome(check, findings, base=checkpoint.base)
 
 
 def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:

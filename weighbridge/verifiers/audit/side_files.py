@@ -7,8 +7,9 @@ from pathlib import Path
 
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import CheckpointError, Finding, Severity
+from weighbridge.storage.inventory import is_read_by_loaders
 from weighbridge.storage.text import read_json, read_text
-from weighbridge.verifiers.audit.files import PARSED_JSON_BYTES, is_read_by_loaders
+from weighbridge.verifiers.audit.files import PARSED_JSON_BYTES
 from weighbridge.verifiers.audit.tokens import check_tokens
 from weighbridge.verifiers.weights.configs import changed_settings, config_changed
 

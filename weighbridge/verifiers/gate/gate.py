@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weighbridge.execution.runner import Threads
+from weighbridge.formats.opening import Opener
 from weighbridge.ir.findings import Finding, fold_findings
 from weighbridge.ir.scheme import Fidelity
+from weighbridge.reports.assembly import digests
 from weighbridge.reports.model import Check, Report, Subject
 from weighbridge.reports.wording import figure_text
 from weighbridge.storage import inventory
-from weighbridge.storage.source import open_source
 from weighbridge.verifiers.audit.structure import STRUCTURE_CODES
 from weighbridge.verifiers.gate.documents import read_policy, read_report
-from weighbridge.verifiers.gate.file_hashes import VERIFY_AGAIN, FileJudge, is_model_file
+from weighbridge.verifiers.gate.file_hashes import VERIFY_AGAIN, FileJudge
 from weighbridge.verifiers.gate.policy import CheckName, Limit, Policy, Waiver
-from weighbridge.verifiers.reporting import digests
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _root_of(location: str | Path, subject: Subject) -> Path:
     path = Path(location).expanduser()
     if (str(location) and path.is_dir()) or (subject.format == "sidecar" and path.is_file()):
         return path
-    return open_source(location, faults=[]).origin.root
+    return Opener().source(location, faults=[]).origin.root
 
 
 def _judge_base(files: FileJudge, given: str | Path | None, checkpoint: Path) -> Iterator[Finding]:
@@ -174,7 +174,7 @@ def _judge_reference(report: Report) -> Iterator[Finding]:
 
 def _model(subject: Subject) -> list[str]:
     """The digests that make a model what it is, whatever its files are called."""
-    digests = [digest for name, digest in subject.files.items() if is_model_file(name)]
+    digests = [digest for name, digest in subject.files.items() if inventory.is_model_file(name)]
     return sorted(digests or subject.files.values())
 
 

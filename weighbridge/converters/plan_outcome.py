@@ -1,19 +1,15 @@
-"""The report of a conversion."""
+"""A conversion's plan, as a check of its report."""
 
-import os
 from collections import Counter
 from dataclasses import replace
 
 from weighbridge.converters.planning.plan import Plan, Step
 from weighbridge.converters.writing.output_files import Files
 from weighbridge.execution.progress import size_text
-from weighbridge.execution.runner import Runner
-from weighbridge.ir.checkpoint import Origin
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity
-from weighbridge.reports.model import Check, Figures, Layer, Report
+from weighbridge.reports.model import Check, Figures, Layer
 from weighbridge.verifiers.job import Outcome
-from weighbridge.verifiers.reporting import assemble, describe
 
 
 def plan_outcome(plan: Plan, written: Files, with_layers: bool) -> Outcome:
@@ -38,19 +34,6 @@ def plan_outcome(plan: Plan, written: Files, with_layers: bool) -> Outcome:
     return Outcome(check, [*losses, *plan.findings, *written.findings, *map(_inherited, plan.source.notes)])
 
 
-def conversion_report(
-    plan: Plan, output: Origin, outcomes: list[Outcome], hash_with: Runner | None, streamed: bool = False
-) -> Report:
-    """The last outcome is that of the weights check."""
-    weights = outcomes[-1]
-    fidelity = plan.fidelity if weights.check.status == "skipped" else weights.fidelity
-    reference = describe(plan.source.origin, plan.source.format, None if streamed else hash_with)
-    named = [
-        replace(o, findings=[_as_published(finding, output) for finding in o.findings]) for o in outcomes
-    ]
-    return assemble("convert", named, describe(output, plan.adapter.name, hash_with), reference, fidelity)
-
-
 def _planned_layer(name: str, step: Step) -> Layer:
     figures: Figures = {"bound": step.bound}
     return Layer(
@@ -68,10 +51,3 @@ def _inherited(note: Finding) -> Finding:
     if note.severity != "error":
         return note
     return replace(note, severity="warning", message=f"in the source, {note.message}", fix=None)
-
-
-def _as_published(finding: Finding, output: Origin) -> Finding:
-    """Files are checked in the staging folder, which is gone by the time that anyone reads of it."""
-    if finding.file is None or not (finding.file + os.sep).startswith(f"{output.root}{os.sep}"):
-        return finding
-    return replace(finding, file=output.label + finding.file.removeprefix(str(output.root)))

@@ -1,70 +1,33 @@
-"""From the outcomes of checks to a report, and to its files."""
+"""From the outcomes of checks to a report."""
 
+import os
 import platform
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from weighbridge._version import __version__
 from weighbridge.execution.runner import Runner, Threads
 from weighbridge.ir.checkpoint import Origin
-from weighbridge.ir.findings import Finding, WeighbridgeError, fold_findings
+from weighbridge.ir.findings import Finding, fold_findings
 from weighbridge.ir.scheme import Fidelity
-from weighbridge.reports.files import check_report_path, write_report
-from weighbridge.reports.model import Report, Subject
+from weighbridge.reports.model import Check, Report, Subject
 from weighbridge.storage import inventory
 from weighbridge.storage.digests import digest_file, digest_files
-from weighbridge.verifiers.audit.files import is_read_by_loaders
-from weighbridge.verifiers.gate.file_hashes import is_model_file
-from weighbridge.verifiers.job import Outcome
-
-ReportPaths = str | Path | Sequence[str | Path] | None
 
 _LIBRARIES = ("numpy", "numba", "torch", "triton", "transformers", "compressed_tensors", "humming")
 
 
 @dataclass(frozen=True)
-class Audited(Outcome):
-    """The outcome of an audit, and the base model that completed the checkpoint."""
-
+class Outcome:
+    check: Check
+    findings: list[Finding] = field(default_factory=list)
+    # From a check that compared the weights with a reference, and passed.
+    fidelity: Fidelity | None = None
+    # From an audit: the base model that completed the checkpoint.
     base: Origin | None = None
-
-
-class Watch:
-    """Files are hashed after the checks, so the hashes vouch for them only if nothing changed in between."""
-
-    def __init__(self, origins: Iterable[Origin]) -> None:
-        self._stamps = {origin.root: _stamps(origin.root) for origin in origins}
-
-    def confirm(self) -> None:
-        for root, before in self._stamps.items():
-            if changed := sorted(str(path) for path, _ in before ^ _stamps(root)):
-                raise WeighbridgeError(
-                    f"{changed[0]} changed while it was being checked. Run again once nothing writes to it."
-                )
-
-
-def _stamps(root: Path) -> set[tuple[Path, tuple[int, int]]]:
-    """Logs and the like may grow beside the files that make the model."""
-    names = inventory.list_files(root) if root.is_dir() else []
-    paths = [root / name for name in names if is_model_file(name) or is_read_by_loaders(name)] or [root]
-    stats = ((path, path.stat()) for path in paths if path.is_file())
-    return {(path, (stat.st_size, stat.st_mtime_ns)) for path, stat in stats}
-
-
-def report_paths(given: ReportPaths) -> list[Path]:
-    """Checked before the work starts, so that a mistyped name does not waste it."""
-    names = [] if given is None else [given] if isinstance(given, str | Path) else given
-    paths = [Path(name).expanduser() for name in names]
-    for path in paths:
-        check_report_path(path)
-        if is_model_file(path.name) or is_read_by_loaders(path.name) or path.name.endswith(".index.json"):
-            raise WeighbridgeError(
-                f"{path}: this is the name of a model's own file. Give the report another."
-            )
-    return paths
 
 
 def describe(origin: Origin, format_name: str | None, hash_with: Runner | None = None) -> Subject:
@@ -108,7 +71,7 @@ def assemble(
 
 
 def _base(outcomes: Sequence[Outcome], with_hashes: bool, reference: Subject | None) -> Subject | None:
-    origin = next((outcome.base for outcome in outcomes if isinstance(outcome, Audited)), None)
+    origin = next((outcome.base for outcome in outcomes if outcome.base), None)
     if origin is None:
         return None
     if reference is not None and reference.path == origin.label:
@@ -116,14 +79,19 @@ def _base(outcomes: Sequence[Outcome], with_hashes: bool, reference: Subject | N
     return describe(origin, None, Threads() if with_hashes else None)
 
 
-def save(report: Report, paths: Iterable[Path]) -> Report:
-    for path in paths:
-        write_report(report, path)
-    return report
-
-
 def _versions() -> dict[str, str]:
     """Those libraries that this process has loaded."""
     loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
     libraries = {name.replace("_", "-"): str(version) for name, version in loaded.items() if version}
     return {"weighbridge": __version__, "python": platform.python_version(), **libraries}
+
+
+def as_published(outcome: Outcome, output: Origin) -> Outcome:
+    """Files are checked in the staging folder, which is gone by the time that anyone reads of it."""
+
+    def renamed(finding: Finding) -> Finding:
+        if finding.file is None or not (finding.file + os.sep).startswith(f"{output.root}{os.sep}"):
+            return finding
+        return replace(finding, file=output.label + finding.file.removeprefix(str(output.root)))
+
+    return replace(outcome, findings=list(map(renamed, outcome.findings)))

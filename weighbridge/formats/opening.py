@@ -1,0 +1,109 @@
+"""Opening a checkpoint: its files, its format, and the base model that completes it."""
+
+from contextlib import ExitStack
+from functools import cache, partial
+from pathlib import Path
+
+from weighbridge.formats.adapter import ReadOptions
+from weighbridge.formats.common.settings import without_quantization
+from weighbridge.formats.registry import Location, read_checkpoint
+from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
+from weighbridge.storage.source import Source, find_local, open_source
+
+# The format of a checkpoint that no reader could make sense of.
+UNKNOWN = "unknown"
+
+
+class Opener(ExitStack):
+    """Opens a checkpoint, its reference and their base alike. What stays on the Hub lasts until it closes.
+
+    Unless `needs_base`, a base that a file names and that cannot be opened is only a finding.
+    """
+
+    def __init__(
+        self,
+        base: Location | Checkpoint | None = None,
+        base_biases: bool = True,
+        *,
+        headers_only: bool = False,
+        needs_base: bool = True,
+    ) -> None:
+        super().__init__()
+        self._base, self._base_biases = base, base_biases
+        self._headers_only, self._needs_base = headers_only, needs_base
+
+    def open(self, given: Location | Checkpoint) -> Checkpoint:
+        return given if isinstance(given, Checkpoint) else self.read(self.source(given))
+
+    def source(self, location: Location, faults: list[Finding] | None = None) -> Source:
+        """With a list of `faults`, damage is collected there, now and when the source is read."""
+        if self._headers_only and find_local(location) is None:
+            return self.remote_source(location, faults)
+        source = open_source(location, faults)
+        source.headers_only = self._headers_only
+        return source
+
+    def remote_source(self, hub_id: Location, faults: list[Finding] | None = None) -> Source:
+        from weighbridge.storage.hub.remote import open_remote
+
+        return self.enter_context(open_remote(str(hub_id), faults))
+
+    def streamed_source(self, hub_id: Location, destination: Path) -> Source:
+        from weighbridge.storage.hub.streaming import open_streamed
+
+        return self.enter_context(open_streamed(str(hub_id), destination))
+
+    def read(self, source: Source, reference: Checkpoint | None = None) -> Checkpoint:
+        """A dense `reference` completes a state dict or a package that was given no other base.
+
+        If no reader can make sense of a source that collects its faults, the result has only side files.
+        """
+        base = self._base
+        if base is None and source.package is not None and reference and not reference.weights:
+            base = reference
+        options = ReadOptions(cache(partial(self._open_base, source, base)), self._base_biases)
+        try:
+            return read_checkpoint(source, options)
+        except CheckpointError as error:
+            source.report(error)
+        except UnsupportedError as error:
+            if not source.faults:
+                raise
+            message = "what is left cannot be read"
+            source.notes.append(Finding("format-unreadable", "error", message, found=str(error)))
+        config, files = without_quantization(source.config), dict(source.files)
+        return Checkpoint(UNKNOWN, source.origin, config, {}, {}, side_files=files, notes=source.notes)
+
+    def _open_base(
+        self, source: Source, given: Location | Checkpoint | None, suggested: str | None
+    ) -> Checkpoint | None:
+        base = suggested if given is None else given
+        if base is None or isinstance(base, Checkpoint):
+            return base
+        try:
+            return read_checkpoint(self.source(base))
+        except WeighbridgeError as error:
+            fix = "Name it with --base."
+            if given is None and not self._needs_base:
+                message = "the base model that the file names cannot be opened, so the structure is unchecked"
+                source.notes.append(
+                    Finding("base-unreachable", "warning", message, found=str(error), fix=fix)
+                )
+                return None
+            if given is not None and source.faults is None:
+                raise
+            # As a plain error, so that the base's damage is not held against the checkpoint.
+            hint = f" {fix}" if given is None else ""
+            raise WeighbridgeError(f"the base model cannot be opened: {error}{hint}") from error
+
+
+def open_checkpoint(
+    path: Location | Checkpoint, *, base: Location | Checkpoint | None = None, base_biases: bool = True
+) -> Checkpoint:
+    """Open a folder, a file or a Hub id (`org/name[@revision]`), whatever its format.
+
+    Only headers and small tensors are read. `base` supplies what a state dict or a package lacks; with
+    `base_biases=False`, a state dict's quantized modules stay without biases, as its own runtime has them.
+    """
+    return Opener(base, base_biases).open(path)
