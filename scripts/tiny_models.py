@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ _MOST_PARAMETERS = 30_000_000
 
 # A value, and the keys under which configs hold it.
 _SIZES = {
-    128: """hidden_size d_model n_embd n_embed dim embed_dim emb_dim model_dim embedding_size word_embed_proj_dim
+    128: """hidden_size d_model n_embd n_embed dim embed_dim emb_dim model_dim embedding_size
+        word_embed_proj_dim moe_hidden_size shared_experts_intermediate_size projection_hidden_dim
         attention_hidden_size lru_width out_hidden_size output_dim projection_dim text_hidden_size
         vision_output_dim projector_input_dim projector_output_dim projector_hidden_size expert_dim
         moe_intermediate_size moe_shared_expert_intermediate_size shared_expert_intermediate_size
@@ -39,7 +41,7 @@ _SIZES = {
     2: """num_key_value_heads swa_num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k
         moe_top_k top_k_experts depth o_groups zero_expert_num""",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
+    VOCABULARY: "unpadded_vocab_size vocab_size vocab_size_per_layer_input decoder_vocab_size",
 }
 _SMALL = {key: value for value, keys in _SIZES.items() for key in keys.split()}
 # Configs leave these open, to derive them from sizes that stay large, or need them set.
@@ -50,6 +52,8 @@ _GEMMA4_EXPERTS = {
     "top_k_experts": 2,
     "moe_intermediate_size": 64,
 }
+# These divide each head's rotary frequencies among time, height and width.
+_THREE_AXES = re.compile(r"(vl|glm4v|glm_ocr|omni|cosmos3).*_text")
 # What a default config leaves out of its architecture, or what the usual sizes do not suit.
 _SPECIAL: dict[str, dict[str, Any]] = {
     "gemma4_text": _GEMMA4_EXPERTS,
@@ -60,6 +64,14 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1]},
     "dots1": {"n_shared_experts": 1},
+    "step3p5": {"sliding_window": 16, "num_sliding_attention_heads": 4},
+    "inkling_vision": {"patch_size": 4, "temporal_patch_size": 2, "n_layers": 2},
+    "qwen4_exp_text": {"ple_embed_dim": 128, "ngram_vocab_size_base": 256, "split_ngram_parts": 2}
+    | {f"indexer_{key}": 4 for key in ("n_heads", "compress_ratio")}
+    | {"indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16},
+    "zaya": {"num_experts_per_tok": 1},
+    "reformer": {"is_decoder": True},
+    "xmod": {"default_language": "en_XX"},
 }
 
 
@@ -123,7 +135,10 @@ def save_tiny_model(model_type: str, folder: Path, seed: int = 0, **settings: An
 
 def _shrunk(config: Any) -> dict[str, Any]:
     """The settings that make a default config small."""
-    values = {field.name: vars(config).get(field.name) for field in dataclasses.fields(config)}
+    names = {
+        field.name: config.attribute_map.get(field.name, field.name) for field in dataclasses.fields(config)
+    }
+    values = {name: vars(config).get(stored) for name, stored in names.items()}
     depth = getattr(config, "num_hidden_layers", None)
     small: dict[str, Any] = {}
     for key, value in values.items():
@@ -137,14 +152,14 @@ def _shrunk(config: Any) -> dict[str, Any]:
             kinds = [kind for index, kind in enumerate(value) if kind not in value[:index]][:LAYERS]
             small[key] = [*kinds[:1] * (LAYERS - len(kinds)), *kinds]
         elif isinstance(value, list | tuple) and ("layer" in key or "indexes" in key):
-            if all(type(index) is int for index in value):
-                small[key] = [index for index in value if index < LAYERS]
+            small[key] = [index for index in value if type(index) is not int or index < LAYERS]
     if "kv_lora_rank" in small:  # latent attention has a key and a value for each head
         small |= {key: size for key, size in (("num_key_value_heads", 4), ("head_dim", 16)) if key in small}
     if "num_kv_shared_layers" in values:
         small["num_kv_shared_layers"] = 0
-    if "vl" in config.model_type and "text" in config.model_type and "rope_parameters" in values:
-        small["rope_parameters"] = (values["rope_parameters"] or {}) | {"mrope_section": [6, 6, 4]}
+    if _THREE_AXES.search(config.model_type) and (rope := values.get("rope_parameters")):
+        sections = [int(size * rope.get("partial_rotary_factor", 1)) for size in (6, 6, 4)]
+        small["rope_parameters"] = rope | {"mrope_section": sections}
     return small | _SPECIAL.get(config.model_type, {})
 
 

@@ -65,7 +65,18 @@ class Tensor(ABC):
 
     def read_columns(self, start: int, stop: int) -> Array:
         """Columns `start` to `stop` of a matrix."""
-        return np.ascontiguousarray(self.read()[:, start:stop])
+        return np.concatenate([tile[:, start:stop].copy() for tile in self.tiles()] or [self.read()])
+
+    def read_bytes(self, begin: int, end: int) -> Array:
+        """A range of the tensor's bytes, as a flat array."""
+        row_bytes = max(self.row_bytes, 1)
+        first = begin // row_bytes
+        data = as_bytes(self.read_rows(first, ceil_div(end, row_bytes)))
+        return data[begin - first * row_bytes : end - first * row_bytes]
+
+    def in_short_rows(self) -> "Tensor":
+        """For work on each element alone: flat, unless it is a matrix of which a row fits in a tile."""
+        return self if len(self.shape) == 2 and self.row_bytes <= TILE_BYTES else self.reshape(self.size)
 
     def tiles(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         """The rows from `start` to `stop`, in cache-sized runs."""
@@ -91,7 +102,33 @@ class Tensor(ABC):
         return self._window(self.dtype, (stop - start, *self.shape[1:]), start * self.row_bytes)
 
     def _window(self, dtype: str, shape: tuple[int, ...], offset: int) -> "Tensor":
-        return Computed(dtype, shape, partial(_read_window, self, dtype, shape, offset))
+        return _Window(dtype, shape, self, offset)
+
+
+class _Window(Tensor):
+    """Some of another tensor's bytes. A window of a window skips it, since its rows may be vast."""
+
+    __slots__ = ("offset", "source")
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], source: Tensor, offset: int) -> None:
+        super().__init__(dtype, shape)
+        self.source, self.offset = source, offset
+
+    @property
+    def file(self) -> str | None:
+        return self.source.file
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        data = self.read_bytes(start * self.row_bytes, stop * self.row_bytes)
+        return data.view(NUMPY[self.dtype]).reshape(stop - start, *self.shape[1:])
+
+    def read_bytes(self, begin: int, end: int) -> Array:
+        return self.source.read_bytes(self.offset + begin, self.offset + end)
+
+    def _window(self, dtype: str, shape: tuple[int, ...], offset: int) -> Tensor:
+        if (dtype, shape) == (self.source.dtype, self.source.shape):
+            return self.source
+        return _Window(dtype, shape, self.source, self.offset + offset)
 
 
 class InMemory(Tensor):
@@ -143,15 +180,13 @@ def constant(dtype: str, shape: tuple[int, ...], value: float) -> Tensor:
 
 def mapped(source: Tensor, dtype: str, function: Callable[[Array], Array]) -> Tensor:
     """`function` applied to each element, and the result rounded to `dtype`."""
-    return Computed(dtype, source.shape, partial(_map_rows, source, dtype, function))
+    rows = source.in_short_rows()
+    return Computed(dtype, rows.shape, partial(_map_rows, rows, dtype, function)).reshape(*source.shape)
 
 
 def cast(source: Tensor, dtype: str) -> Tensor:
     if source.dtype == dtype:
         return source
-    if len(source.shape) > 2:
-        # One row of a stack of experts can be larger than a tile should be.
-        return cast(source.reshape(source.size), dtype).reshape(*source.shape)
     precision = np.float64 if "F64" in (dtype, source.dtype) else np.float32
     return mapped(source, dtype, partial(to_float, dtype=source.dtype, precision=precision))
 
@@ -162,15 +197,3 @@ def _fill(dtype: str, row_shape: tuple[int, ...], value: float, start: int, stop
 
 def _map_rows(source: Tensor, dtype: str, function: Callable[[Array], Array], start: int, stop: int) -> Array:
     return round_to(function(source.read_rows(start, stop)), dtype)
-
-
-def _read_window(
-    source: Tensor, dtype: str, shape: tuple[int, ...], offset: int, start: int, stop: int
-) -> Array:
-    row_bytes = math.prod(shape[1:]) * ITEM_BYTES[dtype]
-    begin, end = offset + start * row_bytes, offset + stop * row_bytes
-    source_row = max(source.row_bytes, 1)
-    first = begin // source_row
-    data = as_bytes(source.read_rows(first, ceil_div(end, source_row)))
-    data = data[begin - first * source_row : end - first * source_row]
-    return data.view(NUMPY[dtype]).reshape(stop - start, *shape[1:])

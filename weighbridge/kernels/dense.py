@@ -69,8 +69,6 @@ def converted(tensor: Tensor, dtype: str) -> Tensor:
     """`cast`, through the native kernel."""
     if tensor.dtype == dtype or not {tensor.dtype, dtype} <= CONFIG_NAMES.keys():
         return cast(tensor, dtype)
-    if len(tensor.shape) > 2:
-        return converted(tensor.reshape(tensor.size), dtype).reshape(*tensor.shape)
     return mapped(tensor, dtype, partial(convert, source=tensor.dtype, target=dtype))
 
 

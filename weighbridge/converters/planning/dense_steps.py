@@ -73,7 +73,7 @@ def _survives(tensor: Tensor, dtype: str) -> bool:
     """Whether every value is one that `dtype` holds. Where not, the first row nearly always shows it."""
     if dtype == "F32" or tensor.size == 0:
         return True
-    tensor = tensor if len(tensor.shape) == 2 else tensor.reshape(tensor.size)
+    tensor = tensor.in_short_rows()
 
     def holds(tile: Array) -> bool:
         values = convert(tile, tensor.dtype, "F32")
@@ -83,7 +83,10 @@ def _survives(tensor: Tensor, dtype: str) -> bool:
 
 
 def _in_range(name: str, narrowed: Tensor, original: Tensor) -> Tensor:
-    return _InFloat16Range(name, narrowed, original) if narrowed.dtype == "F16" else narrowed
+    if narrowed.dtype != "F16":
+        return narrowed
+    rows = narrowed.in_short_rows()
+    return _InFloat16Range(name, rows, original.reshape(*rows.shape)).reshape(*narrowed.shape)
 
 
 class _InFloat16Range(Tensor):

@@ -7,38 +7,13 @@ import numpy as np
 from weighbridge.formats.adapter import Site
 from weighbridge.formats.common.settings import Settings
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.dtypes import Array
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import WHOLE, Scheme
-from weighbridge.ir.tensor import ComputedByColumns, Tensor, constant
+from weighbridge.ir.tensor import Tensor, constant
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.fields import pack_down_columns, pack_fields
 
 _MARLIN_GROUPS = (WHOLE, 32, 64, 128)
-
-
-class _Transposed(ComputedByColumns):
-    __slots__ = ("source",)
-
-    def __init__(self, source: Tensor) -> None:
-        def columns(start: int, stop: int) -> Array:
-            return np.ascontiguousarray(source.read_rows(start, stop).T)
-
-        super().__init__(source.dtype, (source.shape[1], source.shape[0]), columns)
-        self.source = source
-
-    @property
-    def file(self) -> str | None:
-        return self.source.file
-
-    def read_rows(self, start: int, stop: int) -> Array:
-        return np.ascontiguousarray(self.source.read_columns(start, stop).T)
-
-
-def transposed(matrix: Tensor) -> Tensor:
-    if isinstance(matrix, _Transposed):
-        return matrix.source
-    return matrix.reshape(*matrix.shape[::-1]) if 1 in matrix.shape else _Transposed(matrix)
 
 
 def group_width(settings: Settings, key: str) -> int:

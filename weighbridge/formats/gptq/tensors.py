@@ -5,9 +5,10 @@ from functools import partial
 import numpy as np
 
 from weighbridge.formats.common.reading import FLOATS, Module, Reader, is_plain_order
-from weighbridge.formats.common.transposed import all_fields_equal, transposed, zero_words
+from weighbridge.formats.common.transposed import all_fields_equal, zero_words
 from weighbridge.formats.gptq.config import V1, V2, LayerSettings
 from weighbridge.ir.dtypes import Array, ceil_div
+from weighbridge.ir.rearranged import transposed
 from weighbridge.ir.scheme import WHOLE, Scheme, integer
 from weighbridge.ir.tensor import Computed, Tensor, cast, mapped
 from weighbridge.ir.weight import Codes, Packing, Weight

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from weighbridge.ir.dtypes import ITEM_BYTES, NUMPY, Array
+from weighbridge.ir.rearranged import Concatenated
 from weighbridge.ir.tensor import Tensor, spans
 from weighbridge.storage.containers.stored import open_for_reading, shrank
 
@@ -54,6 +55,13 @@ class StridedTensor(Tensor):
         finally:
             os.close(descriptor)
         return result.view(NUMPY[self.dtype])
+
+    def _window(self, dtype: str, shape: tuple[int, ...], offset: int) -> Tensor:
+        if len(self.shape) < 3 or self.row_bytes <= _WINDOW_BYTES:
+            return super()._window(dtype, shape, offset)
+        starts = (self.offset + row * self.strides[0] for row in range(self.row_count))
+        rows = [StridedTensor(self.dtype, self.shape[1:], self.path, at, self.strides[1:]) for at in starts]
+        return Concatenated(self.shape, rows)._window(dtype, shape, offset)
 
     def tiles(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         # Any run of rows may touch the whole tensor, so the runs are few and long.

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from weighbridge.ir.dtypes import ITEM_BYTES, Array, as_bytes, same_bytes
+from weighbridge.ir.rearranged import leaves
 from weighbridge.ir.tensor import TILE_BYTES, ComputedByColumns, Tensor, spans
 from weighbridge.storage.containers.safetensors import lay_out
 from weighbridge.storage.containers.stored import StoredTensor, open_for_reading, read_range, shrank
@@ -72,8 +73,15 @@ class FilePlan:
     def finish(self, path: Path) -> None:
         """Write what depends on the tensors' bytes, once every piece is in the file. Safe to repeat."""
 
-    def pieces(self) -> Iterator[Piece]:
+    def _leaves(self) -> Iterator[tuple[Tensor, int]]:
+        """A stack is written part by part, so that each part is copied or computed in its own best way."""
         for tensor, offset in self.placed:
+            for part in leaves(tensor):
+                yield part, offset
+                offset += part.nbytes
+
+    def pieces(self) -> Iterator[Piece]:
+        for tensor, offset in self._leaves():
             if tensor.nbytes == 0:
                 continue
             if isinstance(tensor, ComputedByColumns):
