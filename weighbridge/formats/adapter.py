@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from weighbridge.formats.common.settings import KnownKeys
 from weighbridge.ir.checkpoint import Checkpoint, Json, KVCache
 from weighbridge.ir.findings import Finding, UnsupportedError
 from weighbridge.ir.scheme import Activations, Scheme
@@ -73,6 +74,8 @@ class Adapter(ABC):
     methods: ClassVar[tuple[str, ...]] = ()
     # Files that describe this format's quantization, and so are never copied to another.
     own_files: ClassVar[tuple[str, ...]] = ()
+    # The keys of its config and of its own JSON files. Any other makes a conversion lossy.
+    known_keys: ClassVar[KnownKeys] = KnownKeys()
     writable: ClassVar[bool] = True
     stores_dense_only: ClassVar[bool] = False
     writes_sidecar: ClassVar[bool] = False

@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 from weighbridge.formats.adapter import Adapter, ReadOptions
+from weighbridge.formats.common.companion import all_settings
 from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import UnsupportedError, WeighbridgeError, damaged
@@ -78,4 +79,7 @@ def read_checkpoint(source: Source, options: ReadOptions | None = None) -> Check
             f"{source.origin.label} holds LoRA adapter weights. "
             "Merge them into the base with PEFT's merge_and_unload(), save the result, and use that."
         )
-    return detect(source).read(source, options or ReadOptions())
+    adapter = detect(source)
+    checkpoint = adapter.read(source, options or ReadOptions())
+    adapter.known_keys.note_others(checkpoint, all_settings(source, adapter.own_files))
+    return checkpoint

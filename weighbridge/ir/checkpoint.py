@@ -56,6 +56,8 @@ class Checkpoint:
     derived: set[str] = field(default_factory=set)
     # Modules that differ from what the format's own runtime would compute, each with the reason.
     altered: dict[str, str] = field(default_factory=dict)
+    # Keys of the quantization config that the reader does not understand, each with its value as text.
+    unknown_settings: dict[str, str] = field(default_factory=dict, kw_only=True)
     notes: list[Finding] = field(default_factory=list)
     # The checkpoint that supplied what this one's files lack.
     base: Origin | None = None

@@ -161,6 +161,9 @@ def _plan_the_rest(plan: Plan) -> None:
         is_agreed = adapter.stores_dense_only or (plan.options.scheme and module in plan.requested)
         if f"{module}.bias" not in restored and not is_agreed:
             plan.lose(module, f"the layer {reason}")
+    for key in source.unknown_settings:
+        result.left_out[key] = reason = "a quantization setting that is not understood cannot be carried over"
+        plan.lose(key, reason, "remove the key if no loader acts on it")
     if source.format != adapter.name:
         for name in ADAPTERS[source.format].own_files:
             if result.side_files.pop(name, None):

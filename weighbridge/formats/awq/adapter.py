@@ -10,20 +10,26 @@ from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Targ
 from weighbridge.formats.awq.scaled_activations import scaled_activation_warnings, take_scaled_activations
 from weighbridge.formats.common.companion import has_companion, read_companion
 from weighbridge.formats.common.exclusions import dense_names
+from weighbridge.formats.common.gptq_keys import GPTQ_KEYS
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
-from weighbridge.formats.common.settings import Settings, find_quantization, refuse_unstored_rotation
+from weighbridge.formats.common.settings import (
+    KnownKeys,
+    Settings,
+    find_quantization,
+    refuse_unstored_rotation,
+)
 from weighbridge.formats.common.substrings import Substrings
 from weighbridge.formats.common.transposed import (
     all_fields_equal,
     cell_objection,
     group_warnings,
     group_width,
-    transposed,
     zero_words,
 )
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.findings import Finding, RefusedError, UnsupportedError, damaged
+from weighbridge.ir.rearranged import transposed
 from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.ir.tensor import Tensor, mapped
 from weighbridge.ir.weight import Codes, Packing, Weight
@@ -42,6 +48,7 @@ class Awq(Adapter):
     summary = "4 bit integers in AutoAWQ's GEMM layout, for vLLM, SGLang and transformers"
     methods = ("awq",)
     own_files = (_COMPANION, _GPTQMODEL_COMPANION)
+    known_keys = GPTQ_KEYS | KnownKeys("w_bit q_group_size zero_point version modules_to_not_convert")
     sharing = "model"
     sharing_required = True
 

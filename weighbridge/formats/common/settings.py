@@ -1,14 +1,17 @@
 """Typed access to configs and records that we did not write."""
 
 import math
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pprint import pformat
 from typing import Any
 
-from weighbridge.ir.checkpoint import Json
-from weighbridge.ir.findings import CheckpointError, UnsupportedError, damaged
+from weighbridge.ir.checkpoint import Checkpoint, Json
+from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, damaged
 from weighbridge.storage import limits
 
 _REQUIRED: Any = object()
+_ANYWHERE = ("quant_method", "comment", "_comment")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # GPTQModel and AutoRound add these to other formats' configs, and rebuild the matrices as they load.
 _ROTATION_KEYS = ("rotation", "rotation_config", "spinquant_config")
@@ -82,14 +85,66 @@ class Settings:
         return value
 
 
-def find_quantization(config: Json, file: str) -> Settings | None:
-    """The section of a model config that describes its quantization, wherever loaders look for it."""
+class KnownKeys:
+    """The keys of a quantization config that a reader acts on, or that no output depends on.
+
+    Paths are separated by spaces, as in `KnownKeys("bits meta groups.*.size data_type=int")`. A `*` stands
+    for any name, and lists are looked through. A path covers all that lies below it, unless a longer path
+    goes on from it. `=` limits a key to one value, and may be repeated.
+    """
+
+    def __init__(self, paths: str = "") -> None:
+        self._paths = paths.split()
+        self._tree: Json = {}
+        for path in self._paths:
+            node = self._tree
+            for name in path.split("."):
+                node = node.setdefault(name, {})
+
+    def __or__(self, other: "KnownKeys") -> "KnownKeys":
+        return KnownKeys(" ".join(self._paths + other._paths))
+
+    def under(self, *sections: str) -> "KnownKeys":
+        return KnownKeys(" ".join(f"{section}.{path}" for section in sections for path in self._paths))
+
+    def note_others(self, checkpoint: Checkpoint, places: Iterable[Settings]) -> None:
+        """Record every other key in the checkpoint. One that is null or empty says nothing."""
+        message = "this quantization setting is not understood, and no check takes it into account"
+        fix = "Find out what reads it, and remove it if nothing does."
+        for settings in places:
+            for key, value in _unknown(settings.values, self._tree, ""):
+                if checkpoint.unknown_settings.setdefault(key, value) != value:
+                    checkpoint.unknown_settings[key] += f" or {value}"
+                checkpoint.notes.append(
+                    Finding("setting-unknown", "warning", message, settings.file, key, None, value[:80], fix)
+                )
+
+
+def _unknown(value: object, known: Json, prefix: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, list):
+        for index, entry in enumerate(value):
+            yield from _unknown(entry, known, f"{prefix}{index}.")
+    elif isinstance(value, Mapping):
+        for key, entry in value.items():
+            if key in _ANYWHERE or entry in (None, "", [], {}) or getattr(entry, "size", 1) == 0:
+                continue
+            if below := known.get(key, known.get("*")):
+                yield from _unknown(entry, below, f"{prefix}{key}.")
+            elif below is None and f"{key}={entry}".lower() not in known:
+                yield f"{prefix}{key}", pformat(entry, width=sys.maxsize)
+
+
+def quantization_sections(config: Json, file: str) -> Iterator[Settings]:
+    """The sections of a model config that describe its quantization, in the order that loaders look."""
     nested = config.get("text_config")
-    places = [(config, "quantization_config", ""), (nested, "quantization_config", "text_config.")]
-    for section, key, prefix in (*places, (config, "compression_config", "")):
-        if isinstance(section, dict) and section.get(key):
-            return Settings(section[key], file, prefix + key)
-    return None
+    for key in _QUANTIZATION_KEYS:
+        for section, prefix in ((config, ""), (nested, "text_config.")):
+            if isinstance(section, dict) and section.get(key):
+                yield Settings(section[key], file, prefix + key)
+
+
+def find_quantization(config: Json, file: str) -> Settings | None:
+    return next(quantization_sections(config, file), None)
 
 
 def refuse_unstored_rotation(settings: Settings) -> None:

@@ -16,6 +16,7 @@ from weighbridge.formats.compressed_tensors.arguments import (
     parse_activations,
 )
 from weighbridge.formats.compressed_tensors.config import Config, parse_config, target_patterns
+from weighbridge.formats.compressed_tensors.keys import KEYS
 from weighbridge.formats.compressed_tensors.loaders import loader_warnings
 from weighbridge.formats.compressed_tensors.tensors import (
     packing_era,
@@ -42,6 +43,7 @@ class CompressedTensors(Adapter):
     summary = "llm-compressor's format, for vLLM, SGLang and transformers"
     methods = ("compressed-tensors", "compressed_tensors", "sparseml")
     own_files = ("recipe.yaml",)
+    known_keys = KEYS
     sharing = "fused"
     shares_global_scale = True
     holds_embeddings = True

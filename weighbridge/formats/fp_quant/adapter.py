@@ -8,7 +8,7 @@ from weighbridge.formats.adapter import Adapter, ReadOptions
 from weighbridge.formats.common.fp4 import GROUP_SIZES, SCALED_ACTIVATIONS, classify_stack, take_codes
 from weighbridge.formats.common.matching import Patterns
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
-from weighbridge.formats.common.settings import find_quantization
+from weighbridge.formats.common.settings import KnownKeys, find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import Array, to_float
 from weighbridge.ir.findings import UnsupportedError
@@ -28,6 +28,10 @@ class FpQuant(Adapter):
     name = "fp-quant"
     summary = "FP-Quant's NVFP4 and MXFP4 with transforms"
     methods = ("fp_quant",)
+    known_keys = KnownKeys(
+        """forward_dtype forward_method backward_dtype hadamard_group_size transform_init pseudoquantization
+        store_master_weights modules_to_not_convert"""
+    )
     writable = False
     global_divides = True
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.companion import has_companion
+from weighbridge.formats.common.gptq_keys import GPTQ_KEYS
 from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.common.reading import Reader
 from weighbridge.formats.common.transposed import cell_objection, group_warnings
@@ -22,6 +23,7 @@ class Gptq(Adapter):
     summary = "2, 3, 4 and 8 bit integers, for GPTQModel, transformers and vLLM"
     methods = ("gptq",)
     own_files = (COMPANION, "quant_log.csv")
+    known_keys = GPTQ_KEYS
     sharing = "fused"
     holds_head = True
 

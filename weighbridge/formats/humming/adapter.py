@@ -8,6 +8,7 @@ from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Targ
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.formats.common.settings import find_quantization
 from weighbridge.formats.humming.config import SCALE_DTYPES, Config, LayerSettings, write_config
+from weighbridge.formats.humming.keys import KEYS
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import CONFIG_NAMES, DENSE_FLOATS
 from weighbridge.ir.findings import Finding
@@ -37,6 +38,7 @@ class Humming(Adapter):
     summary = "1 to 8 bit weights for the Humming kernels in vLLM and SGLang"
     methods = ("humming",)
     model_dtypes = ("BF16", "F16")
+    known_keys = KEYS
     sharing = "fused"
     sharing_required = True
     narrows = True

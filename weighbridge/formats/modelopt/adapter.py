@@ -6,6 +6,7 @@ from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Targ
 from weighbridge.formats.common.companion import has_companion
 from weighbridge.formats.common.reading import Reader
 from weighbridge.formats.modelopt.config import ALGORITHMS, COMPANION, SMOOTHED, read_config, write_config
+from weighbridge.formats.modelopt.keys import KEYS
 from weighbridge.formats.modelopt.tensors import (
     read_kv_cache,
     read_weight,
@@ -29,6 +30,7 @@ class ModelOpt(Adapter):
     summary = "NVIDIA ModelOpt's NVFP4 and FP8, for TensorRT-LLM, vLLM and SGLang"
     methods = ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed")
     own_files = (COMPANION,)
+    known_keys = KEYS
     sharing = "model"
     sharing_required = True
     shares_global_scale = True

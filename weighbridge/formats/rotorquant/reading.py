@@ -14,7 +14,7 @@ from weighbridge.formats.common.base_model import (
     weight_shape,
 )
 from weighbridge.formats.common.reading import Module, Reader
-from weighbridge.formats.common.settings import Settings
+from weighbridge.formats.common.settings import KnownKeys, Settings
 from weighbridge.formats.rotorquant.records import (
     Recipe,
     decoded_flat,
@@ -41,6 +41,12 @@ HEAD_WEIGHT = "lm_head.weight"
 # Read rightly, a package is about 0.19 from its base; with a wrong seed, 0.40 or more.
 _PLAUSIBLE_ERROR = 0.35
 _LARGEST_BLOCK = 1 << 20
+_RECIPE = KnownKeys("bits block_size seed rotor_angle_scale lowrank_rank rowwise")
+_RECORD = KnownKeys(
+    """n_rows row_size row_rot_size row_padded_size shape orig_shape original_shape dtype orig_dtype numel
+    packed_indices codebook scales centers lowrank_A lowrank_B"""
+)
+_KEYS = KnownKeys("model_id passthrough") | _RECIPE | (_RECIPE | _RECORD).under("quantized.*")
 
 
 def read_package(source: Source, options: ReadOptions, format_name: str) -> Checkpoint:
@@ -61,6 +67,7 @@ def read_package(source: Source, options: ReadOptions, format_name: str) -> Chec
         source.report(damaged("rotorquant-bit-order", message, file=package.file, found=order, fix=fix))
 
     checkpoint = reader.finish()
+    _KEYS.note_others(checkpoint, [package])
     checkpoint.model_id = package.values["model_id"]
     checkpoint.tensors |= records.dense
     checkpoint.derived |= records.dense.keys()

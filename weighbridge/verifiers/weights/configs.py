@@ -8,6 +8,7 @@ from typing import Any
 from weighbridge.families import Family, family_of
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import Finding, Severity, WeighbridgeError
+from weighbridge.ir.scheme import Fidelity
 from weighbridge.storage.inventory import CONFIG
 from weighbridge.verifiers.weights.names import Items, embedding_like, head_of
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge
@@ -63,6 +64,12 @@ def compare_configs(
     for key, values in changed_settings(checkpoint.config, reference.config).items():
         if key != _TIE or _tie_matters(family_of(checkpoint.config), bool(values[1]), ours, theirs):
             yield Verdict(None, findings=(config_changed(key, values, "error"),))
+    found, wanted = checkpoint.unknown_settings, reference.unknown_settings
+    for key in sorted({key for key, _ in found.items() ^ wanted.items()}):
+        message = "a quantization setting that is not understood differs from the reference's"
+        values = (side.get(key, "none")[:80] for side in (wanted, found))
+        finding = Finding("setting-unknown", "warning", message, None, key, *values)
+        yield Verdict(Fidelity.LOSSY, findings=(finding,))
 
 
 def config_changed(key: str, values: tuple[Any, Any], severity: Severity) -> Finding:
