@@ -137,9 +137,11 @@ def test_a_passing_fault_keeps_the_finished_shards_and_says_so(
     assert "from 1 of" in resume(source, tmp_path / "out")
 
 
-def test_a_file_system_without_locks_still_admits_one_run(tmp_path, source, monkeypatch):
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_still_admits_one_run(tmp_path, source, monkeypatch, number):
     def unsupported(*arguments):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        raise OSError(number, "no locks here")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
     with staged(tmp_path / "out") as first:

@@ -1,6 +1,6 @@
 """Text and JSON files, as editors and shells really save them."""
 
-import codecs
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,6 @@ from weighbridge.ir.findings import CheckpointError, WeighbridgeError, damaged
 from weighbridge.storage import limits
 
 _LFS_POINTER = b"version https://git-lfs"
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def refuse_lfs_pointer(opening: bytes, file: object) -> None:
@@ -46,11 +40,9 @@ def read_text(path: Path, limit: int = limits.JSON_BYTES) -> str:
     except OSError as error:
         raise unreadable(path, error) from error
     refuse_lfs_pointer(data, path)
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(data)
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except UnicodeDecodeError as error:
         raise damaged(
             "text-encoding",
