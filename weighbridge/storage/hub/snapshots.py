@@ -4,7 +4,7 @@ import errno
 import glob
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,7 +49,7 @@ def parse_id(label: str) -> tuple[str, str | None]:
 def download(label: str, with_weights: bool = True) -> Snapshot:
     """Fetch a model into the Hub cache, without duplicate weights. Offline, the cache alone serves."""
     repository, revision = parse_id(label)
-    from huggingface_hub import HfApi, errors, snapshot_download
+    from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
 
     with hub_errors(label):
         try:
@@ -67,10 +67,17 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
             folder = Path(cached)
             return Snapshot(repository, folder.name, folder, inventory.list_files(folder), from_cache=True)
         files = sorted(item.rfilename for item in info.siblings or () if is_a_models_file(item.rfilename))
-        wanted = [glob.escape(name) for name in _needed(files, with_weights)]
+        needed = _needed(files, with_weights)
+        wanted = list(map(glob.escape, needed))
         with _download_bars():
             folder = Path(snapshot_download(repository, revision=info.sha, allow_patterns=wanted))
-        _remember_revision(folder, revision or "main")
+            # Downloading by commit records no branch name, and the cache needs one to answer offline.
+            with suppress(Exception):  # the model is here, whatever becomes of this request
+                hf_hub_download(
+                    repository,
+                    inventory.CONFIG if inventory.CONFIG in needed else needed[0],
+                    revision=revision,
+                )
     return Snapshot(repository, folder.name, folder, files)
 
 
@@ -148,15 +155,3 @@ def _download_bars() -> Iterator[None]:
     finally:
         if silence:
             enable_progress_bars()
-
-
-def _remember_revision(snapshot: Path, revision: str) -> None:
-    # Downloading by commit records no branch name, and the cache needs one to answer offline.
-    reference = snapshot.parent.parent / "refs" / revision
-    if revision != snapshot.name and ".." not in revision:
-        try:
-            if not reference.is_file() or reference.read_text() != snapshot.name:
-                reference.parent.mkdir(parents=True, exist_ok=True)
-                reference.write_text(snapshot.name)
-        except OSError:
-            pass  # a read-only cache still serves this run
