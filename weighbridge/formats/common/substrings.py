@@ -1,6 +1,9 @@
 """Skip lists whose entries match anywhere in a module's name."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+_HEAD_LENGTH = 8
 
 
 class Substrings:
@@ -8,10 +11,19 @@ class Substrings:
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._entries = frozenset(entries)
-        self._lengths = {len(entry) for entry in self._entries}
+        self._lengths: dict[str, set[int]] = defaultdict(set)
+        for entry in self._entries:
+            self._lengths[entry[:_HEAD_LENGTH]].add(len(entry))
 
     def match(self, name: str) -> bool:
-        if len(self._entries) <= len(self._lengths) * len(name):
-            return any(entry in name for entry in self._entries)
-        parts = (name[at : at + length] for length in self._lengths for at in range(len(name) - length + 1))
-        return not self._entries.isdisjoint(parts)
+        return any(self.spans(name))
+
+    def spans(self, name: str) -> Iterator[tuple[int, int]]:
+        """Where in the name each entry starts and stops."""
+        for head, lengths in self._lengths.items():
+            start = name.find(head)
+            while start >= 0:
+                for length in lengths:
+                    if start + length <= len(name) and name[start : start + length] in self._entries:
+                        yield start, start + length
+                start = name.find(head, start + 1)
