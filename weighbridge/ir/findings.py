@@ -1,6 +1,5 @@
 """Findings, and the errors that carry one."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,8 +7,6 @@ from typing import Literal
 Severity = Literal["error", "warning", "info"]
 
 _EXAMPLES_KEPT = 8
-# Some messages name a shard or a size, and are alike all the same.
-_NUMBER = re.compile(r"\d+")
 _SEVERITY_ORDER = {"error": 0, "warning": 1, "info": 2}
 
 
@@ -82,8 +79,7 @@ def fold_findings(findings: Iterable[Finding]) -> list[Finding]:
     for finding in distinct:
         if finding.severity != "error" and (finding.code, finding.tensor) in errors:
             continue  # another check found the same, and holds it graver
-        wording = _NUMBER.sub("#", finding.message)
-        alike.setdefault((finding.code, finding.severity, wording), []).append(finding)
+        alike.setdefault((finding.code, finding.severity, finding.message), []).append(finding)
     folded = []
     for first, *others in alike.values():
         places = (*first.examples, *(other.tensor or other.file or "" for other in others[:_EXAMPLES_KEPT]))

@@ -229,7 +229,8 @@ def _add_shard(source: Source, shard: str, tensors: dict[str, Tensor]) -> None:
         source.report(
             damaged(
                 "tensor-duplicated",
-                f"the tensor is also in {Path(source.tensors[name].file or '').name}",
+                "the tensor is in two files",
+                found=f"a copy in {Path(source.tensors[name].file or '').name}",
                 file=source.origin.root / shard,
                 tensor=name,
                 fix="Remove the stale file, or save the model again.",
@@ -242,15 +243,27 @@ def _check_index(source: Source, weight_map: dict[str, str], index: Path) -> Non
     paths = {shard: str(source.origin.root / shard) for shard in set(weight_map.values())}
     unread = {fault.file for fault in source.faults or ()}
 
-    def mismatch(name: str, message: str) -> None:
-        source.report(damaged("index-mismatch", message, file=index, tensor=name, fix=_INDEX_FIX))
+    def mismatch(name: str, message: str, shard: str | None = None) -> None:
+        file = source.tensors[name].file if name in source.tensors else None
+        found = file and Path(file).name
+        source.report(
+            damaged(
+                "index-mismatch",
+                message,
+                file=index,
+                tensor=name,
+                expected=shard,
+                found=found,
+                fix=_INDEX_FIX,
+            )
+        )
 
     for name, shard in weight_map.items():
         tensor = source.tensors.get(name)
         if (tensor is None or tensor.file not in (None, paths[shard])) and paths[shard] not in unread:
-            mismatch(name, f"the index places this tensor in {shard}, which does not hold it")
+            mismatch(name, "the index places this tensor in a shard which does not hold it", shard)
     for name in sorted(source.tensors.keys() - weight_map.keys()):
-        mismatch(name, f"the index omits this tensor of {Path(source.tensors[name].file or '').name}")
+        mismatch(name, "the index omits this tensor")
 
 
 def _sort_other_file(source: Source, name: str, read_shard: HeaderReader) -> None:

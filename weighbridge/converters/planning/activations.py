@@ -86,10 +86,15 @@ def _assumed_scale(plan: Plan, module: str, activations: Activations, divides: b
             "Pass --calibration FILE, or choose a scheme with dynamic activations, such as fp8."
         )
     if activations.peak is None:
-        message = f"the activation scale is assumed to be {value:g}, not calibrated"
+        message = "the activation scale is assumed, not calibrated"
         plan.findings.append(
             Finding(
-                "activation-scale-assumed", "warning", message, tensor=module, fix="Pass --calibration FILE."
+                "activation-scale-assumed",
+                "warning",
+                message,
+                tensor=module,
+                found=f"{value:g}",
+                fix="Pass --calibration FILE.",
             )
         )
     return StaticScale(Factor.of(value).oriented(divides), assumed=True)

@@ -13,6 +13,8 @@ from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.weight import Weight
 
 Uses = frozenset[tuple[Scheme, Site]]
+# A length that every group, block and packed word divides.
+_ROOMY = 3 << 14
 
 
 class Fitter:
@@ -109,11 +111,9 @@ class Fitter:
 
     def why_not_new(self, scheme: Scheme, site: Site) -> str:
         """The objection that remains under the most fitting scale dtype."""
-        reasons = [self._objection(way, site) for way in spellings(scheme, self.target.dtype)]
-        return next(
-            (reason for reason in reasons if reason and "scale" not in reason),
-            reasons[0] or "no scheme fits all layers",
-        )
+        roomy = replace(site, rows=_ROOMY, columns=_ROOMY, fused=False, expert=False)
+        way = self.spell(scheme, [roomy]) or next(spellings(scheme, self.target.dtype))
+        return self._objection(way, site) or "no scheme fits all layers"
 
     def _find_spelling(self, scheme: Scheme, sites: frozenset[Site]) -> Scheme | None:
         ways = spellings(scheme, self.target.dtype)

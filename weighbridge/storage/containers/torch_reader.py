@@ -5,13 +5,16 @@ mapping is let go, since pages read through it would count as resident memory.
 """
 
 import pickle
+import pickletools
 import re
 import struct
 import warnings
 import zipfile
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -30,6 +33,9 @@ LOADED_BYTES = 4 << 30
 _DTYPES = {f"torch.{name}": dtype for dtype, name in TORCH_DTYPES.items()}
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<26xHH")
+# Before PyTorch 1.6: a signature, a version, facts about the system, and the content.
+_OLD_FILE_PICKLES = 4
+_PLAIN_GLOBALS = re.compile(r"(torch(\._utils|\._tensor|\.storage)?|collections|_codecs) \w+")
 _FETCH_AGAIN = "Download or copy the file again."
 _SAVE_AGAIN = "If you trust the file, load it with PyTorch and save only its tensors and plain values."
 
@@ -124,16 +130,27 @@ def _load(path: Path, mapped: bool) -> tuple[object, list[_Range]]:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location=keep_on_cpu, weights_only=True, mmap=mapped), storages
     except Exception as error:  # a damaged pickle can raise nearly anything
-        if needed := re.search(r"GLOBAL ([\w.]{1,200})", str(error)):
-            raise UnsupportedError(
-                f"{path}: needs the pickled object {needed[1]}, which could run code. {_SAVE_AGAIN}"
-            ) from None
-        if re.search(r"Unsupported operand 149\b", str(error)):
-            raise UnsupportedError(
-                f"{path}: uses pickle protocol 4 or later, which PyTorch cannot load safely. {_SAVE_AGAIN}"
-            ) from None
-        cause = _first_line(error.__context__ if "eights only" in str(error) and error.__context__ else error)
-        raise _invalid(path, f"PyTorch cannot load it: {cause}") from error
+        if isinstance(error, pickle.UnpicklingError) and (obstacle := _unsafe_part(path)):
+            raise UnsupportedError(f"{path}: {obstacle}. {_SAVE_AGAIN}") from None
+        raise _invalid(path, f"PyTorch cannot load it: {_first_line(error.__context__ or error)}") from error
+
+
+def _unsafe_part(path: Path) -> str | None:
+    """Why the restricted unpickler refuses a sound file. The pickles are only disassembled, never run."""
+    with suppress(Exception), ExitStack() as stack:  # a damaged pickle ends the search
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        if file.read(len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE:
+            archive = zipfile.ZipFile(file)
+            file = archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+        file.seek(0)
+        for operation, argument, _ in chain(*(pickletools.genops(file) for _ in range(_OLD_FILE_PICKLES))):
+            if operation.name == "PROTO" and argument in (4, 5):
+                return "uses pickle protocol 4 or later, which PyTorch cannot load safely"
+            if operation.name == "GLOBAL" and not _PLAIN_GLOBALS.fullmatch(str(argument)):
+                return (
+                    f"needs the pickled object {str(argument).replace(' ', '.')[:200]}, which could run code"
+                )
+    return None
 
 
 def _mapping_address(path: Path, records: list[_Range], storages: list[_Range]) -> int | None:
