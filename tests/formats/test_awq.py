@@ -172,4 +172,5 @@ def test_divisors_of_one_change_nothing_and_others_need_a_linear(folder):
 
 def test_a_model_in_which_transformers_wants_divisors_gets_a_warning(tmp_path):
     source = checkpoint_of(random_weight(W4, (8, 32), name=DOWN), config={"model_type": "starcoder2"})
-    assert "activation scales" in str(write("awq", source, tmp_path / "out").notes)
+    write("awq", source, tmp_path / "out")
+    assert "activation scales" in str(weighbridge.audit(tmp_path / "out", runtime="transformers").findings)

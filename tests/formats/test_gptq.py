@@ -116,7 +116,7 @@ def test_mixed_schemes_become_dynamic_rules_that_also_match_fused_names(tmp_path
         return next(((key[0], rules[key].get("bits")) for key in rules if re.match(key[2:], name)), None)
 
     assert [rule(1), rule(2), rule(10)] == [("+", 8), ("-", None), None]
-    assert any("dynamic" in note.message for note in output.notes)
+    assert "`dynamic`" in str(weighbridge.audit(tmp_path / "out", runtime="transformers").findings)
     assert_same_weights(weighbridge.open(tmp_path / "out"), source)
 
 

@@ -167,5 +167,6 @@ def test_nvfp4_whose_groups_have_no_activations_is_weight_only(folder, stored):
 
 def test_a_quantized_vision_tower_gets_a_warning(tmp_path):
     tower = "vision_tower.encoder.layers.0.mlp.fc1"
-    output = write("modelopt", checkpoint_of(random_weight(NVFP4, (8, 32), name=tower)), tmp_path / "out")
-    assert [(note.code, note.tensor) for note in output.notes] == [("loader-limit", tower)]
+    write("modelopt", checkpoint_of(random_weight(NVFP4, (8, 32), name=tower)), tmp_path / "out")
+    findings = weighbridge.audit(tmp_path / "out", runtime="vllm").findings
+    assert ("loader-limit", tower) in [(finding.code, finding.tensor) for finding in findings]

@@ -1,5 +1,3 @@
-import ast
-import inspect
 import json
 import pickle
 import subprocess
@@ -14,15 +12,12 @@ from tests.support.checkpoints import dense_llama, save_weights
 from tests.support.fixtures import base_of, checkpoints, find, fixture, writable_copy
 from tests.support.planting import codes_of, edited_json, edited_tensors, only, remove, save_tensors
 from tests.support.weights import random_weight
-from weighbridge.converters.planning.named_schemes import NVFP4
 from weighbridge.execution.runner import Threads
-from weighbridge.formats.compressed_tensors import loaders
 from weighbridge.formats.registry import read_checkpoint
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.storage.source import open_source
 from weighbridge.verifiers.audit.audit import audit, audit_checks
-from weighbridge.verifiers.audit.loaders import RELEASES
 from weighbridge.verifiers.job import Job
 
 LEGACY = "humming/legacy_checkpoint/humming"
@@ -342,7 +337,7 @@ def test_exit_codes(cli, tmp_path):
     assert cli("audit", tmp_path)[0] == 1
     for arguments in (
         [tmp_path / "absent"],
-        [fixture(W4), "--runtime", "llama.cpp"],
+        [fixture(W4), "--runtime", "no-such-runtime"],
         [fixture(W4), "--report", "x.pdf"],
     ):
         code, out, err = cli("audit", *arguments)
@@ -376,12 +371,3 @@ def test_transformers_cannot_load_gptq_with_dynamic_rules(tmp_path):
     folder = save_weights(tmp_path / "mixed", "gptq", weights)
     assert "loader-limit" in codes_of(audit(folder, runtime="transformers"))
     assert "loader-limit" not in codes_of(audit(folder, runtime="vllm"))
-
-
-def test_the_writer_words_its_limits_as_the_audit_reads_them():
-    """The audit takes the loader from the first word, and knows a silent misreading by the last."""
-    tree = ast.parse(inspect.getsource(loaders))
-    texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
-    limits = [text for text in texts if isinstance(text, str) and " " in text and not text.endswith(".")]
-    assert limits and {text.split()[0].lower() for text in limits} <= RELEASES.keys()
-    assert loaders.expert_limit(NVFP4, 64, 64).endswith("without an error")

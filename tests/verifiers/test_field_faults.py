@@ -77,7 +77,9 @@ def test_tensors_dropped_on_save(copy):
     assert (codes_of(report), only(report, "tensor-lost").tensor) == ({"tensor-lost"}, "mtp.fc.weight")
     with edited_json(saved) as config:
         config["num_nextn_predict_layers"] = 1
-    assert_fatal_only_to(saved, "layer-missing", "vllm")
+    # Servers need these layers only for speculative decoding, and many releases never held them.
+    report = audit(saved, runtime="vllm")
+    assert report.passed and "layer-missing" in codes_of(report, "warning")
 
 
 def test_tensor_names_rewritten_on_save(copy):

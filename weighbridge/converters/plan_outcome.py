@@ -9,6 +9,8 @@ from weighbridge.execution.progress import size_text
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.reports.model import Check, Figures, Layer
+from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.verdicts import judge
 from weighbridge.verifiers.job import Outcome
 
 
@@ -22,6 +24,7 @@ def plan_outcome(plan: Plan, written: Files, with_layers: bool) -> Outcome:
     if bound:
         changes += f" (rounding changes a weight by up to {bound:.2g})"
     layers = [_planned_layer(*entry) for entry in plan.steps.items()] if with_layers else []
+    verdicts = judge(written.stored, Deployment())
     check = Check(
         name="plan",
         status="passed",
@@ -31,7 +34,8 @@ def plan_outcome(plan: Plan, written: Files, with_layers: bool) -> Outcome:
         layers=layers,
     )
     losses = [Finding("lossy-conversion", "warning", loss.reason, tensor=loss.module) for loss in plan.losses]
-    return Outcome(check, [*losses, *plan.findings, *written.findings, *map(_inherited, plan.source.notes)])
+    findings = [*losses, *plan.findings, *written.findings, *verdicts.conversion_findings(None)]
+    return Outcome(check, [*findings, *map(_inherited, plan.source.notes)])
 
 
 def _planned_layer(name: str, step: Step) -> Layer:

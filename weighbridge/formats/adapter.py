@@ -63,7 +63,7 @@ class Output:
     package: dict[str, Any] | None = None
     # Side files of the source that must not be copied, each with the reason. `files` replace theirs anyway.
     left_out: dict[str, str] = field(default_factory=dict)
-    # Where a known loader would misread the result.
+    # What the user should know of the result. What loaders make of it is for `runtimes` to say.
     notes: list[Finding] = field(default_factory=list)
 
 

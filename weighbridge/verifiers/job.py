@@ -20,6 +20,7 @@ class CheckOptions:
     text: Path | None = None
     max_tokens: int | None = None
     runtime: str | None = None
+    gpu: str | None = None
     tensor_parallel: int = 1
     kernel_source: Path | None = None
 

@@ -11,9 +11,9 @@ from weighbridge.ir.findings import CheckpointError, WeighbridgeError
 from weighbridge.reports.assembly import assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Check, Report
+from weighbridge.runtimes.registry import runtime_name
 from weighbridge.storage.changes import Watch
 from weighbridge.verifiers.audit.audit import audit_checks
-from weighbridge.verifiers.audit.loaders import runtime_name
 from weighbridge.verifiers.demands import insist, users_of_options
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, compile_pattern, skipped
 

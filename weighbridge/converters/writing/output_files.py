@@ -11,6 +11,7 @@ from weighbridge.ir.findings import Finding
 from weighbridge.ir.modules import natural_key
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
+from weighbridge.runtimes.stored import Stored
 from weighbridge.storage import inventory
 from weighbridge.storage.output.provenance import Provenance
 from weighbridge.storage.output.writer import FilePlan
@@ -30,6 +31,8 @@ class Files:
     documents: dict[str, bytes]
     copies: dict[str, Path]
     findings: list[Finding]
+    # As the rules of the runtimes are asked about it.
+    stored: Stored
 
     @property
     def size(self) -> int:
@@ -53,6 +56,7 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
         plan.result, weights={module: weights[module] for module in sorted(weights, key=natural_key)}
     )
     output = plan.adapter.write(model, plan.target)
+    stored = Stored.planned(replace(model, format=plan.adapter.name), output)
     left_out = model.left_out | output.left_out
     if output.package is not None:
         from weighbridge.storage.containers.torch_writer import plan_torch_file
@@ -61,7 +65,12 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
             model.side_files, "a single file holds no side files; the base model supplies them"
         )
         return Files(
-            model, {PACKAGE_FILE: plan_torch_file(output.package)}, {}, {}, [*output.notes, *_named(left_out)]
+            model,
+            {PACKAGE_FILE: plan_torch_file(output.package)},
+            {},
+            {},
+            [*output.notes, *_named(left_out)],
+            stored,
         )
     shards = _split(output.tensors, plan.options.shard_bytes)
     documents = {inventory.CONFIG: json_bytes(output.config)} if output.config else {}
@@ -76,7 +85,7 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
         if name.lower() not in taken and name not in left_out
     }
     files = {name: FilePlan.safetensors(tensors) for name, tensors in shards.items()}
-    return Files(model, files, documents, copies, [*output.notes, *_named(left_out)])
+    return Files(model, files, documents, copies, [*output.notes, *_named(left_out)], stored)
 
 
 def _split(tensors: dict[str, Tensor], most_bytes: int) -> dict[str, dict[str, Tensor]]:

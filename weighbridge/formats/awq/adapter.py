@@ -7,7 +7,7 @@ import numpy as np
 
 from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
-from weighbridge.formats.awq.scaled_activations import scaled_activation_warnings, take_scaled_activations
+from weighbridge.formats.awq.scaled_activations import take_scaled_activations
 from weighbridge.formats.common.companion import has_companion, read_companion
 from weighbridge.formats.common.exclusions import dense_names
 from weighbridge.formats.common.gptq_keys import GPTQ_KEYS
@@ -22,13 +22,12 @@ from weighbridge.formats.common.substrings import Substrings
 from weighbridge.formats.common.transposed import (
     all_fields_equal,
     cell_objection,
-    group_warnings,
     group_width,
     zero_words,
 )
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import Array
-from weighbridge.ir.findings import Finding, RefusedError, UnsupportedError, damaged
+from weighbridge.ir.findings import RefusedError, UnsupportedError, damaged
 from weighbridge.ir.rearranged import transposed
 from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.ir.tensor import Tensor, mapped
@@ -111,11 +110,8 @@ class Awq(Adapter):
             "zero_point": True,
             "modules_to_not_convert": list(dense) or None,
         }
-        message = "this dense layer's name is part of a quantized one's, which vLLM would therefore skip too"
-        notes = [Finding("loader-limit", "warning", message, tensor=name) for name in dense if dense[name]]
-        notes += [*group_warnings(checkpoint), *scaled_activation_warnings(checkpoint)]
         config = checkpoint.config | {"quantization_config": settings}
-        return Output(tensors, config, notes=notes)
+        return Output(tensors, config)
 
 
 def _refuse_other_layouts(settings: Settings) -> None:

@@ -1,21 +1,17 @@
 """AWQ cannot fold a scale through a GELU, so such models divide by it at run time, before the next Linear."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
-from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.findings import Finding, UnsupportedError
+from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.scheme import TransformKind
 from weighbridge.ir.tensor import InMemory
 from weighbridge.ir.transform import Transform
 from weighbridge.ir.weight import Weight
 
 _NEXT_LINEARS = ("dense_4h_to_h", "down_proj", "c_proj", "fc_out", "fc2")
-# transformers puts a scaled activation into every AWQ model of these types.
-_MODEL_TYPES = ("starcoder2", "RefinedWebModel", "falcon", "mpt", "gptj", "gpt_neox", "gpt_bigcode", "bloom")
 
 
 def take_scaled_activations(reader: Reader) -> None:
@@ -27,13 +23,6 @@ def take_scaled_activations(reader: Reader) -> None:
         fed = (reader.weights.get(f"{parent}.{linear}") for linear in _NEXT_LINEARS)
         with reader.source.surviving_damage():
             _absorb(reader, reader.module(name), next(filter(None, fed), None))
-
-
-def scaled_activation_warnings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    if checkpoint.config.get("model_type") in _MODEL_TYPES:
-        message = "transformers expects activation scales in an AWQ model of this type, and there are none"
-        fix = "For transformers, convert with --to gptq or --to compressed-tensors."
-        yield Finding("loader-limit", "warning", message, fix=fix)
 
 
 def _absorb(reader: Reader, module: Module, weight: Weight | None) -> None:

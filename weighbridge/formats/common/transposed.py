@@ -1,19 +1,13 @@
 """What GPTQ and AWQ share: integer weights whose scales and zero points are stored as `[groups, rows]`."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from weighbridge.formats.adapter import Site
 from weighbridge.formats.common.settings import Settings
-from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import WHOLE, Scheme
 from weighbridge.ir.tensor import Tensor, constant
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.fields import pack_down_columns, pack_fields
-
-_MARLIN_GROUPS = (WHOLE, 32, 64, 128)
 
 
 def group_width(settings: Settings, key: str) -> int:
@@ -49,10 +43,3 @@ def cell_objection(format_name: str, scheme: Scheme, site: Site) -> str | None:
     if scheme.scale_dtype != "F16" and (scheme.scale_dtype, site.target.dtype) != ("BF16", "BF16"):
         return f"{format_name}'s loaders keep scales as float16, or as bfloat16 in a bfloat16 model"
     return None
-
-
-def group_warnings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    for module, weight in checkpoint.weights.items():
-        if weight.scheme.cell_columns not in (*_MARLIN_GROUPS, weight.shape[1]):
-            message = "vLLM's Marlin kernels take only groups of 32, 64 or 128 columns, or one group a row"
-            yield Finding("loader-limit", "warning", message, tensor=module)

@@ -17,7 +17,6 @@ from weighbridge.formats.compressed_tensors.arguments import (
 )
 from weighbridge.formats.compressed_tensors.config import Config, parse_config, target_patterns
 from weighbridge.formats.compressed_tensors.keys import KEYS
-from weighbridge.formats.compressed_tensors.loaders import loader_warnings
 from weighbridge.formats.compressed_tensors.tensors import (
     packing_era,
     read_weight,
@@ -162,7 +161,7 @@ class CompressedTensors(Adapter):
         if rotations:
             quantization["transform_config"] = {"config_groups": rotations}
         config = checkpoint.config | {"quantization_config": quantization}
-        return Output(tensors, config, notes=list(loader_warnings(checkpoint, target)))
+        return Output(tensors, config)
 
 
 def _padded_era(config: Config, reader: Reader) -> bool | None:

@@ -1,18 +1,13 @@
 """Reading and writing GPTQ checkpoints, and what they can hold."""
 
-from collections.abc import Iterator
-
-from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.companion import has_companion
 from weighbridge.formats.common.gptq_keys import GPTQ_KEYS
-from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.common.reading import Reader
-from weighbridge.formats.common.transposed import cell_objection, group_warnings
+from weighbridge.formats.common.transposed import cell_objection
 from weighbridge.formats.gptq.config import BITS, COMPANION, V1, V2, Config, write_config
 from weighbridge.formats.gptq.tensors import read_weight, write_weight
-from weighbridge.ir.checkpoint import Checkpoint, Json
-from weighbridge.ir.findings import Finding
+from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.scheme import Scheme
 from weighbridge.storage.source import Source
 from weighbridge.storage.text import json_bytes
@@ -65,24 +60,7 @@ class Gptq(Adapter):
             tensors,
             checkpoint.config | {"quantization_config": settings},
             {COMPANION: json_bytes(settings)},
-            notes=[*_loader_warnings(checkpoint, settings), *group_warnings(checkpoint)],
         )
-
-
-def _loader_warnings(checkpoint: Checkpoint, settings: Json) -> Iterator[Finding]:
-    for module, weight in checkpoint.weights.items():
-        scheme = weight.scheme
-        if scheme.zero or scheme.element.bits not in (4, 8):
-            message = "vLLM loads only symmetric GPTQ of 4 or 8 bits"
-            fix = "For vLLM, convert with --to compressed-tensors."
-            yield Finding("loader-limit", "warning", message, tensor=module, fix=fix)
-        if scheme.reordered:
-            message = "vLLM rejects GPTQ whose columns are reordered (desc_act)"
-            yield Finding("loader-limit", "warning", message, tensor=module)
-    has_overrides = any(rule.startswith("+:") for rule in settings.get("dynamic", ()))
-    if has_overrides or any(map(family_of(checkpoint.config).is_block_linear, dense_matrices(checkpoint))):
-        message = "the layers differ in their schemes, and transformers' GPTQConfig drops the `dynamic` rules"
-        yield Finding("loader-limit", "warning", message, fix="Load the model with GPTQModel or vLLM.")
 
 
 ADAPTER = Gptq()

@@ -1,6 +1,5 @@
 """Reading and writing Humming checkpoints, and what the kernel computes rightly."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from weighbridge.families import family_of
@@ -11,7 +10,6 @@ from weighbridge.formats.humming.config import SCALE_DTYPES, Config, LayerSettin
 from weighbridge.formats.humming.keys import KEYS
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import CONFIG_NAMES, DENSE_FLOATS
-from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import (
     FP4,
     FP8,
@@ -107,7 +105,7 @@ class Humming(Adapter):
         # Humming's own loader reads only `torch_dtype`, and assumes bfloat16 without it.
         dtypes = dict.fromkeys(("dtype", "torch_dtype"), CONFIG_NAMES[target.dtype])
         config = checkpoint.config | dtypes | {"quantization_config": write_config(checkpoint)}
-        return Output(tensors, config, notes=list(_loader_warnings(checkpoint, target)))
+        return Output(tensors, config)
 
 
 def _stored_codes(parts: dict[str, Tensor]) -> Tensor | None:
@@ -236,34 +234,6 @@ def _scale_objection(scheme: Scheme, site: Site) -> str | None:
     if scheme.global_scale == "row" and scheme.granularity != "group":
         return "Humming has a second scale for each row only with group scales"
     return None
-
-
-def _loader_warnings(checkpoint: Checkpoint, target: Target) -> Iterator[Finding]:
-    family = family_of(checkpoint.config)
-    for module, weight in checkpoint.weights.items():
-        scheme = weight.scheme
-        if scheme.zero and family.expert_bank(module):
-            message = "the MoE loaders of vLLM and SGLang reject Humming zero points"
-            yield Finding("loader-limit", "warning", message, tensor=module, fix="Quantize symmetrically.")
-        if "tensor" in (scheme.granularity, scheme.global_scale) and family.fused_name(module):
-            message = (
-                "vLLM has room for one per-tensor Humming scale in a fused layer; "
-                "SGLang has one for each part"
-            )
-            fix = "For vLLM, convert with --to compressed-tensors."
-            yield Finding("loader-limit", "warning", message, tensor=module, fix=fix)
-        if target.dtype == "F16" and scheme.element.exponent_bits >= 4 and scheme.granularity == "channel":
-            message = "in float16, Humming rounds a row's sum before scaling it, so FP8 weights can overflow"
-            yield Finding("loader-limit", "warning", message, tensor=module, fix="Add --dtype bfloat16.")
-        if scheme.activations == INT8_DYNAMIC and scheme.granularity == "group":
-            message = "under INT8 activations, Humming rounds group scales to 1024ths of the largest"
-            yield Finding("loader-limit", "warning", message, tensor=module)
-        if scheme.input_transform:
-            message = (
-                "HummingLayer.forward rotates its input only if given hadamard_block_size; "
-                "the servers pass it"
-            )
-            yield Finding("transform-ignored-by-loader", "warning", message, tensor=module)
 
 
 ADAPTER = Humming()

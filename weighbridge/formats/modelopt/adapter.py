@@ -1,7 +1,5 @@
 """Reading and writing ModelOpt exports, and what they can hold."""
 
-from collections.abc import Iterator
-
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.companion import has_companion
 from weighbridge.formats.common.reading import Reader
@@ -16,13 +14,11 @@ from weighbridge.formats.modelopt.tensors import (
 )
 from weighbridge.ir.checkpoint import Checkpoint, KVCache
 from weighbridge.ir.dtypes import DENSE_FLOATS
-from weighbridge.ir.findings import Finding, RefusedError
-from weighbridge.ir.scheme import FP8, FP8_STATIC, Activations, Scheme
+from weighbridge.ir.findings import RefusedError
+from weighbridge.ir.scheme import FP8_STATIC, Activations, Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.storage.source import Source
 from weighbridge.storage.text import json_bytes
-
-_ALWAYS_DENSE_IN_VLLM = ("vision_tower", "vision_model", "vit_large_projector")
 
 
 class ModelOpt(Adapter):
@@ -107,8 +103,7 @@ class ModelOpt(Adapter):
             tensors |= write_kv_cache(checkpoint.kv_cache)
         section, companion = write_config(checkpoint, algorithm)
         config = checkpoint.config | {"quantization_config": section}
-        notes = list(_loader_warnings(checkpoint, algorithm))
-        return Output(tensors, config, {COMPANION: json_bytes(companion)}, notes=notes)
+        return Output(tensors, config, {COMPANION: json_bytes(companion)})
 
 
 def _is_quantized(parts: dict[str, Tensor]) -> bool:
@@ -134,20 +129,6 @@ def _algorithm(scheme: Scheme) -> str | None:
         name for name, known in _algorithms(scheme).items() if known.activations == scheme.activations
     )
     return next(matching, None)
-
-
-def _loader_warnings(checkpoint: Checkpoint, algorithm: str) -> Iterator[Finding]:
-    for module in checkpoint.weights:
-        if any(part in module for part in _ALWAYS_DENSE_IN_VLLM):
-            message = "vLLM takes a ModelOpt model's vision tower to be dense, whatever the config says"
-            fix = "For vLLM, convert with --to compressed-tensors."
-            yield Finding("loader-limit", "warning", message, tensor=module, fix=fix)
-    if algorithm == SMOOTHED:
-        yield Finding("loader-limit", "warning", f"vLLM rejects the algorithm {SMOOTHED}")
-    if ALGORITHMS[algorithm].element == FP8:
-        message = "transformers does not know ModelOpt, and loads FP8 codes without their scales"
-        fix = "For transformers, convert with --to compressed-tensors."
-        yield Finding("loader-limit", "warning", message, fix=fix)
 
 
 ADAPTER = ModelOpt()

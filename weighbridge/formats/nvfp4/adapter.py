@@ -119,10 +119,8 @@ class Wush(Adapter):
             tensors |= {
                 f"{module}.{part}": tensor for part, tensor in write_module(weight, target.dtype).items()
             }
-        message = "transformers does not know WUSH, and loads this folder with random weights in its Linears"
-        fix = "Use WUSH's own loader or weighbridge.load_model."
         config = checkpoint.config | {"quantization_config": {"quant_method": "wush"}}
-        return Output(tensors, config, notes=[Finding("loader-limit", "warning", message, fix=fix)])
+        return Output(tensors, config)
 
 
 def _clips_activations(weight: Weight) -> bool:

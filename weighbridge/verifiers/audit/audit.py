@@ -11,8 +11,8 @@ from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.reports.assembly import assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
+from weighbridge.runtimes.registry import runtime_name
 from weighbridge.storage.changes import Watch
-from weighbridge.verifiers.audit.loaders import runtime_name
 from weighbridge.verifiers.audit.rules import run_rules
 from weighbridge.verifiers.demands import insist
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import Finding
+from weighbridge.runtimes.verdicts import under_runtime
 from weighbridge.verifiers.audit.architectures import FAMILIES
-from weighbridge.verifiers.audit.loaders import SERVERS, for_loaders
 
 _PROJECTION = re.compile(
     r"(?:(?:language_)?model\.)*layers\.\d+\.(?:self_attn\.(?P<attention>[qkv])|mlp\.(?:gate|up|down))_proj"
@@ -40,7 +40,7 @@ def check_biases(checkpoint: Checkpoint, headers_only: bool, runtime: str | None
             message = "the config has no bias here, so loaders drop this one without an error"
             fix = "Set attention_bias or mlp_bias in the config, if the architecture has that setting."
             finding = Finding("bias-ignored-by-loader", "warning", message, bias.file, name, fix=fix)
-            yield for_loaders(finding, ("transformers", *SERVERS), runtime)
+            yield under_runtime(finding, runtime)
 
 
 def _is_promised(config: Json, in_attention: bool) -> bool | None:

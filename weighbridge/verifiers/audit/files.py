@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from weighbridge.ir.findings import CheckpointError, Finding
@@ -10,7 +9,6 @@ from weighbridge.storage import inventory
 from weighbridge.storage.containers.stored import read_range
 from weighbridge.storage.source import Source
 from weighbridge.storage.text import is_plain_utf8, read_json, refuse_lfs_pointer
-from weighbridge.verifiers.audit.loaders import RELEASES, SERVERS, for_loaders
 
 # Parsing a tokenizer's tens of megabytes would take longer than the rest of the audit.
 PARSED_JSON_BYTES = 1 << 20
@@ -29,28 +27,6 @@ def check_files(source: Source, runtime: str | None) -> Iterator[Finding]:
             )
     if source.origin.root.is_dir() and source.package is None and source.tensors:
         yield from _check_config(source, runtime)
-        yield from _check_rivals(source, runtime)
-
-
-def _check_rivals(source: Source, runtime: str | None) -> Iterator[Finding]:
-    """Files that a loader takes in place of the weights that were checked, or on top of them."""
-    read = {path.name for path in source.origin.weight_files}
-    is_indexed = (source.origin.root / inventory.INDEX).exists() or inventory.SINGLE_FILE not in read
-    rivals: dict[str, tuple[str, ...]] = {}
-    for name in sorted({*source.files, *source.left_out}):
-        if fnmatchcase(name, "consolidated*.safetensors"):
-            rivals[name] = ("vllm",)
-        elif name.endswith(".safetensors") and "/" not in name and not is_indexed:
-            rivals[name] = SERVERS
-        elif name == "adapter_config.json":
-            rivals[name] = ("transformers",)
-    named = source.config.get("transformers_weights")
-    if isinstance(named, str) and named not in (*read, inventory.INDEX):
-        rivals[named] = ("transformers",)
-    for name, loaders in rivals.items():
-        message = "a loader takes weights from this file, which the checks do not cover"
-        fix = "Move it out of the folder, and remove transformers_weights from the config if it names it."
-        yield for_loaders(Finding("weights-shadowed", "warning", message, name, fix=fix), loaders, runtime)
 
 
 def _check_side_file(name: str, path: Path) -> None:
@@ -77,7 +53,7 @@ def _check_config(source: Source, runtime: str | None) -> Iterator[Finding]:
         message = "loaders read only a config named config.json, in UTF-8 without a byte order mark"
         fix = "Save it that way, or rewrite the model with `weighbridge convert`."
         finding = Finding("config-unreadable-by-loader", "warning", message, inventory.CONFIG, fix=fix)
-        yield for_loaders(finding, tuple(RELEASES), runtime)
+        yield replace(finding, severity="error") if runtime else finding
     classes = source.config.get("auto_map")
     for target in classes.values() if isinstance(classes, dict) else ():
         # `org/name--module.Class` lives in another repository.

@@ -11,20 +11,19 @@ from weighbridge.ir.findings import CheckpointError, Finding
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.reports.model import Check
+from weighbridge.runtimes.common.ignore_lists import ambiguous_entries
+from weighbridge.runtimes.registry import runtime_name
+from weighbridge.runtimes.stored import Stored
+from weighbridge.runtimes.verdicts import audit_runtimes
 from weighbridge.storage.source import Source
 from weighbridge.verifiers.audit.against import check_against
 from weighbridge.verifiers.audit.biases import check_biases
-from weighbridge.verifiers.audit.config_groups import check_config_groups
+from weighbridge.verifiers.audit.config_labels import check_config_labels
 from weighbridge.verifiers.audit.converter_mistakes import check_misreadings
 from weighbridge.verifiers.audit.files import check_files
-from weighbridge.verifiers.audit.fused import check_fused_scales, check_fused_schemes
-from weighbridge.verifiers.audit.ignores import check_ignore_list
-from weighbridge.verifiers.audit.loader_support import check_needs
-from weighbridge.verifiers.audit.loaders import judge_note, runtime_name
-from weighbridge.verifiers.audit.parallel import check_parallel
 from weighbridge.verifiers.audit.structure import check_names, check_structure
 from weighbridge.verifiers.audit.values import scan_values
-from weighbridge.verifiers.audit.zero_points import check_wrapped_zeros, check_zero_point_storage
+from weighbridge.verifiers.audit.zero_points import check_wrapped_zeros
 from weighbridge.verifiers.job import Job, Outcome
 
 _SHARES_SHOWN = 3
@@ -105,27 +104,27 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
         source.config_file not in lost_files or bool(source.config)
     )
     yield _explained(faults, source, is_understood)
-    yield (judge_note(note, runtime) for note in checkpoint.notes)
+    scan = None if source.headers_only else scan_values(checkpoint, unread, job.runner)
+    stored = Stored(source, checkpoint, scan.global_scales if scan else {})
+    of_loaders = list(audit_runtimes(stored, runtime, job.options.deployment)) if is_understood else []
+    # A reader's warning that is fatal to some loaders comes back from them, with their names.
+    retold = {(finding.code, finding.tensor) for finding in of_loaders}
+    yield (n for n in checkpoint.notes if n.severity == "error" or (n.code, n.tensor) not in retold)
     yield check_files(source, runtime)
     yield check_names(source.tensors)
     yield check_biases(checkpoint, source.headers_only, runtime)
-    yield check_structure(checkpoint, unread, is_whole and is_understood, runtime)
+    yield check_structure(checkpoint, unread, is_whole and is_understood)
     if is_understood:
-        yield check_fused_schemes(checkpoint, runtime)
-        yield check_ignore_list(source, checkpoint, runtime)
-        yield check_config_groups(source, checkpoint, runtime)
-        yield check_needs(source, checkpoint, runtime)
-        yield check_zero_point_storage(source, checkpoint, runtime)
-        yield check_parallel(checkpoint, job.options.tensor_parallel, runtime)
+        yield check_config_labels(source, checkpoint)
+        yield (each for each in ambiguous_entries(stored) if (each.code, each.tensor) not in retold)
+    yield of_loaders
     if reference is not None:
         damaged = set(unread) if is_whole and is_understood else None
         yield check_against(checkpoint, reference, damaged, job.options.allow_lossy)
         yield _unselected(job)
-    if not source.headers_only:
-        scan = scan_values(checkpoint, unread, job.runner)
+    if scan is not None:
         yield (_with_stored_name(finding, source) for finding in scan.findings)
         yield check_wrapped_zeros(source, checkpoint, job.runner)
-        yield check_fused_scales(checkpoint, scan.global_scales, runtime)
         if compare_values and reference is not None:
             yield check_misreadings(checkpoint, reference, job.runner)
 

@@ -16,7 +16,6 @@ from weighbridge.verifiers.audit.architectures import (
     expert_count,
     layer_shapes,
 )
-from weighbridge.verifiers.audit.loaders import SERVERS, for_loaders
 
 _LAYER = re.compile(r"((?:[^.]+\.)*?(?:layers|h|blocks))\.(\d{1,9})\.(.+)", re.ASCII)
 _EXPERT = re.compile(r"(.*\bexperts)\.(\d{1,9})\.(.+)", re.ASCII)
@@ -66,9 +65,7 @@ def check_names(names: Iterable[str]) -> Iterator[Finding]:
             yield Finding("tensor-name-malformed", severity, message, tensor=name, fix=fix)
 
 
-def check_structure(
-    checkpoint: Checkpoint, unread: Iterable[str], is_whole: bool, runtime: str | None
-) -> Iterator[Finding]:
+def check_structure(checkpoint: Checkpoint, unread: Iterable[str], is_whole: bool) -> Iterator[Finding]:
     """`unread` names tensors that exist but are damaged. With files lost, nothing is called missing."""
     config = text_config(checkpoint.config)
     family = FAMILIES.get(str(config.get("model_type")))
@@ -96,7 +93,7 @@ def check_structure(
         yield from _check_shapes(config, family, prefix, depth, shapes)
     if not is_whole:
         return
-    yield from _check_depth(config, prefix, layers, depth, present, runtime)
+    yield from _check_depth(config, prefix, layers, depth, present)
     main = {index: layers[index] for index in sorted(layers) if index < depth}
     yield from _check_modules(config, family, prefix, main)
     for index, layer in main.items():
@@ -128,7 +125,7 @@ def _absent(numbers: Iterable[int], total: int) -> tuple[int, list[int]]:
 
 
 def _check_depth(
-    config: Json, prefix: str, layers: dict[int, _Layer], depth: int, present: set[str], runtime: str | None
+    config: Json, prefix: str, layers: dict[int, _Layer], depth: int, present: set[str]
 ) -> Iterator[Finding]:
     expected, found = f"{depth} layers", str(len(layers))
     missing, first = _absent(layers, depth)
@@ -148,7 +145,7 @@ def _check_depth(
         message = "the config promises multi-token prediction layers, but they have no tensors"
         fix = "Speculative decoding needs them: copy them from the original, or set their number to 0."
         finding = Finding("layer-missing", "warning", message, None, f"{prefix}.{depth}", fix=fix)
-        yield for_loaders(finding, SERVERS, runtime)
+        yield finding
     kinds = {frozenset(layer.modules) for index, layer in layers.items() if index < depth}
     for index in sorted(layers):
         if index >= depth + predictors:

@@ -12,29 +12,8 @@ from weighbridge.ir.findings import Finding
 from weighbridge.ir.tensor import Tensor
 from weighbridge.kernels.fields import unpack_fields
 from weighbridge.storage.source import Source
-from weighbridge.verifiers.audit.loaders import SERVERS, for_loaders
 
 _TASK_BYTES = 4 << 20
-_REWRITE = "Rewrite it with `weighbridge convert SRC DST --to {}`."
-
-
-def check_zero_point_storage(
-    source: Source, checkpoint: Checkpoint, runtime: str | None
-) -> Iterator[Finding]:
-    for module, weight in checkpoint.weights.items() if checkpoint.format == "compressed-tensors" else ():
-        stored = source.tensors.get(f"{module}.weight_zero_point") if weight.scheme.zero else None
-        is_packed = f"{module}.weight_packed" in source.tensors and weight.scheme.cell_rows == 1
-        if stored is not None and stored.dtype != "I32" and is_packed:
-            message = "the zero points are unpacked, as they were before compressed-tensors 0.9.4"
-            finding = Finding(
-                "layout-outdated",
-                "warning",
-                message,
-                stored.file,
-                module,
-                fix=_REWRITE.format(checkpoint.format),
-            )
-            yield for_loaders(finding, ("transformers", *SERVERS), runtime)
 
 
 def check_wrapped_zeros(source: Source, checkpoint: Checkpoint, runner: Runner) -> Iterator[Finding]:

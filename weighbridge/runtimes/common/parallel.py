@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from weighbridge.families import family_of
-from weighbridge.ir.checkpoint import Checkpoint, text_config
+from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Scheme
-from weighbridge.verifiers.audit.architectures import count
-from weighbridge.verifiers.audit.loaders import RELEASES, SERVERS
+from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.problems import Effect, Problem
+from weighbridge.runtimes.stored import Stored
 
 _USUAL_SIZES = (1, 2, 4, 8, 16)
 _KEY_VALUE = ("k_proj", "v_proj", "wk", "wv")
@@ -35,16 +35,14 @@ _BY_COLUMNS = ("o_proj", "wo", "out_proj", "dense", "down_proj", "w2", "fc2", "d
 _Kind = tuple[str, tuple[int, int], Scheme]
 
 
-def check_parallel(checkpoint: Checkpoint, size: int, runtime: str | None) -> Iterator[Finding]:
-    family = family_of(checkpoint.config)
-    if size == 1 and runtime not in SERVERS:
-        return
+def check_parallel(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    checkpoint, family, size = stored.checkpoint, stored.family, deployment.tensor_parallel
     config = text_config(checkpoint.config)
-    heads = count(config, "num_attention_heads", "n_head")
-    kv_heads = count(config, "num_key_value_heads") or heads
+    heads = positive_setting(config, "num_attention_heads", "n_head")
+    kv_heads = positive_setting(config, "num_key_value_heads") or heads
     kinds: dict[_Kind, list[str]] = defaultdict(list)
-    for module, weight in checkpoint.weights.items():
-        kinds[module.rpartition(".")[2], weight.shape, weight.scheme].append(module)
+    for use, modules in stored.uses.items():
+        kinds[use.module.rpartition(".")[2], (use.rows, use.columns), use.scheme] += modules
 
     def obstacles(parts: int) -> Iterator[tuple[str, list[str]]]:
         if heads % parts or (kv_heads % parts and parts % kv_heads):
@@ -54,28 +52,23 @@ def check_parallel(checkpoint: Checkpoint, size: int, runtime: str | None) -> It
                 yield obstacle, modules
 
     working = ", ".join(str(parts) for parts in sorted({*_USUAL_SIZES, size}) if not any(obstacles(parts)))
-    release = RELEASES[runtime if runtime in SERVERS else "vllm"]
     blocked = list(obstacles(size))
     if not blocked:
-        message = f"the tensor-parallel sizes that cut every layer cleanly [{release}]"
-        yield Finding("tensor-parallel-sizes", "info", message, found=working)
+        message = "the tensor-parallel sizes that cut every layer cleanly"
+        yield Problem(Effect.CAVEAT, Finding("tensor-parallel-sizes", "info", message, found=working))
     for obstacle, modules in blocked:
-        message = f"the layer cannot be cut for this tensor-parallel size [{release}]"
+        message = "the layer cannot be cut for this tensor-parallel size"
         fix = f"These sizes work: {working}."
         if modules:
             fix += " Or quantize with smaller groups"
             fix += ", or serve with expert parallelism." if family.expert_bank(modules[0]) else "."
-        for module in modules or ["attention"]:
-            yield Finding(
-                "tensor-parallel-blocked",
-                "error",
-                message,
-                None,
-                module,
-                f"{size} equal parts",
-                obstacle,
-                fix,
-            )
+        expected = f"{size} equal parts"
+        finding = Finding("tensor-parallel-blocked", "error", message, None, None, expected, obstacle, fix)
+        yield Problem(Effect.UNSUPPORTED, finding).at(modules or ["attention"])
+
+
+def positive_setting(config: Json, *keys: str) -> int:
+    return next((value for key in keys if type(value := config.get(key)) is int and value > 0), 0)
 
 
 def _obstacle(format_name: str, kind: _Kind, parts: int, kv_heads: int) -> str | None:

@@ -5,24 +5,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from weighbridge.families import family_of
 from weighbridge.formats.common.matching import Patterns
-from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
+from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.problems import Effect, Problem
+from weighbridge.runtimes.runtime import Rule
+from weighbridge.runtimes.stored import Stored, once
 from weighbridge.storage.source import Source
 from weighbridge.storage.text import read_json
-from weighbridge.verifiers.audit.loaders import SERVERS, for_loaders
 
 _KEYS = ("ignored_layers", "ignore", "modules_to_not_convert", "exclude_modules")
-# How each loader reads the list of each format. An exact name counts for all of them.
-_READINGS = {
-    "compressed-tensors": {"transformers": {"regex"}, "vllm": {"regex"}, "sglang": {"regex", "suffix"}},
-    "modelopt": {"vllm": {"substring", "glob"}, "sglang": {"glob", "segment"}},
-    "humming": {"vllm": {"substring", "regex"}, "sglang": {"substring", "regex"}, "humming": {"substring"}},
-    "awq": {"transformers": {"suffix", "parent", "glob"}, "vllm": {"substring"}, "sglang": {"substring"}},
-}
 _STACKED = re.compile(r"(.*\.experts)\.[a-z_]+(\.weight)?")
 _HEAD_LENGTH = 8
 
@@ -73,41 +67,62 @@ class _IgnoreList:
         return found - {""}
 
 
-def check_ignore_list(source: Source, checkpoint: Checkpoint, runtime: str | None) -> Iterator[Finding]:
-    family = family_of(checkpoint.config)
-    loaders = _READINGS.get(checkpoint.format)
-    if loaders is None or not checkpoint.weights:
-        return
-    entries = _IgnoreList(_entries(source), source.config_file)
-    reported = {note.tensor for note in checkpoint.notes if note.severity == "error"}
+def ignore_list(readings: set[str], reads_dtypes: bool = False) -> Rule:
+    """The rule for a loader that reads entries in these ways, besides as exact names.
+
+    A loader that `reads_dtypes` finds dense layers by their tensors, whatever the list says.
+    """
+    own = readings | {"exact"}
+
+    def rule(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+        for module, held in _readings(stored).items():
+            is_quantized = module in stored.checkpoint.weights
+            if bool(held & own) == is_quantized and (is_quantized or not reads_dtypes):
+                yield Problem(Effect.REJECTED, _ambiguous(module, held, is_quantized))
+
+    return rule
+
+
+def ambiguous_entries(stored: Stored) -> Iterator[Finding]:
+    """Quantized layers that the list holds under some reading, even one that no known loader has."""
+    for module, held in _readings(stored).items():
+        if module in stored.checkpoint.weights:
+            yield _ambiguous(module, held, True)
+
+
+def _ambiguous(module: str, held: set[str], is_quantized: bool) -> Finding:
+    message = (
+        "the layer is quantized, but under one reading the ignore list holds it"
+        if is_quantized
+        else "the layer is dense, but the loader reads the ignore list in a way that misses it"
+    )
+    found = f"a match {'' if is_quantized else 'only '}as {' and '.join(sorted(held))}"
     fix = "List exact module names, or let `weighbridge convert` write the list."
+    return Finding("ignore-list-ambiguous", "warning", message, None, module, None, found, fix)
 
-    def ignoring(readings: set[str]) -> list[str]:
-        return [name for name, own in loaders.items() if "exact" in readings or readings & own]
 
-    for module in checkpoint.weights:
-        if (readings := entries.readings(module)) and module not in reported:
-            message = "the layer is quantized, but under one reading the ignore list holds it"
-            found = f"a match as {' and '.join(sorted(readings))}"
-            finding = Finding("ignore-list-ambiguous", "warning", message, None, module, None, found, fix)
-            yield for_loaders(finding, ignoring(readings), runtime)
-    # Humming's loaders look at the stored dtype, so a dense layer is safe whatever the list says.
-    if checkpoint.format == "humming":
-        return
-    for module in filter(family.is_block_linear, dense_matrices(checkpoint)):
-        readings = set() if module in reported else entries.readings(module)
-        if readings and (missing := [name for name in loaders if name not in ignoring(readings)]):
-            message = "the layer is dense, but the loader reads the ignore list in a way that misses it"
-            found = f"a match only as {' and '.join(sorted(readings))}"
-            finding = Finding("ignore-list-ambiguous", "warning", message, None, module, None, found, fix)
-            yield for_loaders(finding, missing, runtime)
-    for bank in _dense_banks(checkpoint):
-        names = family.loader_names([bank, f"{bank}.0.gate_proj", f"{bank}.gate_up_proj"])
+def dense_banks_listed(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    banks = _dense_banks(stored.checkpoint) if stored.checkpoint.weights else []
+    entries = _IgnoreList(_entries(stored.source) if banks else [], stored.source.config_file)
+    for bank in banks:
+        names = stored.family.loader_names([bank, f"{bank}.0.gate_proj", f"{bank}.gate_up_proj"])
         if not any(map(entries.readings, names)):
             message = "the stacked experts were left dense, but the config does not exclude them"
             fix = "Quantize them, or add them to the ignore list."
             finding = Finding("dense-layer-not-ignored", "warning", message, tensor=bank, fix=fix)
-            yield for_loaders(finding, SERVERS, runtime)
+            yield Problem(Effect.REJECTED, finding)
+
+
+@once
+def _readings(stored: Stored) -> dict[str, set[str]]:
+    """The Linears that the list holds under any reading, leaving out those that the reader has faulted."""
+    checkpoint = stored.checkpoint
+    if not checkpoint.weights or stored.format == "gptq":
+        return {}
+    entries = _IgnoreList(_entries(stored.source), stored.source.config_file)
+    reported = {note.tensor for note in stored.source.notes if note.severity == "error"}
+    modules = (*checkpoint.weights, *filter(stored.family.is_block_linear, stored.dense_matrices))
+    return {name: found for name in modules if name not in reported and (found := entries.readings(name))}
 
 
 def _dense_banks(checkpoint: Checkpoint) -> list[str]:

@@ -1,0 +1,1 @@
+"""Rules that several runtimes share, because they share code."""

@@ -1,0 +1,91 @@
+"""transformers, with the compressed-tensors library."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+from weighbridge.formats.gptq.config import Config as GptqConfig
+from weighbridge.ir.scheme import FP8
+from weighbridge.runtimes.common import config_groups, files, weights
+from weighbridge.runtimes.common.ignore_lists import ignore_list
+from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.problems import Effect, Problem, limit
+from weighbridge.runtimes.runtime import Runtime, Support
+from weighbridge.runtimes.stored import Stored
+from weighbridge.runtimes.transformers import compressed_tensors
+from weighbridge.storage import inventory
+
+# The loader puts a scaled activation into every AWQ model of these types.
+_SCALED_ACTIVATION_TYPES = (
+    *("starcoder2", "RefinedWebModel", "falcon", "mpt"),
+    *("gptj", "gpt_neox", "gpt_bigcode", "bloom"),
+)
+
+
+def _other_weights(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    rivals = [name for name in files.other_files(stored) if name == "adapter_config.json"]
+    read = {inventory.INDEX, *(path.name for path in stored.source.origin.weight_files)}
+    named = stored.source.config.get("transformers_weights")
+    return files.shadowing([*rivals, named] if isinstance(named, str) and named not in read else rivals)
+
+
+def _gptq_dynamic_rules(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    config = GptqConfig(replace(stored.source, notes=[]))
+    kinds = {(use.scheme.element.bits, use.scheme.cell_columns) for use in stored.uses}
+    dense = filter(stored.family.is_block_linear, stored.dense_matrices)
+    if len(kinds) > 1 or any(map(config.skips, dense)):
+        message = "the layers differ in their schemes, and transformers' GPTQConfig drops the `dynamic` rules"
+        yield limit(message, "Load the model with GPTQModel or vLLM.")
+
+
+def _awq_activation_scales(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    if stored.family.model_type not in _SCALED_ACTIVATION_TYPES:
+        return
+    scaled = (name.removesuffix(".scales") for name in stored.source.tensors if name.endswith(".scales"))
+    if all(module in stored.checkpoint.weights for module in scaled):
+        message = "transformers expects activation scales in an AWQ model of this type, and there are none"
+        yield limit(message, "For transformers, convert with --to gptq or --to compressed-tensors.")
+
+
+def _unknown_method(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    """The loader takes a model whose quantization it does not know for a dense one."""
+    if stored.format == "modelopt" and any(use.scheme.element == FP8 for use in stored.uses):
+        message = "transformers does not know ModelOpt, and loads FP8 codes without their scales"
+        yield limit(message, "For transformers, convert with --to compressed-tensors.", Effect.CAVEAT)
+    if stored.format == "nvfp4" and stored.source.package is None:
+        message = "transformers does not know WUSH, and loads this folder with random weights in its Linears"
+        yield limit(message, "Use WUSH's own loader or weighbridge.load_model.", Effect.CAVEAT)
+
+
+class Transformers(Runtime):
+    name = "transformers"
+    release = "transformers 5.27.1 with compressed-tensors 0.21.0"
+    common = Support(rules=(_other_weights,))
+    foreign_rules = (_unknown_method,)
+    formats: ClassVar = {
+        "compressed-tensors": Support(
+            (compressed_tensors.limits, weights.no_transforms, weights.whole_groups),
+            (
+                files.fatal_note("legacy-config-key", Effect.UNAPPLIED),
+                config_groups.known_keys,
+                compressed_tensors.mixed_experts,
+                weights.no_activation_order,
+                weights.no_padded_packing,
+                weights.packed_zero_points,
+                ignore_list({"regex"}),
+            ),
+            is_own=True,
+        ),
+        "gptq": Support(rules=(_gptq_dynamic_rules,), is_own=True),
+        "awq": Support(
+            rules=(_awq_activation_scales, ignore_list({"suffix", "parent", "glob"})), is_own=True
+        ),
+        "fp-quant": Support(is_own=True),
+        "dense": Support(is_own=True),
+    }
+
+    def serve_command(self, path: str, deployment: Deployment) -> list[str]:
+        return ["transformers", "serve", path]
+
+
+RUNTIME = Transformers()

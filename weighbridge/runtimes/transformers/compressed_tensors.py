@@ -1,0 +1,54 @@
+"""Where transformers would fail on a valid compressed-tensors checkpoint, or compute something else."""
+
+from collections.abc import Iterator
+
+from weighbridge.formats.compressed_tensors.arguments import group_config, storage_format
+from weighbridge.ir.scheme import FP4, FP8
+from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.problems import Effect, Problem, limit
+from weighbridge.runtimes.stored import Stored, Use
+
+_USE_DENSE = "For transformers, convert with --to dense, or run it with weighbridge.load_model."
+
+
+def limits(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    if use.is_embedding:
+        yield limit("transformers cannot load a quantized embedding; vLLM can", _USE_DENSE)
+    elif use.is_head and use.family.ties_head:
+        message = "transformers cannot load a quantized head while the config ties it to the embedding"
+        yield limit(message, _USE_DENSE)
+    elif use.is_expert:
+        yield from _expert_limits(use)
+    if use.scheme.element == FP4 and use.dtype == "F16":
+        message = "transformers decodes FP4 to bfloat16, and then fails in a float16 model"
+        yield limit(message, "Add --dtype bfloat16.")
+
+
+def _expert_limits(use: Use) -> Iterator[Problem]:
+    """The loader decodes experts with its own code, to stack them."""
+    scheme = use.scheme
+    if scheme.global_scale:
+        message = (
+            "transformers drops the global scale of NVFP4 experts, and gives wrong logits without an error"
+        )
+        yield limit(message, _USE_DENSE, Effect.UNAPPLIED)
+    elif scheme.zero:
+        yield limit("transformers cannot load experts with zero points", _USE_DENSE)
+    elif storage_format(scheme) == "int-quantized":
+        yield limit("transformers cannot load W8A8 integer experts", _USE_DENSE)
+    elif scheme.element == FP8 and scheme.grid(use.rows, use.columns) not in ((1, 1), (use.rows, 1)):
+        yield limit("transformers cannot load FP8 experts with group or block scales", _USE_DENSE)
+
+
+def mixed_experts(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    """The loader decodes all experts of a model by one config group."""
+    experts = [
+        (group_config(use.scheme)["weights"], names) for use, names in stored.uses.items() if use.is_expert
+    ]
+    if others := next((names for weights, names in experts if weights != experts[0][0]), None):
+        message = "transformers decodes all experts by one scheme, and this model's have several"
+        yield limit(message, _USE_DENSE).at(others[:1])
+    dense = next(filter(stored.family.expert_bank, stored.dense_matrices), None)
+    # Only its FP8 path lets dense experts through.
+    if dense and any(use.scheme.element != FP8 for use in stored.uses):
+        yield limit("transformers cannot load dense experts in a quantized model", _USE_DENSE).at([dense])
