@@ -9,6 +9,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.reports.assembly import Outcome as Outcome
 from weighbridge.reports.model import Check
+from weighbridge.runtimes.deployment import Deployment
 from weighbridge.storage.source import Source
 
 
@@ -27,6 +28,10 @@ class CheckOptions:
     def __post_init__(self) -> None:
         if self.tensor_parallel < 1:
             raise WeighbridgeError(f"--tensor-parallel must be at least 1, not {self.tensor_parallel}")
+
+    @property
+    def deployment(self) -> Deployment:
+        return Deployment.of(self.gpu, self.tensor_parallel)
 
     def selects(self, module: str) -> bool:
         return self.layers is None or self.layers.search(module) is not None
