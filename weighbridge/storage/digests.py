@@ -6,7 +6,7 @@ from pathlib import Path
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import Runner
 from weighbridge.storage.inventory import list_files
-from weighbridge.storage.text import unreadable
+from weighbridge.storage.text import reading
 
 
 def digest_files(root: Path, runner: Runner) -> dict[str, str]:
@@ -22,8 +22,5 @@ def digest_files(root: Path, runner: Runner) -> dict[str, str]:
 
 
 def digest_file(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise unreadable(path, error) from error
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

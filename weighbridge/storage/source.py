@@ -14,7 +14,7 @@ from weighbridge.storage import inventory, limits
 from weighbridge.storage.containers.safetensors import read_header
 from weighbridge.storage.hub import snapshots
 from weighbridge.storage.inventory import find_name
-from weighbridge.storage.text import is_plain_utf8, read_json, unreadable
+from weighbridge.storage.text import is_plain_utf8, read_json, reading
 
 HeaderReader = Callable[[Path], dict[str, Tensor]]
 _INDEX_FIX = "The index and the shards come from different saves: fetch both again."
@@ -59,10 +59,8 @@ def find_local(location: str | Path) -> Path | None:
     if not str(location).strip():
         raise WeighbridgeError("the path is empty")
     path = Path(os.path.expanduser(location))
-    try:
+    with reading(location):
         return path if path.exists() else None
-    except OSError as error:
-        raise unreadable(location, error) from error
 
 
 def open_source(location: str | Path, faults: list[Finding] | None = None) -> Source:

@@ -2,6 +2,8 @@
 
 import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +29,28 @@ def unreadable(path: object, error: OSError) -> WeighbridgeError:
     return WeighbridgeError(f"{path}: cannot be read: {error.strerror or error}")
 
 
-def read_text(path: Path, limit: int = limits.JSON_BYTES) -> str:
-    """UTF-8, UTF-16 or UTF-32 text, with or without a byte order mark, and with Unix line ends."""
+@contextmanager
+def reading(path: object) -> Iterator[None]:
     try:
-        if path.exists() and not path.is_file():
-            raise WeighbridgeError(f"{path}: is not a regular file")
-        if path.stat().st_size > limit:
-            raise damaged(
-                "limit-exceeded", f"the file is larger than the limit of {limit:,} bytes", file=path
-            )
-        data = path.read_bytes()
+        yield
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def file_size(path: Path) -> int:
+    with reading(path):
+        size = path.stat().st_size
+    if not path.is_file():
+        raise WeighbridgeError(f"{path}: is not a regular file")
+    return size
+
+
+def read_text(path: Path, limit: int = limits.JSON_BYTES) -> str:
+    """UTF-8, UTF-16 or UTF-32 text, with or without a byte order mark, and with Unix line ends."""
+    if file_size(path) > limit:
+        raise damaged("limit-exceeded", f"the file is larger than the limit of {limit:,} bytes", file=path)
+    with reading(path):
+        data = path.read_bytes()
     refuse_lfs_pointer(data, path)
     encoding = json.detect_encoding(data)
     try:

@@ -2,11 +2,11 @@
 
 import fnmatch
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from weighbridge.formats.common.matching import Patterns
 from weighbridge.formats.common.settings import find_quantization
+from weighbridge.formats.common.substrings import Substrings
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.runtimes.deployment import Deployment
@@ -18,26 +18,6 @@ from weighbridge.storage.text import read_json
 
 _KEYS = ("ignored_layers", "ignore", "modules_to_not_convert", "exclude_modules")
 _STACKED = re.compile(r"(.*\.experts)\.[a-z_]+(\.weight)?")
-_HEAD_LENGTH = 8
-
-
-class _Fragments:
-    """Finds entries inside a name, in time that does not grow with their number."""
-
-    def __init__(self, entries: Iterable[str]) -> None:
-        self._entries = set(entries) - {""}
-        self._lengths: dict[str, set[int]] = defaultdict(set)
-        for entry in self._entries:
-            self._lengths[entry[:_HEAD_LENGTH]].add(len(entry))
-
-    def spans(self, name: str) -> Iterator[tuple[int, int]]:
-        for head, lengths in self._lengths.items():
-            start = name.find(head)
-            while start >= 0:
-                for length in lengths:
-                    if start + length <= len(name) and name[start : start + length] in self._entries:
-                        yield start, start + length
-                start = name.find(head, start + 1)
 
 
 class _IgnoreList:
@@ -45,7 +25,7 @@ class _IgnoreList:
         plain = [entry for entry in entries if not entry.startswith("re:")]
         globs = [entry for entry in plain if any(mark in entry for mark in "*?[")]
         stems = {entry: entry[:-1] for entry in globs if re.fullmatch(r"[^*?[]+\*", entry)}
-        self._fragments, self._stems = _Fragments(plain), _Fragments(stems.values())
+        self._fragments, self._stems = Substrings(filter(None, plain)), Substrings(stems.values())
         self._globs = Patterns((fnmatch.translate(entry) for entry in globs if entry not in stems), file)
         self._expressions = Patterns((entry[3:] for entry in entries if entry.startswith("re:")), file)
 

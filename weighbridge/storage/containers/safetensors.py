@@ -10,24 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from weighbridge.ir.dtypes import ITEM_BYTES
-from weighbridge.ir.findings import CheckpointError, UnsupportedError, WeighbridgeError, damaged
+from weighbridge.ir.findings import CheckpointError, UnsupportedError, damaged
 from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import limits
 from weighbridge.storage.containers.stored import StoredTensor, read_range
-from weighbridge.storage.text import parse_json, refuse_lfs_pointer, unreadable
+from weighbridge.storage.text import file_size, parse_json, refuse_lfs_pointer
 
 _FETCH_AGAIN = "Download or copy the file again."
 _STORED_BYTES = {name: size for name, size in ITEM_BYTES.items() if name not in ("F8_E5M3", "F4_X2")}
 
 
 def read_header(path: Path) -> dict[str, Tensor]:
-    try:
-        size = path.stat().st_size
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if not path.is_file():
-        raise WeighbridgeError(f"{path}: is not a regular file")
-    file = str(path)
+    file, size = str(path), file_size(path)
     return parse_header(file, size, lambda offset, length: read_range(file, offset, length).tobytes())
 
 

@@ -25,7 +25,7 @@ from weighbridge.storage import limits
 from weighbridge.storage.containers.stored import StoredTensor, read_range
 from weighbridge.storage.containers.strided import StridedTensor, extent
 from weighbridge.storage.containers.torch_types import TORCH_DTYPES
-from weighbridge.storage.text import refuse_lfs_pointer, unreadable
+from weighbridge.storage.text import file_size, refuse_lfs_pointer
 
 # A file that cannot be mapped (older than PyTorch 1.6, compressed or big-endian) is loaded, up to this size.
 LOADED_BYTES = 4 << 30
@@ -48,12 +48,7 @@ class _Range:
 
 def read_torch_file(path: Path) -> dict[Any, Any]:
     """The saved dict, with a lazy Tensor for each tensor. Other values are plain data."""
-    try:
-        size = path.stat().st_size
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if not path.is_file():
-        raise WeighbridgeError(f"{path}: is not a regular file")
+    size = file_size(path)
     opening = read_range(str(path), 0, min(size, 32)).tobytes()
     refuse_lfs_pointer(opening, path)
     records, base = None, None
