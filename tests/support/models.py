@@ -122,6 +122,11 @@ def relative_error(found, wanted):
     return float((found.float().cpu() - wanted).norm() / wanted.norm())
 
 
+def typical_error(found, wanted):
+    """The median over tokens, since one token that a router sends elsewhere would outweigh all the others."""
+    return float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median())
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from weighbridge.families.experts import expert_layout
+from weighbridge.formats.common.experts import dense_stacks, split_blocks, split_stacks
 from weighbridge.inference.architecture import empty_model
 from weighbridge.inference.linear import PackedEmbedding, PackedLinear
 from weighbridge.inference.placement import Placement, Rearranged, is_plain_linear, is_scaled_embedding
@@ -34,6 +36,7 @@ class Assembly:
     """A part is a module of `model`, by its name there. A parameter has no elements until it is filled."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
+        checkpoint = _with_whole_banks(checkpoint)
         self.checkpoint, self.dtype, self.device = checkpoint, dtype, device
         self.model = empty_model(checkpoint, dtype)
         self._placement = Placement(checkpoint, self.model)
@@ -120,6 +123,18 @@ class Assembly:
         if name in self.checkpoint.tensors:
             return to_torch(self.checkpoint.effective_tensor(name).read())
         return to_torch(Decoded(self.checkpoint.weights[name.removesuffix(".weight")]).read())
+
+
+def _with_whole_banks(checkpoint: Checkpoint) -> Checkpoint:
+    """Splits the stacks that lie beside split experts, and those that transformers may read the wrong way."""
+    stacks = dense_stacks(checkpoint)
+    blocks = split_blocks(checkpoint) if stacks else {}
+    layout = expert_layout(checkpoint.config)
+    is_doubtful = layout.either_way and layout.is_known
+    return split_stacks(
+        checkpoint,
+        [dense for dense in stacks if dense.block in blocks or (is_doubtful and dense.stack.transposed)],
+    )
 
 
 def to_torch(values: Array) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Mixtures of experts. transformers stacks a layer's experts in one tensor; checkpoints keep them apart."""
 
-import re
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -8,41 +7,54 @@ from typing import Any
 import torch
 from torch import nn
 
-EXPERT_TENSOR = re.compile(r"(?P<bank>.+)\.\d+\.(?P<leaf>\w+)\.(?:weight|bias)")
-
-# The names of an expert's projections, the one back to the hidden size last.
-_LAYOUTS = (
-    ("gate_proj", "up_proj", "down_proj"),
-    ("w1", "w3", "w2"),
-    ("gate_up_proj", "down_proj"),
-    ("up_proj", "down_proj"),
-)
-_STACKS = ("gate_up_proj", "up_proj", "down_proj")
+from weighbridge.families.experts import ExpertLayout
 
 
 def is_stacked_bank(module: nn.Module) -> bool:
-    """Whether the module follows transformers' common interface for experts."""
-    return hasattr(module, "_apply_gate") and getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
+    """Whether the module follows transformers' common interface for experts, or is Llama 4's older one."""
+    has_stacks = getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
+    return has_stacks and (hasattr(module, "_apply_gate") or _takes_routed_tokens(module))
 
 
-def unstack(bank: Any, stored_leaves: Collection[str]) -> None:
+def unstack(bank: Any, layout: ExpertLayout, stored_members: Collection[str]) -> None:
     """Give a bank one empty Linear for each expert's projection, under the checkpoint's names."""
-    gated = hasattr(bank, "gate_up_proj")
-    layouts = _LAYOUTS[:3] if gated else _LAYOUTS[3:]
-    *inward, outward = max(layouts, key=lambda leaves: len(set(leaves) & set(stored_leaves)))
+    stacks = [stack.name.rpartition(".")[2] for stack in layout.loaded]
+    halves = [f"{half}_proj" for stack in stacks for half in stack.removesuffix("_proj").split("_")]
+    *inward, outward = max((layout.members, halves, stacks), key=lambda own: len({*own} & {*stored_members}))
     experts, hidden, inner = bank.down_proj.shape
-    if getattr(bank, "is_transposed", False):
+    if getattr(bank, "is_transposed", layout.loaded[0].transposed):
         hidden, inner = inner, hidden
+    gated = hasattr(bank, "gate_up_proj")
     linear = partial(
         nn.Linear, bias=getattr(bank, "has_bias", False), device="meta", dtype=bank.down_proj.dtype
     )
-    for stack in _STACKS:
-        bank._parameters.pop(stack, None)
-        bank._parameters.pop(f"{stack}_bias", None)
+    for name, _ in list(bank.named_parameters(recurse=False)):
+        if name.removesuffix("_bias") in stacks:
+            delattr(bank, name)
     for index in range(experts):
         parts = {leaf: linear(hidden, inner * (1 + gated) // len(inward)) for leaf in inward}
         bank.add_module(str(index), nn.ModuleDict(parts | {outward: linear(inner, hidden)}))
-    bank.forward = partial(_run_experts, bank, experts, gated)
+    if _takes_routed_tokens(bank):
+        bank.forward = partial(_run_routed_tokens, bank, experts)
+    else:
+        bank.forward = partial(_run_experts, bank, experts, gated)
+
+
+def _takes_routed_tokens(bank: nn.Module) -> bool:
+    return type(bank).__name__ == "Llama4TextExperts"
+
+
+def _run_routed_tokens(bank: Any, experts: int, hidden_states: torch.Tensor) -> torch.Tensor:
+    """Each expert gets every token, times its score. That is zero for those not routed to it."""
+    copies = hidden_states.view(experts, -1, hidden_states.shape[-1])
+    result = torch.zeros_like(copies)
+    for index, tokens in enumerate(copies):
+        if (routed := tokens.any(-1)).any():
+            *inward, outward = getattr(bank, str(index)).values()
+            inputs = tokens[routed]
+            gate, up = torch.cat([projection(inputs) for projection in inward], -1).chunk(2, -1)
+            result[index, routed] = outward(up * bank.act_fn(gate))
+    return result.view_as(hidden_states)
 
 
 def _run_experts(

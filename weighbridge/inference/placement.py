@@ -13,6 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
+from weighbridge.families.experts import expert_layout
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.inference import experts
 from weighbridge.ir.checkpoint import Checkpoint
@@ -23,6 +24,7 @@ from weighbridge.ir.modules import natural_key
 _RECOMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
 # Mamba multiplies by this weight itself, and never calls its Linear.
 _READ_DIRECTLY = ".dt_proj.weight"
+_EXPERT_TENSOR = re.compile(r"(?P<block>.+)\.experts\.(?P<within>\d+\.(?P<member>\w+)\.(?:weight|bias))")
 _MISMATCH_FIX = "The config and the weights are not of one model, or the export is incomplete."
 
 
@@ -76,20 +78,24 @@ class Placement:
         return (name, None) if renamed not in known and name in known else (renamed, pattern)
 
     def _unstack_experts(self) -> None:
-        banks = {
-            name: module for name, module in self._model.named_modules() if experts.is_stacked_bank(module)
-        }
-        leaves = defaultdict(set)
-        for name in self._shapes if banks else ():
-            if match := experts.EXPERT_TENSOR.fullmatch(self._rename(name, [], {})[0]):
-                for bank in banks.keys() & {
-                    match["bank"],
-                    f"{self._model.base_model_prefix}.{match['bank']}",
-                }:
-                    leaves[bank].add(match["leaf"])
-        for bank, stored in leaves.items():
-            experts.unstack(banks[bank], stored)
-        self._unstacked = tuple(f"{bank}." for bank in leaves)
+        """Where the checkpoint has a module for each expert, the model gets one too."""
+        layout, parameters = expert_layout(self._checkpoint.config), self._model.state_dict(keep_vars=True)
+        stored = defaultdict(set)
+        for name in self._shapes:
+            if match := _EXPERT_TENSOR.fullmatch(name):
+                stored[match["block"]].add(match["member"])
+        # By the checkpoint's block: the model's bank.
+        self._banks: dict[str, str] = {}
+        for block, members in stored.items():
+            for stacks in filter(None, (layout.saved, layout.loaded)):
+                target = self._rename(f"{block}.{stacks[-1].name}", self._converters, parameters)[0]
+                bank = target.rpartition(".")[0]
+                if target in parameters and experts.is_stacked_bank(
+                    module := self._model.get_submodule(bank)
+                ):
+                    experts.unstack(module, layout, members)
+                    self._banks[block] = bank
+                    break
 
     def _match(self) -> dict[str, str]:
         """Fill `sources`. Returns the stored names that have no parameter, with what they would be called."""
@@ -97,8 +103,9 @@ class Placement:
         groups: dict[str, Rearranged] = {}
         strangers = {}
         for name in self._shapes:
-            target, pattern = self._rename(name, [], self._wanted)
-            if not target.startswith(self._unstacked):
+            if (match := _EXPERT_TENSOR.fullmatch(name)) and match["block"] in self._banks:
+                target, pattern = f"{self._banks[match['block']]}.{match['within']}", None
+            else:
                 target, pattern = self._rename(name, self._converters, self._wanted)
             if target not in self._wanted:
                 strangers[name] = target

@@ -11,6 +11,7 @@ from weighbridge.ir.dtypes import CONFIG_NAMES, MODEL_DTYPES, Array
 from weighbridge.ir.findings import Finding, WeighbridgeError
 from weighbridge.ir.reference import apply_output_transform, decode_reference
 from weighbridge.ir.scheme import Activations
+from weighbridge.ir.stack import Stack
 from weighbridge.ir.tensor import InMemory, Tensor
 from weighbridge.ir.weight import Weight
 
@@ -63,6 +64,8 @@ class Checkpoint:
     base: Origin | None = None
     # The base model that the files themselves name.
     model_id: str | None = None
+    # By block: the stacks that its experts were cut from, which `weights` and `tensors` hold one by one.
+    stacks: dict[str, tuple[Stack, ...]] = field(default_factory=dict)
 
     @property
     def dtype(self) -> str:

@@ -16,6 +16,7 @@ from weighbridge.converters.planning.new_codes import fall_back, plan_request
 from weighbridge.converters.planning.plan import OTHER_WAYS, Plan
 from weighbridge.converters.planning.scheme_choice import Fitter
 from weighbridge.converters.planning.selection import chosen_modules, requested_scheme, with_head_apart
+from weighbridge.converters.planning.stacked_experts import note_what_stays_dense
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint, with_dtype
@@ -85,12 +86,13 @@ def _plan_dense(plan: Plan) -> None:
 
 
 def _plan_quantized(plan: Plan) -> None:
-    adapter, source, options = plan.adapter, plan.source, plan.options
+    adapter, options = plan.adapter, plan.options
     fitter = Fitter(
         adapter, plan.target, plan.family, adapter.narrows and not options.keep_bits, options.symmetric
     )
     request = requested_scheme(plan)
-    chosen = plan.requested = chosen_modules(plan) if request else set()
+    chosen = plan.requested = chosen_modules(plan, request) if request else set()
+    source = plan.source
     beside_dense, modules = bound_to_dense(plan, chosen), []
     # Writing them all dense would leave nothing in this format.
     stays_beside_dense = not request and beside_dense == source.weights.keys()
@@ -122,6 +124,8 @@ def _plan_quantized(plan: Plan) -> None:
     if not stays_beside_dense:
         check_sharing(plan)
     share_global_scales(plan)
+    if request:
+        note_what_stays_dense(plan)
 
 
 def _has_room_for(plan: Plan, module: str) -> bool:

@@ -1,11 +1,13 @@
 """What the options ask to be quantized, and to which scheme."""
 
+import re
 from dataclasses import replace
 
 from weighbridge.converters.options import ConvertOptions
 from weighbridge.converters.planning.named_schemes import parse_scheme
 from weighbridge.converters.planning.plan import Plan
-from weighbridge.families import family_of
+from weighbridge.converters.planning.stacked_experts import split_chosen, stack_members, unservable
+from weighbridge.families import Role, family_of
 from weighbridge.formats.common.base_model import embedding_name, untied
 from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.ir.checkpoint import Checkpoint, text_config
@@ -44,24 +46,33 @@ def requested_scheme(plan: Plan) -> Scheme | None:
     return replace(scheme, input_transform=kind)
 
 
-def chosen_modules(plan: Plan) -> set[str]:
+def chosen_modules(plan: Plan, request: Scheme) -> set[str]:
+    """Stacked experts that are among them get split, in the plan's source and in its result."""
     source, include, exclude = plan.source, plan.options.include, plan.options.exclude
     if any(map(plan.family.is_transposed, dense_matrices(source))):
         raise RefusedError(
             "this model stores its Linears transposed (Conv1D), which no quantized loader reads"
         )
-    modules = {*source.weights, *dense_matrices(source)}
+    members = stack_members(plan)
+    modules = {*source.weights, *dense_matrices(source), *members}
+
+    def matches(pattern: re.Pattern[str], module: str) -> bool:
+        return bool(
+            pattern.search(module) or (module in members and pattern.search(members[module].tensor_name))
+        )
+
     for option, pattern in (("--include", include), ("--exclude", exclude)):
         # A tied head has no tensor, and is a matrix all the same.
-        if pattern and not any(map(pattern.search, (*modules, plan.family.head))):
+        if pattern and not any(matches(pattern, module) for module in (*modules, plan.family.head)):
             raise WeighbridgeError(f"{option} {pattern.pattern!r} matches no matrix of the model")
     usual = {module for module in modules if module in source.weights or plan.family.is_block_linear(module)}
-    matched = usual if include is None else set(filter(include.search, modules))
+    usual |= {module for module in members if plan.family.role(module) is not Role.TOWER}
+    matched = usual if include is None else {module for module in modules if matches(include, module)}
     if not matched:
         raise RefusedError(
             "no matrix of the model looks like a Linear of a block. Choose some with --include."
         )
-    wanted = {module for module in matched if not (exclude and exclude.search(module))}
+    wanted = {module for module in matched if not (exclude and matches(exclude, module))}
     chosen = wanted
     # A pattern like `mlp` also matches routers and towers. It takes those only if no usual layer matches.
     if matched & usual:
@@ -72,11 +83,12 @@ def chosen_modules(plan: Plan) -> set[str]:
         message = "--include matches this matrix, which stays dense: it is not a Linear of a decoder block"
         fix = "To quantize it, convert again with an --include that matches no such Linear."
         plan.findings.append(Finding("left-dense", "info", message, tensor=module, fix=fix))
-    for name, tensor in source.tensors.items():
-        if len(tensor.shape) == 3 and ".experts." in name:
-            message = "experts that are stacked in one tensor stay dense"
-            fix = "Save the model with one module for each expert to quantize them."
-            plan.findings.append(Finding("left-dense", "warning", message, tensor=name, fix=fix))
+    if include is None:
+        stacks = dict.fromkeys(dense for module, dense in members.items() if module in chosen)
+        staying = unservable(plan, request, stacks)
+        plan.findings += staying.values()
+        chosen = {module for module in chosen if members.get(module) not in staying}
+    split_chosen(plan, members, chosen)
     return chosen
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from weighbridge._version import __version__
 from weighbridge.converters.planning.plan import Plan
+from weighbridge.formats.common.experts import restacked
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.modules import natural_key
@@ -55,8 +56,9 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
     model = replace(
         plan.result, weights={module: weights[module] for module in sorted(weights, key=natural_key)}
     )
-    output = plan.adapter.write(model, plan.target)
-    stored = Stored.planned(replace(model, format=plan.adapter.name), output)
+    as_stored = restacked(model)
+    output = plan.adapter.write(as_stored, plan.target)
+    stored = Stored.planned(replace(as_stored, format=plan.adapter.name), output)
     left_out = model.left_out | output.left_out
     if output.package is not None:
         from weighbridge.storage.containers.torch_writer import plan_torch_file

@@ -5,6 +5,7 @@ from itertools import islice
 import numpy as np
 
 from weighbridge.families import family_of
+from weighbridge.formats.common.experts import split_like
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.dtypes import to_float
 from weighbridge.ir.findings import Finding, damaged
@@ -45,6 +46,7 @@ def note_missing_base(checkpoint: Checkpoint, lacking: str) -> None:
 
 def check_base(checkpoint: Checkpoint, base: Checkpoint, source: Source, plausible_error: float) -> None:
     """Report a base of another shape, and warn of one that is further off than quantizing explains."""
+    base = split_like(base, checkpoint)
     quantized = [f"{module}.weight" for module in checkpoint.weights]
     required = {*quantized, *checkpoint.derived} - {f"{family_of(base.config).head}.weight"}
     for name in (*quantized, *checkpoint.tensors):
@@ -85,6 +87,7 @@ def check_base(checkpoint: Checkpoint, base: Checkpoint, source: Source, plausib
 
 def adopt_base(checkpoint: Checkpoint, base: Checkpoint, source: Source) -> list[str]:
     """Take the base's config, side files and every tensor that is lacking. Returns those tensors' names."""
+    base = split_like(base, checkpoint)
     checkpoint.base, checkpoint.config = base.origin, dict(base.config)
     checkpoint.side_files = base.side_files | checkpoint.side_files
     # A module that could not be read stays absent: the base's copy would hide the damage from later checks.

@@ -14,6 +14,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS, round_to
 from weighbridge.ir.findings import CheckpointError, Finding, Severity, damaged
 from weighbridge.ir.modules import natural_key
+from weighbridge.ir.stack import Stack
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Factor, Weight
 from weighbridge.storage import inventory
@@ -29,6 +30,8 @@ _QUANTIZATION_TENSORS = frozenset(
     weight_g_idx weight_codebook zero_point qweight dqweight qzeros g_idx e2m1 scale_quant pre_quant_scale
     scale_packed forward_hadamard_matrix SCB absmax""".split()  # noqa: SIM905
 )
+# A longer vector of bytes is taken for packed weights, and not for flags or a small table.
+_MOST_PLAIN_BYTES = 256
 
 
 class Module:
@@ -107,6 +110,9 @@ class Reader:
         self.modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
         # The stacked module that each expert was cut from.
         self.stacked_as: dict[str, str] = {}
+        self.stacks: dict[str, tuple[Stack, ...]] = {}
+        # For a module that is read together with its fused siblings: what cuts its own rows out.
+        self.cuts: dict[str, Callable[[Weight], Weight]] = {}
         self.originals: dict[str, float] = {}
         for name, tensor in source.tensors.items():
             module, _, part = name.rpartition(".")
@@ -135,36 +141,15 @@ class Reader:
             (name for name, parts in self.modules.items() if is_quantized(parts)), key=natural_key
         ):
             try:
-                self.weights[name] = read(self.module(name))
+                weight = read(self.module(name))
+                self.weights[name] = self.cuts[name](weight) if name in self.cuts else weight
             except CheckpointError as error:
                 del self.modules[name]
                 named = error.finding if error.finding.tensor else replace(error.finding, tensor=name)
                 self.source.report(CheckpointError(named))
 
-    def unstack_experts(
-        self, code_part: Callable[[dict[str, Tensor]], Tensor | None], split_gate_up: bool
-    ) -> None:
-        """Replace each module with a leading expert axis by one module an expert."""
-        for name, parts in list(self.modules.items()):
-            codes = code_part(parts)
-            if codes is None or len(codes.shape) != 3 or codes.size == 0:
-                continue
-            bank, _, leaf = name.rpartition(".")
-            halves = split_gate_up and leaf == "gate_up_proj"
-            del self.modules[name]
-            for expert in range(codes.shape[0]):
-                for half, new_leaf in enumerate(("gate_proj", "up_proj") if halves else (leaf,)):
-                    new = f"{bank}.{expert}.{new_leaf}" if bank.endswith("experts") else f"{name}.{expert}"
-                    if self.modules.get(new):
-                        message = "the expert is stored both stacked and on its own"
-                        raise damaged(
-                            "tensor-duplicated", message, file=codes.file, tensor=new, fix=EXPORT_AGAIN
-                        )
-                    self.stacked_as[new] = name
-                    self.modules[new] = {
-                        part: _expert_slice(tensor, expert, codes.shape[0], half if halves else None)
-                        for part, tensor in parts.items()
-                    }
+    def record_stack(self, block: str, stack: Stack) -> None:
+        self.stacks[block] = (*self.stacks.get(block, ()), stack)
 
     def finish(self, is_declared_quantized: Callable[[str], bool] | None = None) -> Checkpoint:
         """The checkpoint. Whatever the adapter did not take is a plain tensor, unless it cannot be."""
@@ -189,17 +174,16 @@ class Reader:
             side_files=self.side_files,
             left_out=source.left_out,
             notes=source.notes,
+            stacks=self.stacks,
         )
         if is_declared_quantized is not None:
             self._check_declarations(checkpoint, is_declared_quantized)
         return checkpoint
 
     def _has_strays(self, module: str, parts: dict[str, Tensor]) -> bool:
-        weight = parts.get("weight")
         strays = sorted(parts.keys() & _QUANTIZATION_TENSORS)
-        if weight is not None and (
-            module in self.weights or (len(weight.shape) > 1 and weight.dtype not in DENSE_FLOATS)
-        ):
+        strays += [part for part, tensor in parts.items() if _holds_codes(part, tensor)]
+        if "weight" in parts and module in self.weights:
             strays.append("weight")
         if not strays:
             return False
@@ -211,8 +195,8 @@ class Reader:
             message = (
                 f"the {self.format_name} config gives this tensor no meaning, or its module is incomplete"
             )
-        file = parts[strays[0]].file
-        self.source.report(damaged(code, message, file=file, tensor=f"{module}.{strays[0]}", fix=fix))
+        name = f"{module}.{strays[0]}" if module else strays[0]
+        self.source.report(damaged(code, message, file=parts[strays[0]].file, tensor=name, fix=fix))
         return True
 
     def _check_declarations(
@@ -235,10 +219,14 @@ def is_plain_order(group_index: Tensor, group_size: int) -> bool:
     return bool(np.array_equal(values, np.arange(len(values)) // (group_size or len(values))))
 
 
-def _expert_slice(tensor: Tensor, expert: int, experts: int, half: int | None) -> Tensor:
-    if not tensor.shape or tensor.shape[0] != experts:
-        return tensor
-    own = tensor.slice_rows(expert, expert + 1).reshape(*(tensor.shape[1:] or (1,)))
-    if half is None or own.shape[0] % 2:
-        return own
-    return own.slice_rows(half * own.shape[0] // 2, (half + 1) * own.shape[0] // 2)
+def _holds_codes(part: str, tensor: Tensor) -> bool:
+    """Whether a tensor can only be quantized weights, whatever it is called."""
+    axes = len(tensor.shape)
+    if tensor.dtype.startswith(("F8_", "F4_")):
+        return tensor.size > 1
+    if tensor.dtype in ("U8", "I8"):
+        # Old checkpoints store a causal mask as bytes, and Transformer Engine a pickle of its own state.
+        is_mask = axes == 4 and tensor.shape[:2] == (1, 1) and tensor.shape[2] == tensor.shape[3]
+        return not is_mask and part != "_extra_state" and (axes > 1 or tensor.size > _MOST_PLAIN_BYTES)
+    is_weight = part == "weight" and axes > 1
+    return tensor.dtype not in DENSE_FLOATS and (is_weight or (axes > 2 and tensor.dtype in ("I32", "U32")))

@@ -10,6 +10,7 @@ from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Targ
 from weighbridge.formats.common.naming import dense_matrices, fold, unquantized_linears
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.formats.common.settings import find_quantization
+from weighbridge.formats.common.stacked_codes import unstack_modules
 from weighbridge.formats.compressed_tensors.arguments import (
     activation_config,
     group_config,
@@ -25,7 +26,7 @@ from weighbridge.formats.compressed_tensors.tensors import (
 )
 from weighbridge.formats.compressed_tensors.transforms import Transforms, write_transforms
 from weighbridge.ir.checkpoint import Checkpoint, Json, KVCache
-from weighbridge.ir.findings import RefusedError, UnsupportedError
+from weighbridge.ir.findings import RefusedError
 from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import FP4, FP6, FP8, WHOLE, Scheme
 from weighbridge.ir.weight import Weight
@@ -59,9 +60,7 @@ class CompressedTensors(Adapter):
             fix = "Rewrite it with `weighbridge convert SRC DST --to compressed-tensors`."
             reader.note("legacy-config-key", "warning", message, None, fix)
         transforms = Transforms(config.settings.section("transform_config"), reader)
-        reader.unstack_experts(stored_codes, split_gate_up=True)
-        if reader.stacked_as and source.config.get("model_type") == "gpt_oss":
-            raise UnsupportedError(f"{source.origin.label}: stacked gpt_oss experts interleave gate and up")
+        unstack_modules(reader, stored_codes)
         padded_era = None if source.headers_only else _padded_era(config, reader)
 
         def read_module(module: Module) -> Weight:

@@ -6,6 +6,7 @@ from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.formats.common.settings import find_quantization
+from weighbridge.formats.common.stacked_codes import unstack_modules
 from weighbridge.formats.humming.config import SCALE_DTYPES, Config, LayerSettings, write_config
 from weighbridge.formats.humming.keys import KEYS
 from weighbridge.ir.checkpoint import Checkpoint
@@ -52,7 +53,7 @@ class Humming(Adapter):
                 "cannot run on Humming 0.1.14 or later"
             )
             reader.note("humming-legacy-config", "error", message, None, _REPAIR)
-        reader.unstack_experts(_stored_codes, split_gate_up=False)
+        unstack_modules(reader, _stored_codes)
         if reader.stacked_as:
             message = "Humming's loaders cannot read experts that are stacked on a leading axis"
             reader.note("humming-stacked-experts", "warning", message, None, _REPAIR)

@@ -3,6 +3,7 @@
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.companion import has_companion
 from weighbridge.formats.common.reading import Reader
+from weighbridge.formats.common.stacked_codes import unstack_modules, unstack_parameters
 from weighbridge.formats.modelopt.config import ALGORITHMS, COMPANION, SMOOTHED, read_config, write_config
 from weighbridge.formats.modelopt.keys import KEYS
 from weighbridge.formats.modelopt.tensors import (
@@ -40,6 +41,8 @@ class ModelOpt(Adapter):
         config = read_config(source)
         refuse_unsupported_tensors(source.tensors)
         reader = Reader(source, self.name, self.own_files)
+        unstack_parameters(reader)
+        unstack_modules(reader, lambda parts: parts.get("weight") if _is_quantized(parts) else None)
         reader.read_modules(_is_quantized, lambda module: read_weight(module, config.algorithm))
         cache = read_kv_cache(reader) if config.has_kv_cache else None
         if config.algorithm == SMOOTHED:

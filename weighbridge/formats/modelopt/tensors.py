@@ -17,7 +17,6 @@ from weighbridge.kernels.codes import as_stream
 _UNSUPPORTED_TENSORS = {
     re.compile(r"\.[kv]_proj\.[kv]_bias$"): "a KV-cache bias",
     re.compile(r"\.svdquant_lora_\w+$"): "an SVDQuant low-rank branch",
-    re.compile(r"\.\w+_weight_scale(_2)?$"): "experts stacked into one tensor",
     re.compile(r"_quantizer\._pre_quant_scale$"): "a quantizer that was saved and not exported",
 }
 

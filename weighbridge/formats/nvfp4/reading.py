@@ -5,6 +5,7 @@ from typing import Any
 
 from weighbridge.formats.adapter import ReadOptions
 from weighbridge.formats.common.base_model import adopt_base, check_base, note_missing_base
+from weighbridge.formats.common.experts import split_like
 from weighbridge.formats.common.reading import Module, Reader
 from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.nvfp4.tensors import read_weight
@@ -42,6 +43,7 @@ def read_state_dict(source: Source, options: ReadOptions, format_name: str) -> C
     if base is None:
         _note_what_is_lacking(checkpoint, is_dict)
         return checkpoint
+    base = split_like(base, checkpoint)
     check_base(checkpoint, base, source, _PLAUSIBLE_ERROR)
     lacking = base.tensors.keys() - checkpoint.tensors.keys()
     dropped = [module for module in own if f"{module}.bias" in lacking]

@@ -120,7 +120,7 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
     yield of_loaders
     if reference is not None:
         damaged = set(unread) if is_whole and is_understood else None
-        yield check_against(checkpoint, reference, damaged, job.options.allow_lossy)
+        yield check_against(checkpoint, reference, damaged, job.options.allow_lossy, source.headers_only)
         yield _unselected(job)
     if scan is not None:
         yield (_with_stored_name(finding, source) for finding in scan.findings)

@@ -16,10 +16,10 @@ from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.reports.model import Check, Layer, Status
+from weighbridge.verifiers.alignment import Items, aligned_items
 from weighbridge.verifiers.job import Job, Outcome, skipped
 from weighbridge.verifiers.weights.configs import compare_configs
 from weighbridge.verifiers.weights.copies import is_dequantized_copy
-from weighbridge.verifiers.weights.names import Items, aligned_items
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge_all
 from weighbridge.verifiers.weights.rescaled import RESCALED, rejudge_rescaled
 from weighbridge.verifiers.weights.settings import compare_kv_caches, with_activations

@@ -10,7 +10,7 @@ from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import Finding, Severity, WeighbridgeError
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.storage.inventory import CONFIG
-from weighbridge.verifiers.weights.names import Items, embedding_like, head_of
+from weighbridge.verifiers.alignment import Items, embedding_like, head_of
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge
 
 # These enter the forward pass of most models. A config class of transformers names the others.

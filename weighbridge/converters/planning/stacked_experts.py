@@ -1,0 +1,116 @@
+"""Whether new codes reach the experts that a dense model stores stacked."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from weighbridge.converters.planning.named_schemes import parse_scheme
+from weighbridge.converters.planning.plan import Plan
+from weighbridge.converters.planning.scheme_choice import Fitter
+from weighbridge.families import Role
+from weighbridge.families.experts import expert_layout
+from weighbridge.formats.adapter import Adapter
+from weighbridge.formats.common.experts import DenseStack, dense_stacks, expert_module, split_stacks
+from weighbridge.formats.registry import ADAPTERS, writable_formats
+from weighbridge.ir.dtypes import DENSE_FLOATS
+from weighbridge.ir.findings import Finding, Severity
+from weighbridge.ir.scheme import Scheme
+from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.registry import all_runtimes
+from weighbridge.runtimes.stored import Use
+
+_LARGE_SHARE = 0.2
+# Convolution kernels have three axes too, and one of them is short.
+_LEAST_SIDE = 16
+_OTHER_SCHEMES = ("w4a16-g32", "fp8")
+
+
+def stack_members(plan: Plan) -> dict[str, DenseStack]:
+    """Each matrix that could be cut out of a stack, by the name that it would have."""
+    stacks = dense_stacks(plan.source) if expert_layout(plan.source.config).is_known else []
+    return {module: dense for dense in stacks for module, _, _ in dense.modules()}
+
+
+def unservable(plan: Plan, request: Scheme, stacks: Collection[DenseStack]) -> dict[DenseStack, Finding]:
+    """The stacks that should stay dense, since no runtime would load their block's experts as asked."""
+    blocks: dict[str, list[DenseStack]] = {}
+    for dense in stacks:
+        blocks.setdefault(dense.block, []).append(dense)
+    found = {}
+    for own in blocks.values():
+        if reason := _objection(plan, plan.adapter, request, own):
+            way = _working_way(plan, request, own)
+            fix = f"{way} quantizes them. " if way else ""
+            fix += "To quantize them here all the same, give an --include that matches them."
+            message = f"these experts stay dense: {reason}"
+            found |= {
+                s: Finding("left-dense", "warning", message, tensor=s.tensor_name, fix=fix) for s in own
+            }
+    return found
+
+
+def split_chosen(plan: Plan, members: dict[str, DenseStack], chosen: set[str]) -> None:
+    """A block's experts are stacked or split as a whole."""
+    blocks = {members[module].block for module in chosen & members.keys()}
+    stacks = [dense for dense in dict.fromkeys(members.values()) if dense.block in blocks]
+    plan.source, plan.result = split_stacks(plan.source, stacks), split_stacks(plan.result, stacks)
+
+
+def note_what_stays_dense(plan: Plan) -> None:
+    """Names the stacks that nothing can be cut from, and a large dense share of the blocks."""
+    family, result = plan.family, plan.result
+    cuttable = {dense.tensor_name for dense in stack_members(plan).values()}
+    sizes: Counter[str] = Counter()
+    for name, tensor in result.tensors.items():
+        module, shape = name.removesuffix(".weight"), tensor.shape
+        if tensor.dtype not in DENSE_FLOATS or len(shape) not in (2, 3) or min(shape[-2:]) < _LEAST_SIDE:
+            continue
+        if not any(map(str.isdigit, module.split("."))) or family.role(module) in (
+            Role.TOWER,
+            Role.EMBEDDING,
+        ):
+            continue
+        sizes[name] = tensor.size
+        is_stack = shape[0] > 1 if len(shape) == 3 else module == name and ".experts." in name
+        if is_stack and name not in cuttable and not name.endswith("bias"):
+            message = "a stack of matrices stays dense: how this model type lays it out is not known"
+            plan.findings.append(Finding("left-dense", "warning", message, tensor=name))
+    quantized = sum(weight.size for weight in result.weights.values())
+    quantized += sum(recipe.source.size for recipe in plan.recipes.values())
+    share = sizes.total() / (sizes.total() + quantized)
+    if share >= _LARGE_SHARE:
+        severity: Severity = "info" if plan.options.include or plan.options.exclude else "warning"
+        message, largest = (
+            "a large share of the weights in the blocks stays dense",
+            sizes.most_common(1)[0][0],
+        )
+        found = f"{share:.0%}, such as {largest}"
+        plan.findings.append(Finding("blocks-left-dense", severity, message, found=found))
+
+
+def _objection(plan: Plan, adapter: Adapter, request: Scheme, stacks: list[DenseStack]) -> str | None:
+    fitter = Fitter(adapter, plan.target, plan.family, False, plan.options.symmetric)
+    shapes = {expert_module(s.block, 0, member): s.member_shape for s in stacks for member in s.stack.members}
+    sites = [fitter.site(module, shape) for module, shape in shapes.items()]
+    scheme = fitter.spell(request, sites)
+    if scheme is None:
+        misfit = next((site for site in sites if not fitter.spell(request, [site])), sites[0])
+        return fitter.why_not_new(request, misfit)
+    model = split_stacks(plan.source, stacks) if stacks[0].stack.bias else plan.source
+    uses = [Use.of(adapter.name, scheme, *entry, model, plan.target.dtype) for entry in shapes.items()]
+    for runtime in all_runtimes().values():
+        if runtime.builds_models and not any(runtime.objection(use, Deployment()) for use in uses):
+            return None
+    return f"no runtime loads this model's experts from {adapter.name} in this scheme"
+
+
+def _working_way(plan: Plan, request: Scheme, stacks: list[DenseStack]) -> str | None:
+    """The options of a conversion that does quantize these experts, with the user's scheme if possible."""
+    adapters = [ADAPTERS[name] for name in dict.fromkeys((plan.adapter.name, *writable_formats()))]
+    for adapter in adapters:
+        if not _objection(plan, adapter, request, stacks):
+            return f"--to {adapter.name}"
+    for adapter in adapters:
+        for name in (adapter.default_scheme, *_OTHER_SCHEMES):
+            if not _objection(plan, adapter, parse_scheme(name), stacks):
+                return f"--to {adapter.name} --scheme {name}"
+    return None
