@@ -52,6 +52,14 @@ Runtime = Annotated[
         autocompletion=completing("transformers", "vllm", "sglang", "humming"),
     ),
 ]
+Gpu = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The runtime's GPU: a100, l40s, h100, b200, sm_90 and the like. Default: h100.",
+        autocompletion=completing("a100", "l40s", "h100", "h200", "b200"),
+    ),
+]
 TensorParallel = Annotated[
     int, Option(min=1, metavar="N", help="The number of GPUs that will share each layer.")
 ]

@@ -31,7 +31,7 @@ def model_config(config: Json, label: str) -> Any:
             "and a checkpoint's own code is never run. A newer transformers may have it."
         )
     try:
-        return transformers.CONFIG_MAPPING[model_type].from_dict(_cleaned(config))
+        return transformers.CONFIG_MAPPING[model_type].from_dict(without_code(config))
     except Exception as error:  # each config class validates in its own way
         raise WeighbridgeError(f"{label}: transformers rejects the config: {error}") from error
 
@@ -65,15 +65,17 @@ def empty_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _cleaned(value: Any) -> Any:
+def without_code(value: Any) -> Any:
     """Without the keys that name code, and with transformers' spelling of infinity undone."""
     if isinstance(value, list):
-        return [_cleaned(item) for item in value]
+        return [without_code(item) for item in value]
     if not isinstance(value, dict):
         return value
     if value.keys() == {"__float__"}:
         return float(value["__float__"])
-    return {key: _cleaned(item) for key, item in value.items() if not key.lstrip("_").startswith(_CODE_KEYS)}
+    return {
+        key: without_code(item) for key, item in value.items() if not key.lstrip("_").startswith(_CODE_KEYS)
+    }
 
 
 @contextmanager

@@ -23,7 +23,7 @@ _VOCABULARY_FILES = (
 
 def find_tokenizer(checkpoint: Checkpoint) -> Any | None:
     """The checkpoint's own tokenizer, or its base's. None if neither has one."""
-    folder = _tokenizer_folder(checkpoint)
+    folder = tokenizer_folder(checkpoint)
     if folder is None:
         return None
     config = model_config(checkpoint.config, checkpoint.origin.label)
@@ -77,7 +77,7 @@ def cut_windows(tokens: Sequence[int], length: int, opening: Sequence[int] = ())
     return [window for window in windows if len(window) > 1]
 
 
-def _tokenizer_folder(checkpoint: Checkpoint) -> Path | None:
+def tokenizer_folder(checkpoint: Checkpoint) -> Path | None:
     for name in _VOCABULARY_FILES:
         if name in checkpoint.side_files:
             return checkpoint.side_files[name].parent

@@ -66,7 +66,7 @@ def assemble(
         base=None if command == "convert" else _base(outcomes, bool(checkpoint.files), reference),
         checks=checks,
         findings=findings,
-        versions=_versions(),
+        versions={c.backend: c.engine.version for c in checks if c.backend and c.engine} | _versions(),
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity
@@ -27,6 +27,14 @@ class Layer(_Record):
     note: str | None = None
 
 
+class Engine(_Record):
+    """The runtime that the serve check started. The check's `backend` is its name, and `device` the GPU."""
+
+    version: str
+    # What the runtime chose for its layers, under its own names.
+    kernels: list[str] = []
+
+
 class Check(_Record):
     """A check that ran, or the reason why it did not."""
 
@@ -35,6 +43,7 @@ class Check(_Record):
     summary: str
     backend: str | None = None
     device: str | None = None
+    engine: Engine | None = Field(default=None, exclude_if=lambda engine: engine is None)
     # How many modules the check applies to. `layers` lists those that it looked at.
     layers_total: int = 0
     figures: Figures = {}

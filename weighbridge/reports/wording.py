@@ -17,7 +17,8 @@ def figures_text(figures: Figures) -> str:
 
 
 def place_of(check: Check) -> str:
-    return ", ".join(filter(None, (check.backend, check.device)))
+    kernels = check.engine.kernels if check.engine else []
+    return ", ".join(filter(None, (check.backend, check.device, *kernels)))
 
 
 def location_of(finding: Finding) -> str:

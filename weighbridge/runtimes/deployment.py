@@ -19,6 +19,7 @@ _MODELS = {
 }
 _CAPABILITIES = {name: capability for capability, names in _MODELS.items() for name in names.split()}
 _OLDEST = min(_MODELS)
+GPU_NEEDS_RUNTIME = "--gpu says which kernels a runtime has: name the runtime with --runtime"
 
 
 @dataclass(frozen=True, slots=True)

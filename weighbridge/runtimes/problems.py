@@ -33,9 +33,12 @@ class Problem:
 
     def at(self, modules: Sequence[str]) -> "Problem":
         """The same problem, as one finding for all these modules."""
-        examples = tuple(modules[1 : 1 + _EXAMPLES_KEPT])
-        finding = replace(self.finding, tensor=modules[0], count=len(modules), examples=examples)
-        return Problem(self.effect, finding)
+        return Problem(self.effect, at_places(self.finding, modules))
+
+
+def at_places(finding: Finding, names: Sequence[str]) -> Finding:
+    examples = tuple(names[1 : 1 + _EXAMPLES_KEPT])
+    return replace(finding, tensor=names[0], count=len(names), examples=examples)
 
 
 def limit(

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.findings import CheckpointError, Finding
+from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.engines.interface import DryLoad, Request, Scores
 from weighbridge.runtimes.problems import Effect, Problem
 from weighbridge.runtimes.stored import Stored, Use
 
@@ -47,6 +48,16 @@ class Runtime(ABC):
     @abstractmethod
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         """The words of the command that serves the checkpoint at `path`."""
+
+    def score(self, request: Request) -> Scores:
+        """Start the real engine, for the serve check. Raises `EngineError` if it gives no scores."""
+        raise WeighbridgeError(
+            f"the serve check cannot start {self.name}. `audit --runtime` applies its rules."
+        )
+
+    def dry_load(self, stored: Stored) -> DryLoad | None:
+        """Ask the installed loader, without reading weights. None if this runtime offers no way to."""
+        return None
 
     def looked_up_names(self, model: Checkpoint) -> Mapping[str, Iterable[str]]:
         """For a stored module or bank of experts, the other names under which the loader asks the config.

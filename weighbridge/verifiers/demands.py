@@ -1,22 +1,27 @@
 """Which checks a run's options call for. One that did not run must not look like one that passed."""
 
 from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.runtimes.registry import find_runtime
 from weighbridge.verifiers.job import CheckOptions, Outcome
 
 
 def users_of_options(options: CheckOptions) -> dict[str, tuple[str, ...]]:
     """Each option that was given, and the checks that act on it."""
-    # The model check has no kernels to choose from, but it can be kept off the GPU.
-    on_cpu = ("model",) if options.backend == "cpu" else ()
+    # These have no kernels to choose from, but they can be kept off the GPU.
+    on_cpu = ("model", "serve") if options.backend == "cpu" else ()
     # Of the loaders, it can try only transformers.
     loaded = ("model",) if options.runtime == "transformers" else ()
+    served = ("serve",) if options.runtime else ()
+    cut = served if options.runtime and find_runtime(options.runtime).cuts_layers else ()
     table = {
         "--layers": (options.layers is not None, ("weights", "forward", "kv")),
         "--backend": (options.backend != "auto", ("forward", "kv", *on_cpu)),
-        "--text": (options.text is not None, ("model", "kv")),
-        "--max-tokens": (options.max_tokens is not None, ("model", "kv")),
-        "--runtime": (options.runtime is not None, ("audit", *loaded)),
-        "--tensor-parallel": (options.tensor_parallel != 1, ("audit",)),
+        "--text": (options.text is not None, ("model", "kv", *served)),
+        "--max-tokens": (options.max_tokens is not None, ("model", "kv", *served)),
+        "--runtime": (options.runtime is not None, ("audit", *loaded, "serve")),
+        "--runtime-path": (options.runtime_path is not None, ("serve",)),
+        "--gpu": (options.gpu is not None, ("audit",)),
+        "--tensor-parallel": (options.tensor_parallel != 1, ("audit", *cut)),
         "--kernel-source": (options.kernel_source is not None, ("audit",)),
     }
     return {option: users for option, (is_given, users) in table.items() if is_given}

@@ -9,7 +9,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.reports.assembly import Outcome as Outcome
 from weighbridge.reports.model import Check
-from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.deployment import GPU_NEEDS_RUNTIME, Deployment
 from weighbridge.storage.source import Source
 
 
@@ -21,13 +21,17 @@ class CheckOptions:
     text: Path | None = None
     max_tokens: int | None = None
     runtime: str | None = None
+    runtime_path: Path | None = None
+    # Whether the audit also asks the installed loader, where the runtime offers a dry load.
+    dry_load: bool = True
     gpu: str | None = None
     tensor_parallel: int = 1
     kernel_source: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.tensor_parallel < 1:
-            raise WeighbridgeError(f"--tensor-parallel must be at least 1, not {self.tensor_parallel}")
+        Deployment.of(self.gpu, self.tensor_parallel)
+        if self.gpu is not None and self.runtime is None:
+            raise WeighbridgeError(GPU_NEEDS_RUNTIME)
 
     @property
     def deployment(self) -> Deployment:

@@ -17,7 +17,8 @@ from weighbridge.verifiers.audit.audit import audit_checks
 from weighbridge.verifiers.demands import insist, users_of_options
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, compile_pattern, skipped
 
-CHECKS = ("audit", "weights", "forward", "model", "kv")
+CHECKS = ("audit", "weights", "forward", "model", "kv", "serve")
+_ONLY_WHEN_ASKED = ("model", "serve")
 BACKENDS = ("auto", "cpu", "triton", "humming")
 _NEED_A_REFERENCE = ("weights", "model")
 
@@ -33,6 +34,8 @@ def verify(
     text: Location | None = None,
     max_tokens: int | None = None,
     runtime: str | None = None,
+    runtime_path: Location | None = None,
+    gpu: str | None = None,
     tensor_parallel: int = 1,
     kernel_source: Location | None = None,
     base: Location | None = None,
@@ -49,7 +52,7 @@ def verify(
         assert report.passed and report.check("weights").status == "passed"
     """
     reports, asked = report_paths(report), _parse_checks(checks)
-    wanted = asked or [name for name in CHECKS if name != "model"]
+    wanted = asked or [name for name in CHECKS if name not in _ONLY_WHEN_ASKED]
     options = CheckOptions(
         layers=compile_pattern(layers, "--layers"),
         allow_lossy=allow_lossy,
@@ -57,6 +60,8 @@ def verify(
         text=None if text is None else Path(text).expanduser(),
         max_tokens=max_tokens,
         runtime=runtime_name(runtime),
+        runtime_path=None if runtime_path is None else Path(runtime_path).expanduser().absolute(),
+        gpu=gpu,
         tensor_parallel=tensor_parallel,
         kernel_source=None if kernel_source is None else Path(kernel_source).expanduser(),
     )
@@ -92,6 +97,8 @@ def _check_usage(asked: list[str], wanted: list[str], has_reference: bool, optio
     for name in _NEED_A_REFERENCE:
         if name in asked and not has_reference:
             raise WeighbridgeError(f"the {name} check has nothing to compare with: pass --against REF")
+    if "serve" in asked and options.runtime is None:
+        raise WeighbridgeError("the serve check starts a runtime: name it with --runtime")
     if options.backend not in BACKENDS:
         raise WeighbridgeError(f"--backend must be one of {', '.join(BACKENDS)}, not {options.backend!r}")
     for option, users in users_of_options(options).items():

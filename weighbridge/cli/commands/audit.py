@@ -21,6 +21,7 @@ def command(
     against: options.Against = None,
     base: options.Base = None,
     runtime: options.Runtime = None,
+    gpu: options.Gpu = None,
     tensor_parallel: options.TensorParallel = 1,
     headers_only: Annotated[
         bool, Option("--headers-only", help="Read no values. Of a Hub model, download no weights.")
@@ -38,6 +39,7 @@ def command(
             against=against,
             base=base,
             runtime=runtime,
+            gpu=gpu,
             tensor_parallel=tensor_parallel,
             headers_only=headers_only,
             kernel_source=kernel_source,

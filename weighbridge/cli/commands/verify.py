@@ -11,6 +11,7 @@ from weighbridge.cli.options import (
     BaseBiases,
     CheckpointPath,
     Cluster,
+    Gpu,
     KernelSource,
     Reports,
     Runtime,
@@ -24,7 +25,8 @@ EXAMPLES = """\b
 Examples:
   weighbridge verify ./humming --against ./w4a16 --report report.json
   weighbridge verify ./humming --checks forward --backend humming
-  weighbridge verify ./w4a16 --against org/model --checks weights,model"""
+  weighbridge verify ./w4a16 --against org/model --checks weights,model
+  weighbridge verify ./w4a16 --checks serve --runtime vllm --runtime-path ~/vllm/bin/python"""
 
 
 def command(
@@ -32,7 +34,10 @@ def command(
     against: Against = None,
     checks: Annotated[
         str | None,
-        Option(metavar="LIST", help="Some of audit,weights,forward,model,kv. Default: all but model."),
+        Option(
+            metavar="LIST",
+            help="Some of audit,weights,forward,model,kv,serve. Default: all but model and serve.",
+        ),
     ] = None,
     layers: Annotated[str | None, Option(metavar="REGEX", help="Check only modules that match.")] = None,
     allow_lossy: Annotated[
@@ -46,11 +51,18 @@ def command(
             autocompletion=completing("auto", "cpu", "triton", "humming"),
         ),
     ] = "auto",
-    text: Annotated[Path | None, Option(metavar="FILE", help="Text for the model and kv checks.")] = None,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="Text for the model, kv and serve checks.")
+    ] = None,
     max_tokens: Annotated[
         int | None, Option(min=2, metavar="N", help="Use at most this much of the text.")
     ] = None,
     runtime: Runtime = None,
+    runtime_path: Annotated[
+        Path | None,
+        Option(metavar="PATH", help="For the serve check: the runtime's own Python, or folder of programs."),
+    ] = None,
+    gpu: Gpu = None,
     tensor_parallel: TensorParallel = 1,
     kernel_source: KernelSource = None,
     base: Base = None,
@@ -73,6 +85,8 @@ def command(
             text=text,
             max_tokens=max_tokens,
             runtime=runtime,
+            runtime_path=runtime_path,
+            gpu=gpu,
             tensor_parallel=tensor_parallel,
             kernel_source=kernel_source,
             base=base,

@@ -9,6 +9,7 @@ from weighbridge.ir.scheme import FP8
 from weighbridge.runtimes.common import config_groups, files, weights
 from weighbridge.runtimes.common.ignore_lists import ignore_list
 from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.engines.interface import DryLoad, Request, Scores
 from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored
@@ -86,6 +87,18 @@ class Transformers(Runtime):
 
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         return ["transformers", "serve", path]
+
+    # These two import torch, which the written rules do without.
+
+    def score(self, request: Request) -> Scores:
+        from weighbridge.runtimes.transformers.engine import score
+
+        return score(request)
+
+    def dry_load(self, stored: Stored) -> DryLoad:
+        from weighbridge.runtimes.transformers.dry_load import dry_load
+
+        return dry_load(stored)
 
 
 RUNTIME = Transformers()

@@ -8,10 +8,11 @@ from weighbridge.runtimes.common import config_groups, files, fused, humming_for
 from weighbridge.runtimes.common.ignore_lists import dense_banks_listed, ignore_list
 from weighbridge.runtimes.common.parallel import check_parallel
 from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.engines.interface import Request, Scores
 from weighbridge.runtimes.problems import Problem
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored
-from weighbridge.runtimes.vllm import schemes
+from weighbridge.runtimes.vllm import engine, schemes
 
 
 def _prefers_consolidated(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -78,6 +79,9 @@ class Vllm(Runtime):
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         size = deployment.tensor_parallel
         return ["vllm", "serve", path, *(["--tensor-parallel-size", str(size)] if size > 1 else [])]
+
+    def score(self, request: Request) -> Scores:
+        return engine.score(request)
 
 
 RUNTIME = Vllm()

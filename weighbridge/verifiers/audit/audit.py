@@ -25,6 +25,7 @@ def audit(
     against: Location | Checkpoint | None = None,
     base: Location | Checkpoint | None = None,
     runtime: str | None = None,
+    gpu: str | None = None,
     tensor_parallel: int = 1,
     headers_only: bool = False,
     kernel_source: Location | None = None,
@@ -33,12 +34,14 @@ def audit(
 ) -> Report:
     """Check a checkpoint's files, config, structure and values. Damage is a finding, not an exception.
 
-    `against` adds what was lost or changed since a reference. `runtime` and `tensor_parallel` add what a
-    loader needs. `headers_only` reads no values, and of a Hub model downloads only headers and configs.
+    `against` adds what was lost or changed since a reference. `runtime`, `gpu` and `tensor_parallel` add
+    what a loader needs. `headers_only` reads no values, and of a Hub model downloads only headers and
+    configs.
     """
     paths, runner = report_paths(report), Threads(workers)
     options = CheckOptions(
         runtime=runtime_name(runtime),
+        gpu=gpu,
         tensor_parallel=tensor_parallel,
         kernel_source=None if kernel_source is None else Path(kernel_source).expanduser(),
     )

@@ -11,6 +11,7 @@ CheckName = Literal[
     "forward",
     "model",
     "kv",
+    "serve",
     "sidecar-schema",
     "sidecar-manifest",
     "sidecar-pins",

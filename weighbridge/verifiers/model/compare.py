@@ -15,7 +15,6 @@ from weighbridge.verifiers.model.text import choose_sample
 
 # A model that has lost this share of what the text tells its reference is broken, whatever its scheme.
 _BROKEN_SHARE = 0.5
-_LOADER_TOKENS = 64
 
 
 def compare_models(job: Job, reference: Checkpoint) -> Outcome:
@@ -27,7 +26,7 @@ def compare_models(job: Job, reference: Checkpoint) -> Outcome:
         tested = BlockRunner(checkpoint, sample.windows, device=device)
     except CheckpointError as error:
         return _failed("the checkpoint does not fill its config's model", error.finding)
-    divergence, opening = Divergence(), None
+    divergence = Divergence()
     with original, tested:
         for tokens, wanted, found in zip(original.batches, original.logits(), tested.logits(), strict=True):
             if found.shape != wanted.shape:
@@ -37,8 +36,6 @@ def compare_models(job: Job, reference: Checkpoint) -> Outcome:
                 )
                 return _failed(message, fault.finding)
             divergence.add(tokens, wanted, found)
-            opening = opening or (tokens[:1, :_LOADER_TOKENS], found[:1, :_LOADER_TOKENS].clone())
-    assert opening is not None
     figures = divergence.figures()
     if math.isnan(figures["reference_perplexity"]):
         raise WeighbridgeError(f"{reference.origin.label}: the reference's logits are not finite")
@@ -50,9 +47,9 @@ def compare_models(job: Job, reference: Checkpoint) -> Outcome:
         f"perplexity ratio {figures['perplexity_ratio']:.4g}, on {figures['tokens']:,.0f} {sample.kind}"
     )
     if math.isfinite(figures["kl"]):
-        trial = try_real_loader(job, *opening)
+        trial = try_real_loader(job, sample.windows[0], device)
         summary, findings, figures = (
-            f"{summary}; {trial.summary}",
+            f"{summary}; {trial.summary}" if trial.summary else summary,
             findings + trial.findings,
             figures | trial.figures,
         )

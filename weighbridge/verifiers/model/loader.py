@@ -1,91 +1,71 @@
-"""Loads a checkpoint the way its users will, with transformers and the format's library, and compares."""
+"""The model check's short trial in transformers: the serve check's comparison, in this process."""
 
 import contextlib
-import io
 import os
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any
 
 import torch
-import transformers
 
-from weighbridge.inference.architecture import model_class, model_config
 from weighbridge.ir.findings import Finding, Severity
+from weighbridge.runtimes.engines.interface import cause_of
+from weighbridge.runtimes.transformers.engine import LIBRARIES, score_here
 from weighbridge.verifiers.job import Job
-from weighbridge.verifiers.model.divergence import Divergence, exceeds
+from weighbridge.verifiers.serve.agreement import NotFiniteError, Reference
+from weighbridge.verifiers.serve.check import make_request
 
-# The library through which transformers loads each format.
-_LIBRARIES = {
-    "dense": "transformers",
-    "compressed-tensors": "compressed_tensors",
-    "gptq": "gptqmodel",
-    "awq": "gptqmodel",
-    "fp-quant": "fp_quant",
-}
-# As shares of the KL of a model that ignores the text. Rounded activations amplify each last bit.
-_TOLERANCE, _TOLERANCE_WITH_ACTIVATIONS = 0.02, 0.5
+_TOKENS = 64
 _BYTES_A_PARAMETER = 6
-_EXAMPLES_KEPT = 8
 
 
 @dataclass(frozen=True)
 class Trial:
+    # Empty where the trial's outcome is not the check's.
     summary: str
     findings: list[Finding] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
 
 
-def try_real_loader(job: Job, tokens: torch.Tensor, logits: torch.Tensor) -> Trial:
-    """`logits` are what the checkpoint's weights give for `tokens`."""
-    checkpoint, label = job.checkpoint, job.checkpoint.origin.label
-    if obstacle := _obstacle(job, logits.device):
+def try_real_loader(job: Job, window: torch.Tensor, device: torch.device) -> Trial:
+    checkpoint, label, windows = job.checkpoint, job.checkpoint.origin.label, [window[:_TOKENS]]
+    # Only someone who serves with transformers is stopped by its known limits.
+    is_wanted = job.options.runtime == "transformers"
+    limit: Severity = "error" if is_wanted else "warning"
+    if obstacle := _obstacle(job, device):
         message = "--runtime names transformers, and the checkpoint was not tried in it"
         untried = Finding("loader-untried", "warning", message, label, found=obstacle)
-        is_wanted = job.options.runtime == "transformers"
         return Trial(f"real loader not tried: {obstacle}", [untried] if is_wanted else [])
-    # Only someone who serves with transformers is stopped by its known limits.
-    limit: Severity = "error" if job.options.runtime == "transformers" else "warning"
+    request = make_request(job, windows)
     try:
-        with _silenced(), torch.no_grad():
-            loaded, info = _load_and_run(job, tokens.to(logits.device))
+        scores = score_here(request)
     except Exception as error:  # whatever the libraries raise is the result of the trial
-        cause = f"{type(error).__name__}: {error}".splitlines()[0][:300]
         message = "the installed transformers cannot load and run this checkpoint"
-        return Trial(
-            "transformers cannot load it", [Finding("loader-failed", limit, message, label, found=cause)]
-        )
-    divergence = Divergence()
-    divergence.add(tokens, logits, loaded)
-    figures = divergence.figures()
-    schemes = {weight.scheme for weight in checkpoint.weights.values()}
-    rounds = checkpoint.kv_cache or any(scheme.activations or scheme.output_activations for scheme in schemes)
-    findings = []
-    if missing := sorted(info["missing_keys"]):
-        message = "transformers does not find this tensor, and leaves it at random values"
-        findings.append(Finding("loader-keys-missing", "error", message, label, **_places(missing)))
-    if unexpected := sorted(info["unexpected_keys"]):
-        message = "transformers does not use this tensor"
-        findings.append(Finding("loader-keys-unused", "warning", message, label, **_places(unexpected)))
-    differs = exceeds(figures, _TOLERANCE_WITH_ACTIVATIONS if rounds else _TOLERANCE)
-    found = f"KL {figures['kl']:.3g}"
-    if differs and any(scheme.input_transform or scheme.output_transform for scheme in schemes):
+        fix = "`verify --checks serve --runtime NAME` shows whether another runtime can."
+        failed = Finding("loader-failed", limit, message, label, found=cause_of(error), fix=fix)
+        return Trial("transformers cannot load it" if is_wanted else "", [failed])
+    try:
+        agreement = Reference(checkpoint, windows, device).compare(scores)
+    except NotFiniteError:
+        message = "the model's logits are not finite in its own dtype"
+        return Trial(message, [Finding("model-not-finite", "error", message, label)])
+    figures = {"loader_kl": agreement.kl}
+    if agreement.excess is None:
+        return Trial("transformers agrees", scores.findings, figures)
+    if any(weight.input_transform or weight.output_transform for weight in checkpoint.weights.values()):
         message = "transformers loads this without its transforms, and gives wrong logits with no error"
         fix = "Serve it with a runtime that applies them, or fold them in with `convert --to dense`."
-        findings.append(Finding("loader-ignores-transform", limit, message, label, found=found, fix=fix))
-    elif differs:
+        fault = Finding("loader-ignores-transform", limit, message, label, None, *agreement.excess, fix)
+    else:
         message = "transformers gives other logits than these weights stand for"
         fix = "`weighbridge audit --runtime transformers` may name the cause."
-        findings.append(Finding("loader-disagrees", "error", message, label, found=found, fix=fix))
-    summary = "transformers gives other logits" if differs else "transformers agrees"
-    return Trial(summary, findings, {"loader_kl": figures["kl"]})
+        fault = Finding("loader-disagrees", "error", message, label, None, *agreement.excess, fix)
+    summary = "transformers gives other logits" if fault.severity == "error" else ""
+    return Trial(summary, [*scores.findings, fault], figures)
 
 
 def _obstacle(job: Job, device: torch.device) -> str | None:
     checkpoint = job.checkpoint
-    library = _LIBRARIES.get(checkpoint.format)
+    library = LIBRARIES.get(checkpoint.format)
     if library is None:
         return f"transformers has none for {checkpoint.format}"
     if find_spec(library) is None:
@@ -108,37 +88,3 @@ def _free_memory(device: torch.device) -> int:
         with contextlib.suppress(OSError, ValueError), open(path) as limit:
             free = min(free, int(limit.read()) // 2)
     return free
-
-
-def _load_and_run(job: Job, tokens: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
-    origin = job.checkpoint.origin
-    config = model_config(job.source.config, origin.label)
-    model, info = model_class(config, origin.label).from_pretrained(
-        origin.root,
-        config=config,
-        dtype="auto",
-        local_files_only=True,
-        output_loading_info=True,
-        device_map=tokens.device if tokens.is_cuda and find_spec("accelerate") else None,
-    )
-    return model.to(tokens.device)(input_ids=tokens, use_cache=False).logits, info
-
-
-def _places(names: list[str]) -> dict[str, Any]:
-    return {"tensor": names[0], "count": len(names), "examples": tuple(names[1 : 1 + _EXAMPLES_KEPT])}
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """The libraries' own load reports and progress bars: what they say comes back as findings."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stdout(io.StringIO()),
-            contextlib.redirect_stderr(io.StringIO()),
-        ):
-            yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)

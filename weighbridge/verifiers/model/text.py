@@ -46,7 +46,7 @@ def choose_sample(checkpoint: Checkpoint, reference: Checkpoint, options: CheckO
                 f"{path} cannot be used: neither checkpoint has a tokenizer. "
                 "Copy the tokenizer's files into one of them, or leave out --text to run on random tokens."
             )
-        return _random_sample(reference, options.max_tokens or _RANDOM_TOKENS, length)
+        return random_sample(reference, options.max_tokens or _RANDOM_TOKENS, length)
     tokens, *others = (encode(each, text, options.max_tokens or _DEFAULT_TOKENS) for each in tokenizers)
     if len(tokens) < _FEWEST_TOKENS:
         raise WeighbridgeError(f"{path} has {len(tokens)} tokens, and the model check needs {_FEWEST_TOKENS}")
@@ -59,7 +59,7 @@ def choose_sample(checkpoint: Checkpoint, reference: Checkpoint, options: CheckO
     return Sample(cut_windows(tokens, length, opening_tokens(tokenizers[0])), kind, findings)
 
 
-def _random_sample(reference: Checkpoint, count: int, length: int) -> Sample:
+def random_sample(reference: Checkpoint, count: int, length: int) -> Sample:
     vocabulary = text_config(reference.config).get("vocab_size")
     if not isinstance(vocabulary, int) or vocabulary < 2:
         raise WeighbridgeError(

@@ -1,0 +1,89 @@
+"""What a runtime is asked when it is run for real, and what it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from weighbridge.ir.dtypes import Array
+from weighbridge.ir.findings import Finding, WeighbridgeError
+from weighbridge.runtimes.stored import Stored
+
+_LONGEST_CAUSE = 400
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    stored: Stored
+    # Each is one prompt, of token ids.
+    windows: list[list[int]]
+    # How many of the likeliest tokens to score at each position.
+    top: int
+    # `--runtime-path`: the runtime's own Python, or its folder of programs.
+    runtime_path: Path | None = None
+    tensor_parallel: int = 1
+    use_gpu: bool = True
+    has_tokenizer: bool
+    seconds: float
+
+    @property
+    def path(self) -> Path:
+        return self.stored.source.origin.root
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """A row for each token of each window but its last: some tokens that could come next, and their logprobs.
+
+    A row of `tokens` begins with the token that does come next, and goes on with the likeliest ones.
+    """
+
+    version: str
+    device: str
+    kernels: list[str]
+    tokens: Array
+    logprobs: Array
+    findings: list[Finding] = field(default_factory=list)
+
+    @staticmethod
+    def of(answer: Mapping[str, Any], findings: list[Finding] | None = None) -> "Scores":
+        """From a worker's answer."""
+        return Scores(
+            version=answer["version"],
+            device=answer["device"],
+            kernels=answer["kernels"],
+            tokens=np.array(answer["tokens"], np.int64),
+            logprobs=np.array(answer["logprobs"], np.float64),
+            findings=findings or [],
+        )
+
+
+class EngineError(WeighbridgeError):
+    """The runtime gave no scores. `answer` is what its worker had learnt by then."""
+
+    def __init__(self, finding: Finding, answer: Mapping[str, Any] | None = None) -> None:
+        super().__init__(str(finding))
+        self.finding, self.answer = finding, answer or {}
+
+
+@dataclass(frozen=True)
+class DryLoad:
+    """What the installed loader made of a checkpoint's headers. `release` is None if it was not asked."""
+
+    release: str | None
+    findings: list[Finding] = field(default_factory=list)
+
+    @staticmethod
+    def untried(reason: str) -> "DryLoad":
+        message = "the installed loader was not asked, so only the written rules apply"
+        return DryLoad(None, [Finding("loader-untried", "warning", message, found=reason)])
+
+
+def cause_of(error: BaseException) -> str:
+    return shortened(f"{type(error).__name__}: {error}")
+
+
+def shortened(cause: str) -> str:
+    return " ".join(cause.split())[:_LONGEST_CAUSE]

@@ -1,0 +1,42 @@
+"""How transformers is run for real: in a process of its own, or in this one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from weighbridge.inference.architecture import model_class, model_config, without_code
+from weighbridge.runtimes.engines.interface import Request, Scores
+from weighbridge.runtimes.engines.process import ask_worker, worker_request
+from weighbridge.runtimes.transformers import worker
+from weighbridge.runtimes.transformers.findings import key_findings
+
+# The library through which transformers loads each format.
+LIBRARIES = {
+    "dense": "transformers",
+    "compressed-tensors": "compressed_tensors",
+    "gptq": "gptqmodel",
+    "awq": "gptqmodel",
+    "fp-quant": "fp_quant",
+}
+
+
+def score(request: Request) -> Scores:
+    return _scores(ask_worker("transformers", worker.__file__, request, _settings(request)))
+
+
+def score_here(request: Request) -> Scores:
+    """Saves starting a process, and has no time limit. It raises whatever the libraries do."""
+    answer: dict[str, Any] = {}
+    with worker.silenced():
+        worker.score(worker_request("transformers", request) | _settings(request), answer)
+    return _scores(answer)
+
+
+def _settings(request: Request) -> dict[str, Any]:
+    source = request.stored.source
+    label = source.origin.label
+    architecture = model_class(model_config(source.config, label), label)
+    return {"architecture": architecture.__name__, "config": without_code(source.config)}
+
+
+def _scores(answer: Mapping[str, Any]) -> Scores:
+    return Scores.of(answer, list(key_findings(answer["keys"])))
