@@ -121,10 +121,13 @@ def test_other_algorithms_are_refused_by_name(folder, algorithm):
         weighbridge.open(folder)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [f"{K_PROJ}.k_bias", f"{K_PROJ}.svdquant_lora_a", "model.layers.0.mlp.experts.down_proj_weight_scale"],
-)
+def test_the_scale_of_a_stack_without_its_codes_is_a_fault(folder):
+    name = "model.layers.0.mlp.experts.down_proj_weight_scale"
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(4)}))
+    assert fault_code(folder) == "tensor-unexpected"
+
+
+@pytest.mark.parametrize("name", [f"{K_PROJ}.k_bias", f"{K_PROJ}.svdquant_lora_a"])
 def test_tensors_that_change_the_meaning_are_refused_by_name(folder, name):
     edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(4)}))
     with pytest.raises(weighbridge.UnsupportedError, match=name):

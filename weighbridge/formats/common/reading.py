@@ -30,6 +30,7 @@ _QUANTIZATION_TENSORS = frozenset(
     weight_g_idx weight_codebook zero_point qweight dqweight qzeros g_idx e2m1 scale_quant pre_quant_scale
     scale_packed forward_hadamard_matrix SCB absmax""".split()  # noqa: SIM905
 )
+_SCALES_OF_STACKS = ("_weight_scale", "_weight_scale_2", "_scale_inv")
 # A longer vector of bytes is taken for packed weights, and not for flags or a small table.
 _MOST_PLAIN_BYTES = 256
 
@@ -220,8 +221,10 @@ def is_plain_order(group_index: Tensor, group_size: int) -> bool:
 
 
 def _holds_codes(part: str, tensor: Tensor) -> bool:
-    """Whether a tensor can only be quantized weights, whatever it is called."""
+    """Whether a tensor can only be part of a quantized weight, whatever it is called."""
     axes = len(tensor.shape)
+    if part.endswith(_SCALES_OF_STACKS):
+        return True
     if tensor.dtype.startswith(("F8_", "F4_")):
         return tensor.size > 1
     if tensor.dtype in ("U8", "I8"):
