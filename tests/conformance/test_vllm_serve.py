@@ -22,7 +22,7 @@ _LATENT = {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk
 _LINEAR = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 32}
 MODELS = {
     "llama": _WIDE | {"head_dim": 64},
-    "qwen3_moe": _EXPERTS | {"head_dim": 64, "norm_topk_prob": True},
+    "qwen3_moe": _EXPERTS | {"head_dim": 64, "norm_topk_prob": True, "num_experts": 4},
     "deepseek_v3": _EXPERTS | _LATENT | {"v_head_dim": 128, "head_dim": 64, "num_nextn_predict_layers": 0},
     "qwen3_next": _EXPERTS
     | _LINEAR
@@ -54,8 +54,9 @@ SOUND = [
 @pytest.fixture
 def serve(tmp_path):
     python = os.environ.get("WEIGHBRIDGE_VLLM_PYTHON") or pytest.skip("needs WEIGHBRIDGE_VLLM_PYTHON")
-    wrapper, command = tmp_path / "python", [python, str(Path(__file__).parent / "vllm_engine" / "python.py")]
-    wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    wrapper, command = tmp_path / "python", shlex.join([python, "-m", "tests.conformance.vllm_engine"])
+    root = shlex.quote(str(Path(__file__).parents[2]))
+    wrapper.write_text(f'#!/bin/sh\nPYTHONPATH={root}:$PYTHONPATH exec {command} "$@"\n')
     wrapper.chmod(0o755)
 
     def run(path):

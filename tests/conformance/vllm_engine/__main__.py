@@ -1,4 +1,4 @@
-"""`python python.py SCRIPT...` runs a script where vLLM's engine works without its compiled extension.
+"""Runs the script that its arguments name, where vLLM's engine works without its compiled extension.
 
 The serve check is given a shell script that calls this, as its --runtime-path. vLLM's config, loader,
 post-processing, scheduler and attention are its own. Marlin, Machete, CUTLASS and FlashInfer are turned off,
@@ -10,12 +10,16 @@ import os
 import re
 import runpy
 import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from unittest.mock import MagicMock
 
-_ABSENT = re.compile(
-    r"(vllm\._(moe_)?C_stable_libtorch|vllm\.vllm_flash_attn\._vllm_fa\d_C|xgrammar|llguidance)(\.|$)"
+import torch
+
+from tests.conformance.absent import stand_in_for
+from tests.conformance.vllm_engine import operators
+
+_ABSENT = (
+    *("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "xgrammar", "llguidance"),
+    *("vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C"),
 )
 _COMPILED_KERNELS = re.compile(
     r"(Batched)?(Marlin|Machete|Cutlass|Exllama|Conch|FlashInfer|DeepGemm|TritonW4A16)"
@@ -47,25 +51,6 @@ _SETTINGS = {
     "gpu_memory_utilization": 0.02,
     "kv_cache_memory_bytes": 128 << 20,
 }
-
-
-class _Anything(ModuleType):
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        is_class = name[0].isupper() and not name.isupper()
-        return vars(self).setdefault(name, type(name, (), {}) if is_class else MagicMock())
-
-
-class _AbsentModules:
-    def find_spec(self, name, path=None, target=None):
-        return ModuleSpec(name, self, is_package=True) if _ABSENT.match(name) else None
-
-    def create_module(self, spec):
-        return _Anything(spec.name)
-
-    def exec_module(self, module):
-        pass
 
 
 def _turn_off_compiled_kernels():
@@ -129,10 +114,7 @@ def _adapt_engine():
 
 def main():
     os.environ.update(_VARIABLES)
-    sys.meta_path.insert(0, _AbsentModules())
-    import operators
-    import torch
-
+    stand_in_for(*_ABSENT)
     if not hasattr(torch.accelerator, "empty_host_cache"):
         torch.accelerator.empty_host_cache = MagicMock()
     import vllm.platforms  # noqa: F401
