@@ -18,6 +18,7 @@ from weighbridge.ir.weight import Weight
 from weighbridge.reports.model import Check, Layer, Status
 from weighbridge.verifiers.alignment import Items, aligned_items
 from weighbridge.verifiers.job import Job, Outcome, skipped
+from weighbridge.verifiers.weights.borrowed import judge_borrowed
 from weighbridge.verifiers.weights.configs import compare_configs
 from weighbridge.verifiers.weights.copies import is_dequantized_copy
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge_all
@@ -74,10 +75,8 @@ def check_weights(job: Job) -> Outcome:
     ]
     everything = [*(verdicts[name] for name in names), *settings]
     findings = [finding for verdict in everything for finding in verdict.findings]
-    if checkpoint.base is reference.origin:
-        message = "the file lacks this tensor and took it from the reference, so it was compared with itself"
-        borrowed = (pair.name for pair in chosen if pair.found is pair.wanted)
-        findings += [Finding("tensor-from-reference", "info", message, tensor=name) for name in borrowed]
+    unjudged, of_borrowed = judge_borrowed(checkpoint, reference, [pair.name for pair in chosen])
+    layers, findings = layers + unjudged, findings + of_borrowed
     check = _summarize(layers, len(names) - len(layers), list(verdicts.values()), settings)
     check.layers_total = len(layers) + len(matrices - verdicts.keys())
     return Outcome(check, findings, _fidelity(everything))
