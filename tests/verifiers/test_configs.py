@@ -77,7 +77,7 @@ def test_a_tokenizer_may_gain_tokens_but_not_move_them(tmp_path):
     reference = save_model(tmp_path / "reference", tokenizer=True)
     copy = changed(reference)
     with edited_json(copy, "tokenizer.json") as tokenizer:
-        tokenizer["added_tokens"].append({"id": 280, "content": "<new>"})
+        tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": 259, "content": "<new>"})
     assert weighbridge.verify(copy, reference).passed
     save_tokenizer(copy, shift=1)
     assert codes_of(weighbridge.verify(copy, reference)) == {"tokenizer-differs"}

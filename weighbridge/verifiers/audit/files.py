@@ -9,6 +9,7 @@ from weighbridge.storage import inventory
 from weighbridge.storage.containers.stored import read_range
 from weighbridge.storage.source import Source
 from weighbridge.storage.text import is_plain_utf8, read_json, refuse_lfs_pointer
+from weighbridge.verifiers.tokenizers import check_tokenizer_files
 
 # Parsing a tokenizer's tens of megabytes would take longer than the rest of the audit.
 PARSED_JSON_BYTES = 1 << 20
@@ -25,6 +26,7 @@ def check_files(source: Source, runtime: str | None) -> Iterator[Finding]:
                 if inventory.is_read_by_loaders(name)
                 else replace(error.finding, severity="warning")
             )
+    yield from check_tokenizer_files(source.files)
     if source.origin.root.is_dir() and source.package is None and source.tensors:
         yield from _check_config(source, runtime)
 

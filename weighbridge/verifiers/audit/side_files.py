@@ -1,5 +1,6 @@
 """What a checkpoint lost or changed, of the config and the side files of its reference."""
 
+import ast
 import filecmp
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,60 +8,73 @@ from pathlib import Path
 
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import CheckpointError, Finding, Severity
-from weighbridge.storage.inventory import is_read_by_loaders
-from weighbridge.storage.text import read_json, read_text
+from weighbridge.storage.inventory import CONFIG, is_loaders_json, is_read_by_loaders
+from weighbridge.storage.text import is_plain_utf8, read_json, read_text
 from weighbridge.verifiers.audit.files import PARSED_JSON_BYTES
-from weighbridge.verifiers.audit.tokens import check_tokens
-from weighbridge.verifiers.weights.configs import changed_settings, config_changed
+from weighbridge.verifiers.audit.stop_tokens import check_stop_tokens
+from weighbridge.verifiers.configs import config_changes
+from weighbridge.verifiers.configs.custom_code import parsed_code
+from weighbridge.verifiers.tokenizers import TokenizerFiles, compare_tokenizers, is_tokenizer_file
 
 _IN_TOKENIZER_JSON = ("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model")
-_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+_COPY_IT = "Copy it from the reference."
 
 
 def check_beside_weights(checkpoint: Checkpoint, reference: Checkpoint, dropped: Json) -> Iterator[Finding]:
     """`dropped` names the files that were left out on purpose."""
-    for key, values in changed_settings(checkpoint.config, reference.config).items():
-        yield config_changed(key, values, "warning")
-    # A single file takes its side files from a base model.
-    if checkpoint.origin.root.is_dir():
-        yield from _check_side_files(checkpoint, reference, dropped)
-        yield from check_tokens(checkpoint, reference)
-
-
-def _check_side_files(checkpoint: Checkpoint, reference: Checkpoint, dropped: Json) -> Iterator[Finding]:
-    files, fix = checkpoint.side_files, "Copy it from the reference."
-    has_template = _has_chat_template(files)
+    yield from (change.finding("warning") for change in config_changes(checkpoint, reference))
+    if not checkpoint.origin.root.is_dir():
+        return  # a single file takes its side files from a base model
+    yield from _check_encodings(checkpoint, reference)
+    yield from check_stop_tokens(checkpoint, reference)
+    ours, theirs = (TokenizerFiles(side.side_files, side.config) for side in (checkpoint, reference))
+    findings = compare_tokenizers(ours, theirs)
+    yield from findings
+    errors = [finding for finding in findings if finding.severity == "error"]
+    reads_alike = bool(theirs.vocabularies) and ours.is_at_hand and theirs.is_at_hand and not errors
+    runs_own_code = bool(reference.config.get("auto_map")) or theirs.has_own_code
+    named = {finding.file for finding in errors if finding.code == "side-file-lost"}
     for name, original in reference.side_files.items():
-        if name in files:
-            if _differs(files[name], original):
-                message = "the file differs from the reference's"
-                severity: Severity = "warning" if is_read_by_loaders(name) else "info"
-                yield Finding("side-file-changed", severity, message, name, fix="Check that this was meant.")
-        elif name not in dropped:
-            is_elsewhere = (name in _IN_TOKENIZER_JSON and "tokenizer.json" in files) or (
-                name.startswith("chat_template.") and has_template
+        is_needed = is_read_by_loaders(name) and not (reads_alike and is_tokenizer_file(name))
+        if name in checkpoint.side_files:
+            yield from _check_kept(name, checkpoint.side_files[name], original, is_needed, runs_own_code)
+        elif name not in dropped and name not in named:
+            is_elsewhere = (name in _IN_TOKENIZER_JSON and "tokenizer.json" in ours.files) or (
+                name.startswith("chat_template.") and ours.has_template
             )
-            if is_read_by_loaders(name) and not is_elsewhere:
-                yield Finding(
-                    "side-file-lost", "error", "a file that loaders read was not carried over", name, fix=fix
-                )
+            if is_needed and not is_elsewhere:
+                message = "a file that loaders read was not carried over"
+                yield Finding("side-file-lost", "error", message, name, fix=_COPY_IT)
             else:
-                yield Finding(
-                    "side-file-lost", "warning", "a file of the reference was not carried over", name, fix=fix
-                )
-    inline = {name: path for name, path in reference.side_files.items() if name == "tokenizer_config.json"}
-    if not has_template and "tokenizer_config.json" in files and _has_chat_template(inline):
-        message = "the reference has a chat template in this file, and the checkpoint has none"
-        yield Finding("side-file-lost", "error", message, "tokenizer_config.json", fix=fix)
+                message = "a file of the reference was not carried over"
+                yield Finding("side-file-lost", "warning", message, name, fix=_COPY_IT)
 
 
-def _has_chat_template(files: dict[str, Path]) -> bool:
-    *own_files, shared = _TEMPLATE_FILES
-    with suppress(CheckpointError):
-        return any(name in files for name in own_files) or (
-            shared in files and bool(read_json(files[shared]).get("chat_template"))
-        )
-    return False
+def _check_encodings(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:
+    """We read any Unicode encoding, so nothing else would show that transformers has stopped reading one."""
+    ours, theirs = (side.side_files | {CONFIG: side.origin.root / CONFIG} for side in (checkpoint, reference))
+    for name in (name for name in theirs if name in ours and (name == CONFIG or is_loaders_json(name))):
+        if not is_plain_utf8(ours[name]) and is_plain_utf8(theirs[name]):
+            message = "transformers reads the reference's file, and cannot read this one"
+            fix = "Save it as UTF-8 without a byte order mark."
+            yield Finding("text-encoding", "error", message, name, fix=fix)
+
+
+def _check_kept(
+    name: str, found: Path, wanted: Path, is_needed: bool, runs_own_code: bool
+) -> Iterator[Finding]:
+    if not _differs(found, wanted):
+        return
+    if is_needed and runs_own_code and name.endswith(".py"):
+        trees = [tree and ast.dump(tree) for tree in map(parsed_code, (found, wanted))]
+        if trees[0] is None or trees[0] != trees[1]:
+            message = "the model's own code differs from the reference's, with an effect that is unknown"
+            fix = f"{_COPY_IT} If the change was meant, waive this code in the gate's policy."
+            yield Finding("code-changed", "error", message, name, fix=fix)
+        return
+    severity: Severity = "warning" if is_needed else "info"
+    message = "the file differs from the reference's"
+    yield Finding("side-file-changed", severity, message, name, fix="Check that this was meant.")
 
 
 def _differs(found: Path, wanted: Path) -> bool:

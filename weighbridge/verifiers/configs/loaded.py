@@ -1,0 +1,174 @@
+"""Comparing configs as transformers loads them: with its defaults, and by what its code reads."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import torch
+import transformers
+
+from weighbridge.inference.architecture import model_class, model_config
+from weighbridge.ir.checkpoint import Json
+from weighbridge.ir.findings import UnsupportedError, WeighbridgeError
+from weighbridge.runtimes.transformers.worker import silenced
+from weighbridge.storage.inventory import CONFIG
+from weighbridge.verifiers.configs.settings import (
+    ABSENT,
+    ROPE_KEYS,
+    TIE,
+    Change,
+    is_incidental,
+    rope_changes,
+)
+from weighbridge.verifiers.configs.usage import Usage, usage_of
+
+# transformers fixes how some families route, and servers read it from the config.
+_READ_BY_SERVERS = (
+    "scoring_func",
+    "topk_method",
+    "norm_topk_prob",
+    "routed_scaling_factor",
+    "n_group",
+    "topk_group",
+)
+_CONTEXT = "max_position_embeddings"
+# Building a config or a model takes a step for each of these.
+_MOST = {"layer": 10_000, "expert": 100_000, "label": 100_000}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Loaded:
+    """Both configs as transformers completes them, and how they differ."""
+
+    found: Json
+    wanted: Json
+    changes: tuple[Change, ...] = ()
+    rejection: str | None = None
+
+
+@lru_cache(maxsize=1)  # the audit and the weights check both ask
+def compare_as_loaded(found_text: str, wanted_text: str) -> Loaded | None:
+    """None if transformers does not load the reference's config."""
+    with silenced():
+        try:
+            wanted = _build_config(wanted_text)
+        except WeighbridgeError:
+            return None
+        model = None
+        with suppress(WeighbridgeError):  # it may need a library that is not installed
+            model = _build_model(_build_config(wanted_text))
+        try:
+            found = _build_config(found_text)
+            usage = None if model is None else usage_of(model, list(_sections(wanted).values()))
+            changes = list(_changes(found, wanted, usage)) if type(found) is type(wanted) else []
+            if model is not None and not any(change.moves_logits for change in changes):
+                changes += _shape_changes(_build_model(_build_config(found_text)), model)
+        except WeighbridgeError as error:
+            return Loaded({}, {}, rejection=" ".join(str(error.__cause__ or error).split())[:200])
+        return Loaded(found.to_dict(), wanted.to_dict(), tuple(changes))
+
+
+def _build_config(text: str) -> Any:
+    if _is_absurd(config := json.loads(text)):
+        raise WeighbridgeError("the model would be absurdly large")
+    return model_config(config, CONFIG)
+
+
+def _is_absurd(config: Json) -> bool:
+    return any(
+        _is_absurd(value)
+        if isinstance(value, dict)
+        else type(value) is int and any(word in key and value > most for word, most in _MOST.items())
+        for key, value in config.items()
+    )
+
+
+def _build_model(config: Any) -> Any:
+    """Without weights. Building may change the config."""
+    try:
+        with torch.device("meta"):
+            for name in config.architectures or ():
+                if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
+                    return getattr(transformers, name)(config)
+            with suppress(UnsupportedError):
+                return model_class(config, CONFIG)(config)
+            return transformers.AutoModel.from_config(config, trust_remote_code=False)
+    except Exception as error:  # each model class fails in its own way
+        raise WeighbridgeError("the model cannot be built") from error
+
+
+def _shape_changes(found: Any, wanted: Any) -> list[Change]:
+    """A setting that sizes a tensor matters, whatever it is called."""
+    ours, theirs = (
+        {name: list(tensor.shape) for name, tensor in model.state_dict().items()} for model in (found, wanted)
+    )
+    if type(found) is not type(wanted):
+        return []
+    differing = (name for name in theirs | ours if ours.get(name) != theirs.get(name))
+    name = next(differing, None)
+    return [Change(f"the shape of {name}", theirs.get(name, ABSENT), ours.get(name, ABSENT))] if name else []
+
+
+def _sections(config: Any, prefix: str = "") -> dict[str, Any]:
+    sections = {prefix: config}
+    for name, part in vars(config).items():
+        if isinstance(part, transformers.PreTrainedConfig):
+            sections |= _sections(part, f"{prefix}{name}.")
+    return sections
+
+
+def _changes(found: Any, wanted: Any, usage: Usage | None) -> Iterator[Change]:
+    ours, theirs = _sections(found), _sections(wanted)
+    decoder = wanted.get_text_config(decoder=True) if len(theirs) > 1 else wanted
+    for prefix in theirs | ours:
+        kinds = [type(side[prefix]).__name__ if prefix in side else ABSENT for side in (theirs, ours)]
+        if kinds[0] != kinds[1]:
+            yield Change(prefix.removesuffix("."), *kinds)
+        else:
+            yield from _section_changes(
+                ours[prefix], theirs[prefix], prefix, usage, theirs[prefix] is decoder
+            )
+
+
+def _section_changes(
+    found: Any, wanted: Any, prefix: str, usage: Usage | None, is_decoder: bool
+) -> Iterator[Change]:
+    declared = {field.name for field in dataclasses.fields(wanted)} | {"per_layer_config"}
+    ours, theirs = _values(found, declared), _values(wanted, declared)
+    has_rope = not declared.isdisjoint(ROPE_KEYS)
+    if has_rope:
+        yield from rope_changes(ours, theirs, prefix)
+    for key in theirs | ours:
+        now, before = ours.get(key, ABSENT), theirs.get(key, ABSENT)
+        if now == before or is_incidental(key, wanted.model_type) or (has_rope and key in ROPE_KEYS):
+            continue
+        if key == _CONTEXT and has_rope:
+            moves_logits = False
+        elif key in _READ_BY_SERVERS and ABSENT not in (now, before):
+            moves_logits = True
+        elif key in declared or (usage and key in usage.derived and ABSENT not in (now, before)):
+            moves_logits = usage is None or key in usage.named
+        elif usage and is_decoder and key in usage.looked_up:
+            moves_logits = _differ_as_read(now, before, usage.looked_up[key])
+        else:
+            moves_logits = False
+        if moves_logits or ABSENT not in (now, before):
+            yield Change(prefix + key, before, now, moves_logits)
+
+
+def _differ_as_read(found: Any, wanted: Any, default: Any) -> bool:
+    """For a key that no class declares. Where the code computes its default, a shape shows the change."""
+    values = [default if value is ABSENT else value for value in (found, wanted)]
+    return ABSENT not in values and values[0] != values[1] and any(values)
+
+
+def _values(config: Any, declared: set[str]) -> Json:
+    """A section's own settings, as JSON would hold them."""
+    parts = {prefix.partition(".")[0] for prefix in _sections(config)}
+    values: Json = json.loads(json.dumps(config.to_dict(), default=str))
+    if "layer_types" in declared and set(values.get("layer_types") or ()) == {"full_attention"}:
+        values["sliding_window"] = None
+    return {key: value for key, value in values.items() if key not in (*parts, TIE, "architectures")}
