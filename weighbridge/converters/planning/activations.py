@@ -19,7 +19,7 @@ class Choice:
     scheme: Scheme
     input_scale: StaticScale | None
     needs_calibration: bool = False
-    # What is given up: without the user's consent, or by the scheme that the user named.
+    # What is not as before: `loss` needs the user's consent, and `change` has it, by the scheme or target.
     loss: str | None = None
     change: str | None = None
 
@@ -58,6 +58,8 @@ def choose_activations(
     loss = objection if request is None else None
     dropped = (had and scheme.activations != had) or (source and source.scheme.output_activations)
     change = "its activation quantization changes" if request is not None and dropped else None
+    if scheme.activations and not had:
+        change = "it gains activation quantization"
     if scheme.activations and scheme.activations != had and (request is None or request.activations is None):
         message = f"{adapter.name} also quantizes this layer's activations, in a way that the source does not"
         plan.findings.append(
@@ -69,6 +71,7 @@ def choose_activations(
         return Choice(scheme, None, loss=loss, change=change)
     divides = adapter.global_scale_divides(activations)
     if plan.options.calibration and activations.peak is None:
+        change = change or "its activation scale is calibrated anew"
         return Choice(scheme, StaticScale(Factor.of(1.0, divides)), True, loss, change)
     if source and source.input_scale and activations == had and same_basis:
         factor = source.input_scale.scale.oriented(divides)
