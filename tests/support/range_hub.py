@@ -22,7 +22,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, unquote(self.path.partition("?")[0])
-        if "/gated" in path:
+        if refusal := hub.refuse(path):
+            self._send(refusal[0], b"{}", **refusal[1])
+        elif "/gated" in path:
             self._send(403, b"{}", **{"X-Error-Code": "GatedRepo"})
         elif path.startswith(f"/api/models/{REPOSITORY}/revision/") and not path.endswith((COMMIT, "main")):
             self._send(404, b"{}", **{"X-Error-Code": "RevisionNotFound"})
@@ -70,7 +72,8 @@ def serving(folder, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.folder, hub.sent, hub.answers_ranges, hub.most_bytes = folder, [], True, None
-        hub.asked_for = set()
+        # `refuse(path)` may give a status and headers to answer with.
+        hub.asked_for, hub.refuse = set(), lambda path: None
         address = f"http://127.0.0.1:{hub.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(

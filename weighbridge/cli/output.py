@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 import typer
 
 from weighbridge.ir.findings import Finding
+from weighbridge.reports.caveats import verdict_caveat
 from weighbridge.reports.printable import printable
 
 if TYPE_CHECKING:
@@ -55,8 +56,6 @@ def finish(report: "Report", last_line: str | None = None) -> NoReturn:
     print_report(report)
     fidelity = f", {report.fidelity}" if report.fidelity and report.passed else ""
     subject = report.checkpoint
-    say(
-        last_line
-        or f"{report.verdict.upper()}: {subject.path} ({subject.format or 'unknown format'}{fidelity})"
-    )
+    verdict = f"{report.verdict.upper()}: {subject.path} ({subject.format or 'unknown format'}{fidelity})"
+    say((last_line or verdict) + verdict_caveat(report.findings))
     raise typer.Exit(0 if report.passed else FAILED)

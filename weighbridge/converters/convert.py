@@ -140,13 +140,14 @@ def convert(
                 plan_outcome(plan, output_files, True),
                 *(skipped(name, "this is a dry run") for name in _READ_BACK),
             ]
-            return save(_report(plan, origin, outcomes, None), reports)
+            return save(_report(plan, origin, outcomes, opener.notes, None), reports)
         runner = opener.enter_context(open_runner(workers, cluster))
         with staged(path) as staging:
             check_destination(path, (), overwrite)
             outcomes = _execute(plan, output_files, staging, origin, runner, verify, stream)
             output = replace(origin, root=staging.output / PACKAGE_FILE if single_file else staging.output)
-            result = _report(plan, output, outcomes, runner if reports else None, stream)
+            result = _report(plan, output, outcomes, opener.notes, runner if reports else None, stream)
+            opener.confirm_unchanged()
             if result.passed:
                 staging.publish(PACKAGE_FILE if single_file else None, overwrite)
     if single_file and result.checkpoint.files:
@@ -155,7 +156,12 @@ def convert(
 
 
 def _report(
-    plan: Plan, output: Origin, outcomes: list[Outcome], hash_with: Runner | None, streamed: bool = False
+    plan: Plan,
+    output: Origin,
+    outcomes: list[Outcome],
+    notes: list[Finding],
+    hash_with: Runner | None,
+    streamed: bool = False,
 ) -> Report:
     weights = outcomes[-1]
     return assemble(
@@ -164,6 +170,7 @@ def _report(
         describe(output, plan.adapter.name, hash_with),
         describe(plan.source.origin, plan.source.format, None if streamed else hash_with),
         plan.fidelity if weights.check.status == "skipped" else weights.fidelity,
+        notes,
     )
 
 

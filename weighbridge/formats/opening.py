@@ -9,6 +9,7 @@ from weighbridge.formats.common.settings import without_quantization
 from weighbridge.formats.registry import Location, read_checkpoint
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
+from weighbridge.storage.changes import Watch
 from weighbridge.storage.source import Source, find_local, open_source
 
 # The format of a checkpoint that no reader could make sense of.
@@ -32,6 +33,14 @@ class Opener(ExitStack):
         super().__init__()
         self._base, self._base_biases = base, base_biases
         self._headers_only, self._needs_base = headers_only, needs_base
+        self._watches: list[Watch] = []
+        # Of every source that the Hub's cache served in place of the Hub.
+        self.notes: list[Finding] = []
+
+    def confirm_unchanged(self) -> None:
+        """Results and hashes vouch for files only if those stayed as they were when they were opened."""
+        for watch in self._watches:
+            watch.confirm()
 
     def open(self, given: Location | Checkpoint) -> Checkpoint:
         return given if isinstance(given, Checkpoint) else self.read(self.source(given))
@@ -42,6 +51,8 @@ class Opener(ExitStack):
             return self.remote_source(location, faults)
         source = open_source(location, faults)
         source.headers_only = self._headers_only
+        self._watches.append(Watch(source.origin.root))
+        self.notes += (note for note in source.notes if note.code == "hub-unreachable")
         return source
 
     def remote_source(self, hub_id: Location, faults: list[Finding] | None = None) -> Source:

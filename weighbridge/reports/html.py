@@ -8,6 +8,7 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from weighbridge.reports.caveats import verdict_caveat
 from weighbridge.reports.heatmap import SHADES, heat_maps
 from weighbridge.reports.model import Check, Report
 from weighbridge.reports.printable import printable
@@ -23,6 +24,7 @@ def render_html(report: Report) -> str:
     script = _asset("table.js")
     return environment.from_string(_asset("report.html")).render(
         report=report,
+        caveat=verdict_caveat(report.findings),
         subjects=subjects_of(report),
         measured=[(check, heat_maps(check), _table(check)) for check in report.checks if check.layers],
         shades=SHADES,

@@ -2,6 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from weighbridge.reports.caveats import verdict_caveat
 from weighbridge.reports.model import Report, Status
 from weighbridge.reports.printable import printable
 from weighbridge.reports.wording import figures_text, location_of, subjects_of
@@ -13,7 +14,12 @@ def render_junit(report: Report) -> str:
     properties = _child(overall, "properties")
     for name, value in _properties(report).items():
         _child(properties, "property", name=name, value=value)
-    _case(overall, report.checkpoint.path, "passed" if report.passed else "failed", report.verdict)
+    _case(
+        overall,
+        report.checkpoint.path,
+        "passed" if report.passed else "failed",
+        report.verdict + verdict_caveat(report.findings),
+    )
     for check in report.checks:
         suite = _child(root, "testsuite", name=check.name)
         _case(suite, check.name, check.status, check.summary, figures_text(check.figures))

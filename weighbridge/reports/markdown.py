@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from weighbridge.ir.findings import Finding
+from weighbridge.reports.caveats import verdict_caveat
 from weighbridge.reports.model import Check, Report
 from weighbridge.reports.printable import printable
 from weighbridge.reports.wording import (
@@ -53,7 +54,7 @@ def _omitted(total: int, shown: int, noun: str) -> list[str]:
 
 
 def _blocks(report: Report) -> Iterator[str]:
-    yield f"## Weighbridge {report.command}: {report.verdict.upper()}"
+    yield f"## Weighbridge {report.command}: {report.verdict.upper()}{_text(verdict_caveat(report.findings))}"
     facts = [
         f"- {role}: {_name(subject.path)}"
         + (f" ({_text(subject.format)})" if subject.format else "")

@@ -24,19 +24,40 @@ _READ_BY_LOADERS = re.compile(
 )
 # transformers still reads these, but now saves their content in the tokenizer's other files.
 _OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json")
+# Besides config.json, these decide which tensors a loader reads, and how it decodes them.
+_DECODING_ENDINGS = (".index.json", "quant_config.json", "quantize_config.json", "adapter_config.json")
+# Only names that some loader or exporter defines as the whole model. Any other file may hold a part of it.
 _OTHER_RUNTIME = re.compile(
-    r"\.(onnx|onnx_data|onnx\.data|gguf|ggml|h5|msgpack|ot|tflite|mlmodel)$"
-    r"|\.(bin|h5|msgpack)\.index\.json$"
-    r"|(^|/)consolidated[^/]*\.(safetensors|safetensors\.index\.json|pth|pt)$"
-    r"|^(onnx|openvino|coreml)/"
-    r"|^original/.*\.(safetensors|bin|pt|pth)$"
-    r"|^[^/]*(model|weights)[^/]*\.(bin|pt|pth|ckpt)$",
+    r"(pytorch_model|tf_model|flax_model|rust_model)(-\d+-of-\d+)?\.(bin|h5|msgpack|ot)(\.index\.json)?"
+    r"|(original/)?consolidated(\.\d+|-\d+-of-\d+)?\.(safetensors|pth|pt)(\.index\.json)?"
+    r"|(original|metal)/(.*/)?(model|consolidated)[^/]*\.(safetensors|bin|pt|pth)(\.index\.json)?"
+    r"|(onnx|openvino|coreml)/.*"
+    r"|((en|de)coder_(with_past_)?)?model(_merged|_quantized)?\.onnx([._]data)?"
+    r"|openvino_model\.(bin|xml)"
+    r"|.*\.(gguf|ggml)",
     re.IGNORECASE,
+)
+# The names that transformers' Trainer, Accelerate, DeepSpeed and their loggers write.
+_TRAINING_STATE = re.compile(
+    r"(checkpoint-|global_step)\d+/.*"
+    r"|(optimizer|scheduler|scaler)(_\d+)?\.(pt|bin|safetensors)|rng_state(_\d+)?\.pth|random_states_\d+\.pkl",
+    re.IGNORECASE,
+)
+_TRAINING_RECORD = re.compile(
+    r"training_args\.bin|trainer_state\.json|wandb/.*|(.*/)?events\.out\.tfevents\..*"
 )
 
 
+def is_weight_file(name: str) -> bool:
+    return name.lower().endswith((".safetensors", *TORCH_SUFFIXES))
+
+
 def is_model_file(name: str) -> bool:
-    return name.lower().endswith((".safetensors", *TORCH_SUFFIXES)) or name.lower() == CONFIG
+    return is_weight_file(name) or name.lower() == CONFIG
+
+
+def decides_the_weights(name: str) -> bool:
+    return is_model_file(name) or name.lower().endswith(_DECODING_ENDINGS)
 
 
 def is_read_by_loaders(name: str) -> bool:
@@ -44,7 +65,7 @@ def is_read_by_loaders(name: str) -> bool:
 
 
 def shapes_the_model(name: str) -> bool:
-    return is_model_file(name) or is_read_by_loaders(name)
+    return decides_the_weights(name) or is_read_by_loaders(name)
 
 
 def is_loaders_json(name: str) -> bool:
@@ -55,7 +76,22 @@ def is_loaders_json(name: str) -> bool:
 
 def is_duplicate_weights(name: str) -> bool:
     """Whether a file holds the model once more, for another runtime."""
-    return _OTHER_RUNTIME.search(name) is not None
+    return _OTHER_RUNTIME.fullmatch(name) is not None
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a file serves only to resume training."""
+    return _TRAINING_STATE.fullmatch(name) is not None
+
+
+def is_training_leftover(name: str) -> bool:
+    return is_training_state(name) or _TRAINING_RECORD.fullmatch(name) is not None
+
+
+def reason_to_leave_out(name: str) -> str | None:
+    if is_training_leftover(name):
+        return "left over from training"
+    return "the weights again, for another runtime" if is_duplicate_weights(name) else None
 
 
 def is_clutter(name: str) -> bool:

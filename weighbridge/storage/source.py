@@ -14,6 +14,7 @@ from weighbridge.storage import inventory, limits
 from weighbridge.storage.containers.safetensors import read_header
 from weighbridge.storage.hub import snapshots
 from weighbridge.storage.inventory import find_name
+from weighbridge.storage.side_weights import read_side_weights
 from weighbridge.storage.text import is_plain_utf8, read_json, reading
 
 HeaderReader = Callable[[Path], dict[str, Tensor]]
@@ -69,9 +70,7 @@ def open_source(location: str | Path, faults: list[Finding] | None = None) -> So
     if path is None:
         snapshot = snapshots.download(label)
         origin = Origin(label, snapshot.folder, hub_id=snapshot.repository, commit=snapshot.commit)
-        message = "the Hub cannot be reached, so this is the cached copy, which may lack side files"
-        notes = [Finding("hub-unreachable", "warning", message)] if snapshot.from_cache else []
-        return read_folder(Source(origin, notes=notes, faults=faults), snapshot.files)
+        return read_folder(Source(origin, notes=snapshot.notes, faults=faults), snapshot.files)
     path = path.absolute()
     if path.is_dir():
         return read_folder(Source(Origin(label, path), faults=faults), inventory.list_files(path))
@@ -150,7 +149,7 @@ def _read_torch(source: Source, path: Path) -> dict[str, Tensor]:
 
 def _weight_files(source: Source, names: list[str]) -> tuple[str | None, list[str]]:
     """The index, if there is one, and the weight files to use in its absence."""
-    top_level = [name for name in names if "/" not in name]
+    top_level = [name for name in names if "/" not in name and not inventory.is_training_leftover(name)]
     index, single = find_name(top_level, inventory.INDEX), find_name(top_level, inventory.SINGLE_FILE)
     if single:
         return index, [single]
@@ -266,16 +265,16 @@ def _check_index(source: Source, weight_map: dict[str, str], index: Path) -> Non
 
 def _sort_other_file(source: Source, name: str, read_shard: HeaderReader) -> None:
     path = source.origin.root / name
-    if inventory.is_duplicate_weights(name):
-        source.left_out[name] = "the weights again, for another runtime"
+    if reason := inventory.reason_to_leave_out(name):
+        source.left_out[name] = reason
         return
     if os.path.exists(path) and not path.is_file():
         source.left_out[name] = "not a regular file"
         return
+    if "/" not in name and _repeats_the_model(source, path, read_shard):
+        source.left_out[name] = "repeats tensors of the model, and no loader reads it"
+        return
     if "/" not in name and name.lower().endswith(".safetensors"):
-        if read_shard(path).keys() & source.tensors.keys():
-            source.left_out[name] = "repeats tensors of the model, and no loader reads it"
-            return
         if inventory.SHARD_NAME.match(name):
             raise damaged("index-mismatch", "the index omits this shard", file=path, fix=_INDEX_FIX)
         message = "holds tensors outside the index, so it counts as a side file and is never converted"
@@ -284,3 +283,23 @@ def _sort_other_file(source: Source, name: str, read_shard: HeaderReader) -> Non
         message = "transformers reads this file only as UTF-8 without a byte order mark"
         source.notes.append(Finding("text-encoding", "warning", message, file=name, fix="Save it that way."))
     source.files[name] = path
+
+
+def _repeats_the_model(source: Source, path: Path, read_shard: HeaderReader) -> bool:
+    """Whether a file is a shard of an earlier save, or holds all the model's modules and nothing else."""
+    if path.suffix.lower() == ".safetensors":
+        names = read_shard(path).keys()
+        if inventory.SHARD_NAME.match(path.name):
+            return not names.isdisjoint(source.tensors)
+    else:
+        # Looking inside takes PyTorch, which a file that is far too small does not repay.
+        least = sum(tensor.nbytes for tensor in source.tensors.values()) // 2
+        if not (inventory.is_weight_file(path.name) and path.is_file() and path.stat().st_size >= least):
+            return False
+        try:
+            names = (read_side_weights(path) or {}).keys()
+        except CheckpointError:
+            return False  # the audit names the damage
+    ours, theirs = ({name.rpartition(".")[0] for name in side} for side in (source.tensors, names))
+    # A state dict spells out the head that safetensors leaves to the tie.
+    return bool(ours) and ours - {"lm_head"} == theirs - {"lm_head"} and len(theirs) >= len(ours)

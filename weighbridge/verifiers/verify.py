@@ -12,7 +12,6 @@ from weighbridge.reports.assembly import assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Check, Report
 from weighbridge.runtimes.registry import runtime_name
-from weighbridge.storage.changes import Watch
 from weighbridge.verifiers.audit.audit import audit_checks
 from weighbridge.verifiers.demands import insist, users_of_options
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, compile_pattern, skipped
@@ -69,7 +68,6 @@ def verify(
     opener = Opener(base, base_biases)
     source = opener.source(path, faults=[] if "audit" in wanted else None)
     reference = None if against is None else opener.open(against)
-    watch = Watch([source.origin, *([reference.origin] if reference else [])] if reports else [])
     checkpoint = opener.read(source, reference)
     with open_runner(workers, cluster) as runner:
         outcomes = _run(Job(source, checkpoint, reference, options, runner), wanted)
@@ -79,9 +77,9 @@ def verify(
             describe(source.origin, None if checkpoint.format == UNKNOWN else checkpoint.format, hash_with),
             None if reference is None else describe(reference.origin, reference.format, hash_with),
         )
-    watch.confirm()
+    opener.confirm_unchanged()
     fidelity = next((outcome.fidelity for outcome in outcomes if outcome.check.name == "weights"), None)
-    return save(assemble("verify", outcomes, *subjects, fidelity), reports)
+    return save(assemble("verify", outcomes, *subjects, fidelity, opener.notes), reports)
 
 
 def _parse_checks(checks: str | Iterable[str] | None) -> list[str]:

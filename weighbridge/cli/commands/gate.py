@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from weighbridge.cli.output import FAILED, print_findings, say
+from weighbridge.reports.caveats import verdict_caveat
 
 EXAMPLES = """\b
 Examples:
@@ -33,5 +34,6 @@ def command(
         say(f"waived [{waiver.code}] {waiver.reason}")
     print_findings(result.findings)
     evidence = f"required: {', '.join(result.checks)}; files hashed: {result.files_compared:,}"
-    say(f"{'PASS' if result.passed else 'FAIL'}: gate on {checkpoint} ({evidence})")
+    verdict = f"{'PASS' if result.passed else 'FAIL'}: gate on {checkpoint} ({evidence})"
+    say(verdict + verdict_caveat(result.findings))
     raise Exit(0 if result.passed else FAILED)

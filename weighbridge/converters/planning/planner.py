@@ -24,6 +24,7 @@ from weighbridge.ir.dtypes import CONFIG_NAMES
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
 from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import Fidelity
+from weighbridge.storage.inventory import find_name
 
 
 def make_plan(source: Checkpoint, adapter: Adapter, options: ConvertOptions, single_file: bool) -> Plan:
@@ -168,7 +169,8 @@ def _plan_the_rest(plan: Plan) -> None:
     for key in source.unknown_settings:
         result.left_out[key] = reason = "a quantization setting that is not understood cannot be carried over"
         plan.lose(key, reason, "remove the key if no loader acts on it")
-    if source.format != adapter.name:
-        for name in ADAPTERS[source.format].own_files:
-            if result.side_files.pop(name, None):
-                result.left_out[name] = f"describes the {source.format} source"
+    # The reader took the source format's own. Any other is stale, and loaders would follow it.
+    for other in ADAPTERS.values():
+        for name in filter(None, (find_name(result.side_files, own) for own in other.own_files)):
+            del result.side_files[name]
+            result.left_out[name] = f"describes an earlier {other.name} quantization"

@@ -18,6 +18,7 @@ from weighbridge.verifiers.audit.audit import audit_checks
 from weighbridge.verifiers.audit.structure import STRUCTURE_CODES
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome
 from weighbridge.verifiers.weights.check import check_weights, summary_of, worst_figures
+from weighbridge.verifiers.weights.side_weights import with_side_weights
 
 
 def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Runner) -> list[Outcome]:
@@ -28,7 +29,7 @@ def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Run
     written = read_checkpoint(source, ReadOptions(lambda _: base, base_biases=False))
     job = Job(source, replace(written, altered={}), _expected(plan, model), runner=runner)
     audits, comparison = audit_checks(replace(job, reference=None)), _compare(plan, job)
-    return [*map(_excuse_the_source, audits), comparison]
+    return [*map(_excuse_the_source, audits), with_side_weights(job, comparison)]
 
 
 def _excuse_the_source(audit: Outcome) -> Outcome:

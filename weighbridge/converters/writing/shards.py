@@ -10,6 +10,7 @@ from weighbridge.converters.writing.output_files import Files
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import Runner, batches
 from weighbridge.ir.findings import Finding
+from weighbridge.storage.containers.safetensors import library_objection
 from weighbridge.storage.containers.stored import read_range
 from weighbridge.storage.digests import digest_file
 from weighbridge.storage.output.staging import Staging
@@ -50,7 +51,7 @@ def write_files(files: Files, staging: Staging, runner: Runner, trust_receipts: 
             if sealed is not None:
                 staging.mark_finished(sealed, digest_file(staging.output / sealed) if trust_receipts else "")
     _write_small_files(files, staging.output)
-    findings = []
+    findings = list(_rejected_shards(files, staging.output))
     if intact:
         findings.append(
             Finding("resumed", "info", f"went on from {len(intact)} of {len(files.shards)} finished shards")
@@ -60,6 +61,14 @@ def write_files(files: Files, staging: Staging, runner: Runner, trust_receipts: 
             message = "a finished shard was damaged, or its source has changed, so it was written again"
             findings.append(Finding("resumed", "info", message, file=name))
     return findings
+
+
+def _rejected_shards(files: Files, folder: Path) -> Iterator[Finding]:
+    """Our reader shares its idea of the format with our writer, so the library is a second witness."""
+    for name, shard in files.shards.items():
+        if name.endswith(".safetensors") and (cause := library_objection(folder / name, len(shard.placed))):
+            message = "the safetensors library cannot open the shard that was written"
+            yield Finding("shard-rejected", "error", message, name, found=cause)
 
 
 def _is_intact(name: str, shard: FilePlan, staging: Staging, runner: Runner, trust_receipts: bool) -> bool:

@@ -13,6 +13,7 @@ from weighbridge.ir.dtypes import ITEM_BYTES
 from weighbridge.ir.findings import CheckpointError, UnsupportedError, damaged
 from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import limits
+from weighbridge.storage.changes import StampedPath
 from weighbridge.storage.containers.stored import StoredTensor, read_range
 from weighbridge.storage.text import file_size, parse_json, refuse_lfs_pointer
 
@@ -21,7 +22,7 @@ _STORED_BYTES = {name: size for name, size in ITEM_BYTES.items() if name not in 
 
 
 def read_header(path: Path) -> dict[str, Tensor]:
-    file, size = str(path), file_size(path)
+    size, file = file_size(path), StampedPath.of(path)
     return parse_header(file, size, lambda offset, length: read_range(file, offset, length).tobytes())
 
 
@@ -77,6 +78,18 @@ def lay_out(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     return header, {name: len(header) + offset for name, offset in offsets.items()}
+
+
+def library_objection(path: Path, tensors: int) -> str | None:
+    """Why the safetensors library does not take this for a file of so many tensors. It reads no values."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy") as file:
+            found = len(file.keys())
+    except SafetensorError as error:
+        return str(error)
+    return None if found == tensors else f"{found:,} tensors of {tensors:,}"
 
 
 def _parse_entry(file: str, name: str, entry: Any) -> tuple[int, int, str, str, tuple[int, ...]]:

@@ -8,6 +8,7 @@ import numpy as np
 from weighbridge.ir.dtypes import NUMPY, Array
 from weighbridge.ir.findings import CheckpointError, damaged
 from weighbridge.ir.tensor import Tensor, spans
+from weighbridge.storage.changes import StampedPath, changed, stamp_of
 from weighbridge.storage.text import unreadable
 
 # Mapped pages count as resident memory, so a strided read maps only this much at a time.
@@ -27,7 +28,7 @@ class StoredTensor(Tensor):
 
     @property
     def file(self) -> str:
-        return self.path
+        return str(self.path)
 
     def read_rows(self, start: int, stop: int) -> Array:
         row_bytes = self.row_bytes
@@ -62,9 +63,13 @@ class StoredTensor(Tensor):
 
 def open_for_reading(path: str) -> int:
     try:
-        return os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
         raise unreadable(path, error) from error
+    if isinstance(path, StampedPath) and stamp_of(os.fstat(descriptor)) != path.stamp:
+        os.close(descriptor)
+        raise changed(path)
+    return descriptor
 
 
 def read_range(path: str, offset: int, length: int) -> Array:

@@ -22,6 +22,7 @@ from weighbridge.ir.dtypes import ITEM_BYTES, NUMPY
 from weighbridge.ir.findings import CheckpointError, UnsupportedError, WeighbridgeError, damaged
 from weighbridge.ir.tensor import InMemory, Tensor
 from weighbridge.storage import limits
+from weighbridge.storage.changes import StampedPath
 from weighbridge.storage.containers.stored import StoredTensor, read_range
 from weighbridge.storage.containers.strided import StridedTensor, extent
 from weighbridge.storage.containers.torch_types import TORCH_DTYPES
@@ -48,7 +49,15 @@ class _Range:
 
 def read_torch_file(path: Path) -> dict[Any, Any]:
     """The saved dict, with a lazy Tensor for each tensor. Other values are plain data."""
-    size = file_size(path)
+    content = read_torch_content(path)
+    if not isinstance(content, dict):
+        kind = "Tensor" if isinstance(content, Tensor) else type(content).__name__
+        raise UnsupportedError(f"{path}: holds a {kind}, not a dict. Save a state dict.")
+    return content
+
+
+def read_torch_content(path: Path) -> object:
+    size, file = file_size(path), StampedPath.of(path)
     opening = read_range(str(path), 0, min(size, 32)).tobytes()
     refuse_lfs_pointer(opening, path)
     records, base = None, None
@@ -66,10 +75,7 @@ def read_torch_file(path: Path) -> dict[Any, Any]:
                 f"{LOADED_BYTES:,} bytes for loading one whole. Save it again with a current PyTorch."
             )
         content, _ = _load(path, mapped=False)
-    if not isinstance(content, dict):
-        raise UnsupportedError(f"{path}: holds a {type(content).__name__}, not a dict. Save a state dict.")
-    result: dict[Any, Any] = _Translator(str(path), base).translate(content, ())
-    return result
+    return _Translator(file, base).translate(content, ())
 
 
 def _survey_archive(path: Path, size: int) -> tuple[list[_Range] | None, int]:

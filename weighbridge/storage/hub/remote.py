@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import inventory, limits
 from weighbridge.storage.containers.safetensors import parse_header
 from weighbridge.storage.containers.stored import StoredTensor
+from weighbridge.storage.hub.retries import retried
 from weighbridge.storage.hub.snapshots import TIMEOUT_SECONDS, hub_errors, is_a_models_file, parse_id
 from weighbridge.storage.source import Source, read_folder
 
@@ -41,7 +43,8 @@ class RemoteFile:
         data = b""
         for _ in range(_ATTEMPTS):
             if len(data) < length:
-                data += self._receive(offset + len(data), length - len(data))
+                with hub_errors(self.label):
+                    data += retried(partial(self._receive, offset + len(data), length - len(data)))
         if len(data) < length:
             raise WeighbridgeError(f"{self.label}: the server sent fewer bytes than it lists. Run again.")
         return data
@@ -56,8 +59,9 @@ class RemoteFile:
             headers=utils.build_hf_headers() | headers,
             timeout=TIMEOUT_SECONDS,
             max_retries=2,
+            retry_on_status_codes=(),
         )
-        with hub_errors(self.label), request as response:
+        with request as response:
             utils.hf_raise_for_status(response)
             # A server that ignores the range sends the whole file: only its beginning is read.
             unwanted = 0 if response.status_code == 206 else offset
@@ -124,7 +128,11 @@ def list_remote_files(label: str) -> tuple[str, str, dict[str, RemoteFile]]:
     from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
 
     with hub_errors(label):
-        info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
+        info = retried(
+            lambda: HfApi().model_info(
+                repository, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS
+            )
+        )
     sizes = {item.rfilename: item.size for item in info.siblings or () if is_a_models_file(item.rfilename)}
 
     def locate(name: str) -> RemoteFile:
@@ -132,7 +140,7 @@ def list_remote_files(label: str) -> tuple[str, str, dict[str, RemoteFile]]:
         # Mirrors list no sizes. Only files that may be read are worth a request each.
         if size is None and name.lower().endswith((".safetensors", ".json", ".jinja")):
             with hub_errors(label):
-                size = get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size
+                size = retried(lambda: get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)).size
         return RemoteFile(label, url, size or 0)
 
     return repository, str(info.sha), dict(zip(sizes, Threads(_CONNECTIONS).map(locate, sizes), strict=True))

@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from weighbridge.execution.progress import progress_shown
-from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.ir.findings import Finding, WeighbridgeError
 from weighbridge.storage import inventory
+from weighbridge.storage.hub.retries import busy_response, retried
 
 # The library waits for ever unless it is told otherwise.
 TIMEOUT_SECONDS = 30
@@ -29,6 +31,17 @@ class Snapshot:
     files: list[str]
     # The Hub could not be asked, so `files` are only those that the cache has.
     from_cache: bool = False
+    # Whether `commit` is known to be the revision that was asked for.
+    is_confirmed: bool = True
+
+    @property
+    def notes(self) -> list[Finding]:
+        if self.is_confirmed:
+            message = "the Hub cannot be reached, so this is the cached copy, which may lack side files"
+            return [Finding("hub-unreachable", "warning", message)] if self.from_cache else []
+        message = "the Hub cannot be reached, so this is the cached copy, which may be an older revision"
+        found, fix = f"{self.repository}@{self.commit}", "Run again online, or name the commit."
+        return [Finding("hub-unreachable", "warning", message, self.repository, found=found, fix=fix)]
 
 
 def parse_id(label: str) -> tuple[str, str | None]:
@@ -53,7 +66,7 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
 
     with hub_errors(label):
         try:
-            info = HfApi().model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS)
+            info = retried(lambda: HfApi().model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS))
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.DisabledRepoError):
             raise
         except Exception as error:  # the HTTP client, and so its errors, differ between releases
@@ -65,12 +78,18 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
             except OSError:
                 raise error from None
             folder = Path(cached)
-            return Snapshot(repository, folder.name, folder, inventory.list_files(folder), from_cache=True)
+            is_pinned = folder.name == revision
+            # A Hub that answers at all can say later what the branch points to.
+            if isinstance(error, errors.HfHubHTTPError) and not is_pinned:
+                raise
+            return Snapshot(repository, folder.name, folder, inventory.list_files(folder), True, is_pinned)
         files = sorted(item.rfilename for item in info.siblings or () if is_a_models_file(item.rfilename))
         needed = _needed(files, with_weights)
         wanted = list(map(glob.escape, needed))
         with _download_bars():
-            folder = Path(snapshot_download(repository, revision=info.sha, allow_patterns=wanted))
+            folder = Path(
+                retried(lambda: snapshot_download(repository, revision=info.sha, allow_patterns=wanted))
+            )
             # Downloading by commit records no branch name, and the cache needs one to answer offline.
             with suppress(Exception):  # the model is here, whatever becomes of this request
                 hf_hub_download(
@@ -78,7 +97,10 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
                     inventory.CONFIG if inventory.CONFIG in needed else needed[0],
                     revision=revision,
                 )
-    return Snapshot(repository, folder.name, folder, files)
+    snapshot = Snapshot(repository, folder.name, folder, files)
+    # When its own request fails, the library returns whatever part of the commit the cache has.
+    download_files(snapshot, [name for name in needed if not (folder / name).exists()])
+    return snapshot
 
 
 def is_a_models_file(name: str) -> bool:
@@ -91,7 +113,7 @@ def download_files(snapshot: Snapshot, names: list[str]) -> None:
 
     with hub_errors(snapshot.repository), _download_bars():
         for name in names:
-            hf_hub_download(snapshot.repository, name, revision=snapshot.commit)
+            retried(partial(hf_hub_download, snapshot.repository, name, revision=snapshot.commit))
 
 
 @contextmanager
@@ -119,6 +141,11 @@ def hub_errors(label: str) -> Iterator[None]:
             raise WeighbridgeError(
                 f"{label}: the Hub cache has no space left. Move it with HF_HOME, or convert with --stream."
             ) from error
+        if (response := busy_response(error)) is not None:
+            raise WeighbridgeError(
+                f"{label}: the Hub keeps answering with HTTP {response.status_code}. Run again later. "
+                "To use a cached copy, name its commit (org/name@COMMIT) or set HF_HUB_OFFLINE=1."
+            ) from error
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise WeighbridgeError(
             f"{label}: no such local path, and it could not be fetched from the Hub: {cause}"
@@ -126,17 +153,14 @@ def hub_errors(label: str) -> Iterator[None]:
 
 
 def _needed(files: list[str], with_weights: bool) -> list[str]:
-    top_level = [name for name in files if "/" not in name]
+    top_level = [name for name in files if "/" not in name and not inventory.is_training_leftover(name)]
     safetensors = [name for name in top_level if name.endswith(".safetensors")]
-    needed = [name for name in files if not inventory.is_duplicate_weights(name)]
+    needed = [name for name in files if not inventory.reason_to_leave_out(name)]
     if not set(safetensors) & set(needed):
         needed += safetensors or [
             name for name in top_level if re.search(r"\.(bin|pth?)(\.index\.json)?$", name)
         ]
-    return needed if with_weights else [name for name in needed if not name.endswith(_BULKY)]
-
-
-_BULKY = (".safetensors", *inventory.TORCH_SUFFIXES)
+    return needed if with_weights else [name for name in needed if not inventory.is_weight_file(name)]
 
 
 @contextmanager

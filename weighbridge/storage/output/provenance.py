@@ -1,10 +1,12 @@
 """`weighbridge.json`: what a checkpoint was converted from, and how faithfully."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from weighbridge.ir.findings import UnsupportedError, damaged
+from weighbridge.ir.findings import CheckpointError, UnsupportedError, damaged
+from weighbridge.storage.inventory import PROVENANCE
 from weighbridge.storage.text import json_bytes, read_json
 
 SCHEMA_VERSION: Literal[1] = 1
@@ -46,3 +48,12 @@ def read_reciprocal_originals(path: Path) -> dict[str, float]:
         fix = "Delete the file: the model does not depend on it."
         raise damaged("provenance-invalid", "this is not a Weighbridge provenance file", file=path, fix=fix)
     return originals
+
+
+def read_left_out(folder: Path) -> dict[str, str]:
+    """What the conversion that wrote a folder names as left out."""
+    with suppress(CheckpointError):  # the format's reader reports a damaged file
+        path = folder / PROVENANCE
+        if path.is_file() and isinstance(left_out := read_json(path).get("left_out"), dict):
+            return left_out
+    return {}

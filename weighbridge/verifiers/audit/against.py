@@ -3,12 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 
 from weighbridge.ir.checkpoint import Checkpoint, Json
-from weighbridge.ir.findings import CheckpointError, Finding
-from weighbridge.storage import inventory
-from weighbridge.storage.text import read_json
+from weighbridge.ir.findings import Finding
+from weighbridge.storage.output.provenance import read_left_out
 from weighbridge.verifiers.alignment import Items, aligned_items
 from weighbridge.verifiers.audit.side_files import check_beside_weights
 
@@ -23,19 +21,11 @@ def check_against(
     headers_only: bool,
 ) -> Iterator[Finding]:
     """`unread` names the tensors that exist but are damaged. None: whole files are, so any might exist."""
-    dropped = _named_as_dropped(checkpoint)
+    dropped = read_left_out(checkpoint.origin.root) | checkpoint.left_out
     ours, theirs = aligned_items(checkpoint, reference, headers_only)
     plain = checkpoint.tensors.keys() | reference.tensors.keys()
     yield from _check_tensors(_shapes(ours, plain), _shapes(theirs, plain), unread, dropped, allow_lossy)
     yield from check_beside_weights(checkpoint, reference, dropped)
-
-
-def _named_as_dropped(checkpoint: Checkpoint) -> Json:
-    with suppress(CheckpointError):  # the reader has reported a damaged one
-        path = checkpoint.origin.root / inventory.PROVENANCE
-        if path.is_file() and isinstance(left_out := read_json(path).get("left_out"), dict):
-            return left_out | checkpoint.left_out
-    return checkpoint.left_out
 
 
 def _check_tensors(

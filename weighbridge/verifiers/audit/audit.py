@@ -12,7 +12,6 @@ from weighbridge.reports.assembly import assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
 from weighbridge.runtimes.registry import runtime_name
-from weighbridge.storage.changes import Watch
 from weighbridge.verifiers.audit.rules import run_rules
 from weighbridge.verifiers.demands import insist
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
@@ -54,15 +53,14 @@ def audit(
             subject = describe(Origin(str(path), Path(path).expanduser().absolute()), "sidecar", hash_with)
         else:
             source = opener.source(path, faults=[])
-            watch = Watch([source.origin] if hash_with else [])
             checkpoint = opener.read(source, reference)
             outcomes = _outcomes(Job(source, checkpoint, reference, options, runner), compare_values=True)
             format_name = None if checkpoint.format == UNKNOWN else checkpoint.format
             subject = describe(source.origin, format_name, hash_with)
-            watch.confirm()
         compared = describe(reference.origin, reference.format, hash_with) if reference else None
+        opener.confirm_unchanged()
     insist(outcomes, [], options)
-    return save(assemble("audit", outcomes, subject, compared), paths)
+    return save(assemble("audit", outcomes, subject, compared, notes=opener.notes), paths)
 
 
 def audit_checks(job: Job) -> list[Outcome]:

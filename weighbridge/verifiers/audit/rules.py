@@ -21,6 +21,7 @@ from weighbridge.verifiers.audit.biases import check_biases
 from weighbridge.verifiers.audit.config_labels import check_config_labels
 from weighbridge.verifiers.audit.converter_mistakes import check_misreadings
 from weighbridge.verifiers.audit.files import check_files
+from weighbridge.verifiers.audit.side_weights import check_side_weights
 from weighbridge.verifiers.audit.structure import check_names, check_structure
 from weighbridge.verifiers.audit.values import scan_values
 from weighbridge.verifiers.audit.zero_points import check_wrapped_zeros
@@ -111,6 +112,7 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
     retold = {(finding.code, finding.tensor) for finding in of_loaders}
     yield (n for n in checkpoint.notes if n.severity == "error" or (n.code, n.tensor) not in retold)
     yield check_files(source, runtime)
+    yield check_side_weights(job)
     yield check_names(source.tensors)
     yield check_biases(checkpoint, source.headers_only, runtime)
     yield check_structure(checkpoint, unread, is_whole and is_understood)

@@ -14,8 +14,6 @@ from weighbridge.storage import inventory
 from weighbridge.verifiers.gate.policy import Policy
 
 VERIFY_AGAIN = "Run `weighbridge verify PATH --against REF --report FILE.json` again."
-# Besides config.json, these decide which tensors a loader reads, and how it decodes them.
-_DECODING_ENDINGS = (".index.json", "quant_config.json", "quantize_config.json", "adapter_config.json")
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class FileJudge:
             if after is not None and before == after:
                 continue
             fix = VERIFY_AGAIN
-            if not (inventory.is_model_file(name) or name.lower().endswith(_DECODING_ENDINGS)):
+            if not inventory.decides_the_weights(name):
                 if name in reports or self._is_editable(name) or self._is_rendering(name, after):
                     continue
                 fix = "Verify the checkpoint again, or list the file under editable_files in a policy."

@@ -52,12 +52,15 @@ def gate(
     if not isinstance(report, Report):
         saved_as = Path(report).expanduser()
         report = read_report(saved_as)
-    root = _root_of(checkpoint, report.checkpoint)
+    opener = Opener()
+    root = _root_of(opener, checkpoint, report.checkpoint)
     now, files = digests(root, Threads()), FileJudge(report, saved_as, policy)
     findings = [
         *_judge_results(report, policy),
         *files.judge(report.checkpoint, now, root),
-        *_judge_base(files, base, root),
+        *_judge_base(opener, files, base, root),
+        *opener.notes,
+        *(note for note in report.findings if note.code == "hub-unreachable" and note.found),
     ]
     for name in policy.demanded_checks:
         findings += _judge_check(name, report, policy)
@@ -72,14 +75,16 @@ def gate(
     return GateResult(fold_findings(findings), waived, policy.demanded_checks, len(now))
 
 
-def _root_of(location: str | Path, subject: Subject) -> Path:
+def _root_of(opener: Opener, location: str | Path, subject: Subject) -> Path:
     path = Path(location).expanduser()
     if (str(location) and path.is_dir()) or (subject.format == "sidecar" and path.is_file()):
         return path
-    return Opener().source(location, faults=[]).origin.root
+    return opener.source(location, faults=[]).origin.root
 
 
-def _judge_base(files: FileJudge, given: str | Path | None, checkpoint: Path) -> Iterator[Finding]:
+def _judge_base(
+    opener: Opener, files: FileJudge, given: str | Path | None, checkpoint: Path
+) -> Iterator[Finding]:
     then = files.report.base
     if then is None:
         message = "the report has no base model, so nothing shows which one fits this checkpoint"
@@ -93,7 +98,7 @@ def _judge_base(files: FileJudge, given: str | Path | None, checkpoint: Path) ->
         yield Finding("base-unchecked", "error", message, expected=then.path, fix="Name it with --base.")
     elif then.files:
         location = then.path if given is None else given
-        root = _root_of(location, then)
+        root = _root_of(opener, location, then)
         yield from files.judge(then, digests(root, Threads()), root, f"{str(location).rstrip('/')}/")
 
 

@@ -1,5 +1,9 @@
-"""The `weights` check: every weight and tensor against its counterpart in a reference."""
+"""The weights check: every tensor, in the shards and beside them, against a reference."""
 
-from weighbridge.verifiers.weights.check import check_weights
+from weighbridge.verifiers.job import Job, Outcome
+from weighbridge.verifiers.weights import check
+from weighbridge.verifiers.weights.side_weights import with_side_weights
 
-__all__ = ["check_weights"]
+
+def check_weights(job: Job) -> Outcome:
+    return with_side_weights(job, check.check_weights(job))
