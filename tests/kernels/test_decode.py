@@ -29,6 +29,7 @@ SCHEMES = [
     Scheme(FP8_E5M2, 0, 0, "F32"),
     Scheme(Element("float", 4, 0), 1, 32, "BF16"),
     Scheme(CODEBOOK3, 1, 64, "F16", centered=True, input_transform=ROTOR, residual_rank=2),
+    *(Scheme(Element("codebook", bits), 1, 32, "F32") for bits in (2, 4, 8)),
 ]
 
 

@@ -9,7 +9,7 @@ import torch
 from tests.support.kernels import INT4, NVFP4, SCHEMES, TRITON_DEVICE, awkward_shape, relative_error
 from tests.support.weights import pack, random_weight
 from weighbridge.ir.reference import decode_stored
-from weighbridge.ir.scheme import FP6, FP8, FP8_E5M2, Scheme
+from weighbridge.ir.scheme import CODEBOOK4, FP6, FP8, FP8_E5M2, Scheme
 from weighbridge.ir.tensor import InMemory
 from weighbridge.kernels.packed import pack_weight
 
@@ -83,3 +83,10 @@ def test_inputs_of_the_wrong_width_never_reach_the_kernel():
 @pytest.mark.parametrize("tokens", [1, 16, 48, 300])
 def test_a_layer_of_real_size(tokens, dtype):
     assert_product_is_right(random_weight(replace(INT4, cell_columns=128), (1024, 4096)), dtype, tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_codebook_layer_of_real_size(tokens, dtype):
+    assert_product_is_right(random_weight(Scheme(CODEBOOK4, 1, 64, "F32"), (1024, 4096)), dtype, tokens)

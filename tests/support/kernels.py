@@ -28,6 +28,9 @@ INT4 = Scheme(integer(4), 1, 32, "BF16")
 NVFP4 = Scheme(FP4, 1, 16, "F8_E4M3", global_scale="tensor")
 ROTOR = TransformKind("rotor", 3, (1, 1.0))
 ROTORQUANT = Scheme(CODEBOOK3, 1, 64, "F16", centered=True, input_transform=ROTOR, residual_rank=2)
+CODEBOOKS = [
+    Scheme(Element("codebook", bits), 1, width, "F32") for bits, width in ((2, 32), (4, 64), (6, 12))
+]
 BOTH_SIDES = replace(
     INT4, input_transform=TransformKind("hadamard", 32), output_transform=TransformKind("shared", 8)
 )
@@ -47,6 +50,7 @@ SCHEMES = [
     Scheme(FP8_E5M2, 0, 0, "F32"),
     Scheme(Element("float", 4, 0), 1, 32, "BF16"),
     ROTORQUANT,
+    *CODEBOOKS,
 ]
 TRITON_DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -78,7 +78,9 @@ def random_weight(scheme, shape, seed=0, packing=Packing.STREAM, name="layer", c
         InMemory(scheme.scale_dtype, scales),
         zeros=zeros,
         centers=InMemory("F16", rng.normal(0, 0.01, grid)) if scheme.centered else None,
-        codebook=InMemory("F16", np.sort(rng.normal(size=8))) if element.kind == "codebook" else None,
+        codebook=InMemory("F16", np.sort(rng.normal(size=2**element.bits)))
+        if element.kind == "codebook"
+        else None,
         global_scale=factor,
         group_index=InMemory("I32", rng.permutation(columns) // scheme.cell_columns)
         if scheme.reordered

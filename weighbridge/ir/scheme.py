@@ -62,6 +62,7 @@ FP6 = Element("float", 6, 2)
 FP8 = Element("float", 8, 4)
 FP8_E5M2 = Element("float", 8, 5)
 CODEBOOK3 = Element("codebook", 3)
+CODEBOOK4 = Element("codebook", 4)
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,7 +80,7 @@ def load_band(weight: Weight, start: int, stop: int) -> Band:
         zeros = cell_values(weight, weight.zeros, start, stop)
     else:
         zeros = np.full_like(scales, scheme.element.midpoint) if scheme.element.kind == "int" else scales
-    codebook = np.zeros(8, np.float32)
+    codebook = np.zeros(max(1 << scheme.element.bits, 8), np.float32)
     if weight.codebook is not None:
         codebook[: weight.codebook.size] = weight.codebook.read_floats()
     stream = np.ascontiguousarray(read_stream(weight.codes, start, stop))

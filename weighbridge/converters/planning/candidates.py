@@ -19,7 +19,8 @@ def code_keeping(
     """Schemes that might hold the sources' codes. Those of one list differ in their scales alone."""
     first = max(sources, key=lambda scheme: (scheme.element.bits, str(scheme), scheme.scale_dtype))
     if first.element.kind == "codebook":
-        yield [Scheme(first.element, first.cell_rows, first.cell_columns, first.scale_dtype, centered=True)]
+        cells = (first.cell_rows, first.cell_columns)
+        yield [Scheme(first.element, *cells, first.scale_dtype, centered=first.centered)]
         return
     stored = sorted({scheme.scale_dtype for scheme in sources})
     dtypes = dict.fromkeys(

@@ -7,7 +7,7 @@ import numpy as np
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.scheme import FP8, FP8_E5M2, Element
 from weighbridge.kernels.cpu.jit import Kernel, kernel
-from weighbridge.kernels.cpu.lanes import DENSE_KINDS, minifloat_values, store_dense
+from weighbridge.kernels.cpu.lanes import DENSE_KINDS, codebook_values, minifloat_values, store_dense
 from weighbridge.kernels.cpu.simd import (
     LANES,
     address_of,
@@ -15,8 +15,6 @@ from weighbridge.kernels.cpu.simd import (
     gather,
     gather_pairs,
     load_codes,
-    load_floats,
-    look_up,
     to_floats,
 )
 
@@ -28,7 +26,7 @@ def decode_kernel(element: Element, dtype: str, indexed: bool, finished: bool) -
     """`indexed`: each column names its own cell. `finished`: centers and a factor for each row apply.
 
     Cell parameters are float32 with one row a matrix row. The width of `target` is a multiple of eight, and
-    so is `cell_width` unless `indexed`. A codebook has eight entries.
+    so is `cell_width` unless `indexed`. A codebook is padded to at least eight entries.
     """
     bits, exponent_bits, mantissa_bits = element.bits, element.exponent_bits, element.mantissa_bits
     is_integer, is_codebook = element.kind == "int", element.kind == "codebook"
@@ -49,7 +47,6 @@ def decode_kernel(element: Element, dtype: str, indexed: bool, finished: bool) -
         rows, groups = target.shape[0], target.shape[1] // LANES
         row_bytes = stream.shape[1]
         cell_groups = groups if indexed else cell_width // LANES
-        table = load_floats(address_of(codebook))
         spare = np.zeros(groups * bits + 4, np.uint8)
         pairs = np.zeros((scales.shape[1], 2), np.float32)
         for row in range(rows):
@@ -81,7 +78,7 @@ def decode_kernel(element: Element, dtype: str, indexed: bool, finished: bool) -
                     if is_integer:
                         values = to_floats(codes) - zero
                     elif is_codebook:
-                        values = look_up(table, codes)
+                        values = codebook_values(codes, address_of(codebook), bits)
                     else:
                         values = minifloat_values(codes, exponent_bits, mantissa_bits, first_nan)
                     values = values * scale

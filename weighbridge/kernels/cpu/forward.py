@@ -11,6 +11,7 @@ from weighbridge.kernels.cpu.jit import Kernel, helper, kernel
 from weighbridge.kernels.cpu.lanes import (
     DENSE_KINDS,
     FLOAT32,
+    codebook_values,
     lane_sum,
     load_dense,
     minifloat_values,
@@ -26,7 +27,6 @@ from weighbridge.kernels.cpu.simd import (
     load_codes,
     load_floats,
     load_unsigned,
-    look_up,
     multiply_add,
     store_floats,
     to_floats,
@@ -97,7 +97,6 @@ def forward_kernel(element: Element, dtype: str, indexed: bool, centered: bool) 
         decoded = np.empty(inputs.shape[1], np.float32)
         for cell in range(len(zeros)):
             zeros[cell] = midpoint
-        levels = load_floats(address_of(codebook))
         for row in range(start, stop):
             first_cell = row // cell_rows * cells_per_row
             widen_cells(scale_data, first_cell, scale_kind, table, scales)
@@ -129,7 +128,7 @@ def forward_kernel(element: Element, dtype: str, indexed: bool, centered: bool) 
                     if is_integer:
                         values = to_floats(packed) - zero
                     elif is_codebook:
-                        values = look_up(levels, packed)
+                        values = codebook_values(packed, address_of(codebook), bits)
                     else:
                         values = minifloat_values(packed, exponent_bits, mantissa_bits, first_nan)
                     values = multiply_add(values, scale, center) if centered else values * scale

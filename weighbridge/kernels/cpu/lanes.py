@@ -7,8 +7,10 @@ from weighbridge.kernels.cpu.simd import (
     bits_of,
     from_bits,
     lane,
+    load_at,
     load_floats,
     load_halves,
+    look_up,
     select,
     store_floats,
     store_halves,
@@ -51,6 +53,17 @@ def lane_max(values: Vector) -> Vector:
     for index in range(1, LANES):
         best = max(best, lane(values, index))
     return best
+
+
+@helper
+def codebook_values(codes: Vector, codebook: int, bits: int) -> Vector:
+    """`codebook` is the address of at least eight floats. Up to sixteen are picked within registers."""
+    if bits > 4:
+        return load_at(codebook, codes)
+    low = look_up(load_floats(codebook), codes & 7)
+    if bits < 4:
+        return low
+    return select(codes > 7, look_up(load_floats(codebook + 4 * LANES), codes & 7), low)
 
 
 @helper

@@ -218,6 +218,22 @@ def look_up(typing: Any, table: Any, indices: Any) -> Any:
 
 
 @_intrinsic
+def load_at(typing: Any, table: Any, indices: Any) -> Any:
+    """Eight floats of the table at an address, picked by a vector of indices."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wide = ir.IntType(64)
+        result = ir.Constant(_FLOATS.llvm, None)
+        for position in map(_I32, range(LANES)):
+            offset = builder.shl(builder.zext(builder.extract_element(values[1], position), wide), wide(2))
+            entry = _load(builder, builder.add(values[0], offset), ir.FloatType())
+            result = builder.insert_element(result, entry, position)
+        return result
+
+    return _FLOATS(types.int64, _WORDS), generate
+
+
+@_intrinsic
 def gather(typing: Any, table: Any, indices: Any) -> Any:
     """Eight floats of the table at one address, picked by the eight 32-bit indices at another."""
 
