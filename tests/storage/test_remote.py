@@ -14,7 +14,7 @@ SHARDED = "compressed-tensors/w4a16-g128-sharded"
 def test_only_headers_travel(tmp_path, monkeypatch):
     folder = writable_copy("compressed-tensors/w4a16-asym-g32", tmp_path)
     with edited_tensors(folder) as tensors:
-        tensors["bulk"] = np.ones(8 << 20, np.uint8)
+        tensors["bulk"] = np.ones(2 << 20, np.float32)
     (folder / "model.onnx").write_bytes(bytes(1 << 20))
     with serving(folder, monkeypatch) as hub:
         report = audit(REPOSITORY, headers_only=True, report=tmp_path / "report.json")
