@@ -91,6 +91,8 @@ class Adapter(ABC):
     narrows: ClassVar[bool] = False
     holds_embeddings: ClassVar[bool] = False
     holds_head: ClassVar[bool] = False
+    # Whether the format's writers pack a Conv1D as the Linear that it is, and not as it is stored.
+    turns_conv1d: ClassVar[bool] = False
     # Whether global scales are stored as divisors.
     global_divides: ClassVar[bool] = False
     # The scheme that a bare --allow-lossy gives a dense model.

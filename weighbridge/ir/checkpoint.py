@@ -1,6 +1,7 @@
 """A whole model, in no particular format."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from weighbridge.ir.tensor import InMemory, Tensor
 from weighbridge.ir.weight import Weight
 
 Json = dict[str, Any]
+# Where transformers or vLLM look for the decoder of a model that wraps one.
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,10 +104,24 @@ class Checkpoint:
         return f"<Checkpoint {self.origin.label}: {self.format}, {counts}>"
 
 
+def text_sections(config: Json) -> dict[str, Json]:
+    """The config, and each section on the way down to its text decoder's, by their paths as prefixes."""
+    sections, path = {"": config}, ""
+    while key := next((key for key in _TEXT_SECTIONS if isinstance(sections[path].get(key), dict)), None):
+        sections[f"{path}{key}."] = sections[path][key]
+        path += f"{key}."
+    return sections
+
+
 def text_config(config: Json) -> Json:
     """The part of a config that describes the text decoder."""
-    nested = config.get("text_config")
-    return nested if isinstance(nested, dict) else config
+    return list(text_sections(config).values())[-1]
+
+
+def with_text_sections(config: Json, change: Callable[[Json], Json]) -> Json:
+    """A copy in which each of those sections is changed, also a second one that loaders pass over."""
+    inner = {key: config[key] for key in _TEXT_SECTIONS if isinstance(config.get(key), dict)}
+    return change(config) | {key: with_text_sections(section, change) for key, section in inner.items()}
 
 
 def declared_dtype(config: Json) -> str | None:

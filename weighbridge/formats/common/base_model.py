@@ -6,7 +6,7 @@ import numpy as np
 
 from weighbridge.families import family_of
 from weighbridge.formats.common.experts import split_like
-from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
+from weighbridge.ir.checkpoint import Checkpoint, Json, with_text_sections
 from weighbridge.ir.dtypes import to_float
 from weighbridge.ir.findings import Finding, damaged
 from weighbridge.ir.reference import decode_reference
@@ -19,9 +19,7 @@ _SAMPLED_ROWS = 16
 
 
 def untied(config: Json) -> Json:
-    setting = {"tie_word_embeddings": False}
-    nested = text_config(config)
-    return config | setting | ({} if nested is config else {"text_config": nested | setting})
+    return with_text_sections(config, lambda section: section | {"tie_word_embeddings": False})
 
 
 def embedding_name(checkpoint: Checkpoint) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pprint import pformat
 from typing import Any
 
-from weighbridge.ir.checkpoint import Checkpoint, Json
+from weighbridge.ir.checkpoint import Checkpoint, Json, text_sections, with_text_sections
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, damaged
 from weighbridge.storage import limits
 
@@ -136,10 +136,9 @@ def _unknown(value: object, known: Json, prefix: str) -> Iterator[tuple[str, str
 
 def quantization_sections(config: Json, file: str) -> Iterator[Settings]:
     """The sections of a model config that describe its quantization, in the order that loaders look."""
-    nested = config.get("text_config")
     for key in _QUANTIZATION_KEYS:
-        for section, prefix in ((config, ""), (nested, "text_config.")):
-            if isinstance(section, dict) and section.get(key):
+        for prefix, section in text_sections(config).items():
+            if section.get(key):
                 yield Settings(section[key], file, prefix + key)
 
 
@@ -157,7 +156,7 @@ def refuse_unstored_rotation(settings: Settings) -> None:
 
 
 def without_quantization(config: Json) -> Json:
-    result = {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
-    if isinstance(nested := result.get("text_config"), dict):
-        result["text_config"] = {key: value for key, value in nested.items() if key not in _QUANTIZATION_KEYS}
-    return result
+    return with_text_sections(
+        config,
+        lambda section: {key: value for key, value in section.items() if key not in _QUANTIZATION_KEYS},
+    )
