@@ -156,7 +156,7 @@ def test_a_place_that_cannot_take_a_report(tmp_path):
 
 
 def test_findings_fold_across_shards_and_the_gravest_comes_first():
-    alike = [Finding("b", "error", f"not in shard-{n}", tensor=f"t{n}") for n in range(20)]
+    alike = [Finding("b", "error", "not in its shard", tensor=f"t{n}", found=f"shard-{n}") for n in range(20)]
     folded = fold_findings(
         [Finding("a", "info", "x"), *alike, alike[0], Finding("b", "warning", "x", tensor="t3")]
     )
