@@ -48,7 +48,7 @@ Runtime = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="Also demand what transformers, vllm, sglang or humming needs.",
+        help="The runtime that must run it: transformers, vllm, sglang or humming.",
         autocompletion=completing("transformers", "vllm", "sglang", "humming"),
     ),
 ]

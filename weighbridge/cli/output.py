@@ -58,4 +58,7 @@ def finish(report: "Report", last_line: str | None = None) -> NoReturn:
     subject = report.checkpoint
     verdict = f"{report.verdict.upper()}: {subject.path} ({subject.format or 'unknown format'}{fidelity})"
     say((last_line or verdict) + verdict_caveat(report.findings))
+    if report.serve_command:
+        say("Serve it with:")
+        say(f"  {report.serve_command}")
     raise typer.Exit(0 if report.passed else FAILED)

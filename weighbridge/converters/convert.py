@@ -1,6 +1,7 @@
 """`weighbridge.convert`: plan, write, read back, publish."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,9 +19,9 @@ from weighbridge.converters.options import (
 from weighbridge.converters.plan_outcome import plan_outcome
 from weighbridge.converters.planning.named_schemes import parse_scheme
 from weighbridge.converters.planning.plan import Plan
-from weighbridge.converters.planning.planner import make_plan
-from weighbridge.converters.quantizing.nearest import NewWeights, placeholder, requantize
+from weighbridge.converters.quantizing.nearest import NewWeights, requantize
 from weighbridge.converters.quantizing.spool import Spool
+from weighbridge.converters.target_choice import formats_for, plan_conversion
 from weighbridge.converters.writing.output_files import PACKAGE_FILE, Files, lay_out_files
 from weighbridge.converters.writing.readback import read_back
 from weighbridge.converters.writing.shards import fingerprint, write_files
@@ -35,6 +36,8 @@ from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.reports.assembly import as_published, assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
+from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.registry import find_runtime, runtime_name
 from weighbridge.storage.output.destination import check_destination
 from weighbridge.storage.output.staging import Staging, free_bytes, staged
 from weighbridge.storage.source import find_local
@@ -47,8 +50,11 @@ _READ_BACK = ("audit", "weights")
 def convert(
     source: Location,
     destination: Location,
-    to: str,
+    to: str | None = None,
     *,
+    runtime: str | None = None,
+    gpu: str | None = None,
+    tensor_parallel: int = 1,
     dtype: str | None = None,
     scheme: str | None = None,
     include: str | None = None,
@@ -80,13 +86,16 @@ def convert(
 ) -> Report:
     """Convert a checkpoint to the format `to`. The arguments are those of `weighbridge convert`.
 
+    With `runtime` the result must run there, and `to` defaults to the most faithful format that does.
     The destination exists afterwards only if the returned report has passed. A conversion that would lose
     more than the arguments permit raises `RefusedError` before anything is written.
 
         report = weighbridge.convert("model-w4a16", "model-humming", to="humming")
         assert report.passed and report.fidelity == "exact"
     """
-    adapter, reports = target_adapter(to), report_paths(report)
+    if runtime is None and (gpu is not None or tensor_parallel != 1):
+        raise WeighbridgeError("--gpu and --tensor-parallel say where a runtime runs: name it with --runtime")
+    adapters, reports = _targets(to, runtime), report_paths(report)
     options = ConvertOptions(
         dtype=parse_dtype(dtype),
         scheme=scheme,
@@ -103,10 +112,12 @@ def convert(
             sidecar, kv_bits, keys_only, None if skip_layers is None else tuple(skip_layers)
         ),
         shard_bytes=parse_size(max_shard_size),
+        runtime=runtime_name(runtime),
+        deployment=Deployment.of(gpu, tensor_parallel),
     )
     if scheme is not None:
         parse_scheme(scheme)
-    if options.sidecar != SidecarOptions() and not adapter.writes_sidecar:
+    if options.sidecar != SidecarOptions() and not adapters[0].writes_sidecar:
         raise WeighbridgeError(
             "--sidecar, --kv-bits, --keys-only and --skip-layers apply to --to turboquant alone"
         )
@@ -114,7 +125,7 @@ def convert(
         raise WeighbridgeError(
             "--stream and --cluster exclude each other: a cluster reads a shared file system"
         )
-    path, single_file = _destination(destination, adapter)
+    path, single_file = _destination(destination, adapters[0])
     named = (find_local(name) for name in (source, base, calibration) if name)
     check_destination(path, filter(None, named), overwrite)
 
@@ -122,13 +133,10 @@ def convert(
         files = opener.streamed_source(source, path) if stream else opener.source(source)
         checkpoint = opener.read(files)
         check_destination(path, _inputs(checkpoint), overwrite)
-        plan = make_plan(checkpoint, adapter, options, single_file)
-        output_files = lay_out_files(
-            plan, {m: placeholder(recipe, adapter, plan.target) for m, recipe in plan.recipes.items()}
-        )
+        plan, output_files = plan_conversion(checkpoint, adapters, options, single_file)
         _check_space(path, plan, output_files)
         report_paths(reports, taken=[path / name for name in output_files.documents])
-        if not adapter.writes_sidecar and not single_file:
+        if not plan.adapter.writes_sidecar and not single_file:
             _check_carried_sidecars(Job(files, checkpoint))
         origin = Origin(str(destination), path)
         if dry_run:
@@ -152,7 +160,21 @@ def convert(
                 staging.publish(PACKAGE_FILE if single_file else None, overwrite)
     if single_file and result.checkpoint.files:
         result.checkpoint.files = {path.name: result.checkpoint.files[PACKAGE_FILE]}
+    if options.runtime and result.passed:
+        # A name that begins with a dash would be read as an option.
+        place = os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)
+        result.serve_command = shlex.join(
+            find_runtime(options.runtime).serve_command(place, options.deployment)
+        )
     return save(result, reports)
+
+
+def _targets(to: str | None, runtime: str | None) -> list[Adapter]:
+    if to is not None:
+        return [target_adapter(to)]
+    if runtime is None:
+        raise WeighbridgeError("name a format with --to, or the runtime that is to run it with --runtime")
+    return formats_for(runtime)
 
 
 def _report(

@@ -7,6 +7,7 @@ from pathlib import Path
 from weighbridge.formats.adapter import SidecarOptions
 from weighbridge.ir.dtypes import MODEL_DTYPES
 from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.runtimes.deployment import Deployment
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
 METHODS = ("rtn", "gptq")
@@ -39,6 +40,9 @@ class ConvertOptions:
     model_id: str | None = None
     sidecar: SidecarOptions = field(default_factory=SidecarOptions)
     shard_bytes: int = DEFAULT_SHARD_BYTES
+    # The runtime that must run the result, and where.
+    runtime: str | None = None
+    deployment: Deployment = field(default_factory=Deployment)
 
     def __post_init__(self) -> None:
         if self.exact and self.allow_lossy:

@@ -9,7 +9,6 @@ from weighbridge.execution.progress import size_text
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.reports.model import Check, Figures, Layer
-from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.verdicts import judge
 from weighbridge.verifiers.job import Outcome
 
@@ -24,17 +23,23 @@ def plan_outcome(plan: Plan, written: Files, with_layers: bool) -> Outcome:
     if bound:
         changes += f" (rounding changes a weight by up to {bound:.2g})"
     layers = [_planned_layer(*entry) for entry in plan.steps.items()] if with_layers else []
-    verdicts = judge(written.stored, Deployment())
+    runtime, verdicts = plan.options.runtime, judge(written.stored, plan.options.deployment)
+    of_runtimes, loading = verdicts.conversion_findings(runtime), verdicts.loading
+    if runtime is None:
+        changes += (
+            f"; should load in {', '.join(loading)}" if loading else "; no known runtime should load it"
+        )
     check = Check(
         name="plan",
-        status="passed",
+        status="failed" if any(finding.severity == "error" for finding in of_runtimes) else "passed",
+        backend=runtime,
         summary=f"{plan.source.format} to {plan.adapter.name}, {size_text(written.size)}: {changes}",
         layers_total=len(layers),
         figures={"bound": bound, "bytes": written.size},
         layers=layers,
     )
     losses = [Finding("lossy-conversion", "warning", loss.reason, tensor=loss.module) for loss in plan.losses]
-    findings = [*losses, *plan.findings, *written.findings, *verdicts.conversion_findings(None)]
+    findings = [*losses, *plan.findings, *written.findings, *of_runtimes]
     return Outcome(check, [*findings, *map(_inherited, plan.source.notes)])
 
 

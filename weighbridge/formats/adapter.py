@@ -51,6 +51,8 @@ class Site:
     target: Target
     fused: bool = False
     expert: bool = False
+    # The kind of module, where a runtime has a say. Formats do not look at it.
+    module: str = ""
 
 
 @dataclass(slots=True)

@@ -75,6 +75,8 @@ class Report(_Record):
     checks: list[Check]
     findings: list[Finding]
     versions: dict[str, str] = {}
+    # From a conversion for a runtime: the shell command that serves the result.
+    serve_command: str | None = Field(default=None, exclude_if=lambda command: command is None)
 
     @property
     def passed(self) -> bool:

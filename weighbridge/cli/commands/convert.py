@@ -5,13 +5,25 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from weighbridge.cli.options import Base, BaseBiases, Cluster, Dtype, Reports, Workers, completing
+from weighbridge.cli.options import (
+    Base,
+    BaseBiases,
+    Cluster,
+    Dtype,
+    Gpu,
+    Reports,
+    Runtime,
+    TensorParallel,
+    Workers,
+    completing,
+)
 from weighbridge.cli.output import finish
 from weighbridge.ir.findings import WeighbridgeError
 
 EXAMPLES = """\b
 Examples:
   weighbridge convert ./w4a16 ./humming --to humming
+  weighbridge convert ./gptq ./served --runtime vllm --gpu a100 --tensor-parallel 2
   weighbridge convert org/model ./w4a16 --to compressed-tensors --scheme w4a16-g128
   weighbridge convert ./quantized.pt ./dense --to dense --base org/model
   weighbridge convert ./gptq ./awq --to awq --dry-run"""
@@ -35,8 +47,16 @@ def command(
     ],
     destination: Annotated[str, Argument(metavar="DST", help="A new folder, or a .pt file.")],
     to: Annotated[
-        str, Option(metavar="FORMAT", help=f"{', '.join(_FORMATS)}.", autocompletion=completing(*_FORMATS))
-    ],
+        str | None,
+        Option(
+            metavar="FORMAT",
+            help=f"{', '.join(_FORMATS)}. Default: the most faithful one that --runtime runs.",
+            autocompletion=completing(*_FORMATS),
+        ),
+    ] = None,
+    runtime: Runtime = None,
+    gpu: Gpu = None,
+    tensor_parallel: TensorParallel = 1,
     dtype: Dtype = None,
     scheme: Annotated[
         str | None,
@@ -116,6 +136,9 @@ def command(
         source,
         destination,
         to,
+        runtime=runtime,
+        gpu=gpu,
+        tensor_parallel=tensor_parallel,
         dtype=dtype,
         scheme=scheme,
         include=include,

@@ -42,7 +42,8 @@ def choose_activations(
         return Choice(replace(scheme, output_activations=None) if objection else scheme, None, loss=objection)
     if request is not None:
         scheme = replace(scheme, activations=request.activations, output_activations=None)
-    objection = fitter.activation_objection(scheme)
+    shape = (source or plan.source.tensors[f"{module}.weight"]).shape
+    objection = fitter.activation_objection(scheme, fitter.site(module, shape))
     same_basis = same_codes or not (scheme.input_transform or (source and source.input_transform))
     if request is None and scheme.activations and not objection:
         if scheme.activations.static and not same_basis:

@@ -14,6 +14,7 @@ from weighbridge.converters.planning.fused_units import (
 from weighbridge.converters.planning.kept_codes import carry
 from weighbridge.converters.planning.new_codes import fall_back, plan_request
 from weighbridge.converters.planning.plan import OTHER_WAYS, Plan
+from weighbridge.converters.planning.runtime_limits import runtime_limits
 from weighbridge.converters.planning.scheme_choice import Fitter
 from weighbridge.converters.planning.selection import chosen_modules, requested_scheme, with_head_apart
 from weighbridge.converters.planning.stacked_experts import note_what_stays_dense
@@ -89,7 +90,12 @@ def _plan_dense(plan: Plan) -> None:
 def _plan_quantized(plan: Plan) -> None:
     adapter, options = plan.adapter, plan.options
     fitter = Fitter(
-        adapter, plan.target, plan.family, adapter.narrows and not options.keep_bits, options.symmetric
+        adapter,
+        plan.target,
+        plan.family,
+        adapter.narrows and not options.keep_bits,
+        options.symmetric,
+        runtime_limits(plan, adapter.name),
     )
     request = requested_scheme(plan)
     chosen = plan.requested = chosen_modules(plan, request) if request else set()
@@ -102,8 +108,8 @@ def _plan_quantized(plan: Plan) -> None:
             plan.lose(module, "servers fuse it with a dense layer, and cannot load the two", OTHER_WAYS)
         beside_dense = set()
     for module in sorted({*source.weights, *chosen}, key=natural_key):
-        if not _has_room_for(plan, module):
-            _plan_without_room(plan, module, module in chosen)
+        if reason := _lack_of_room(plan, fitter, module, module in chosen):
+            _plan_without_room(plan, module, module in chosen, reason)
         elif module in beside_dense:
             make_dense(plan, source.weights[module])
             reason = "servers fuse it with a dense layer, so it must be dense too"
@@ -129,15 +135,20 @@ def _plan_quantized(plan: Plan) -> None:
         note_what_stays_dense(plan)
 
 
-def _has_room_for(plan: Plan, module: str) -> bool:
-    if plan.family.is_embedding(module):
-        return plan.adapter.holds_embeddings
-    return plan.adapter.holds_head or not plan.family.is_head(module)
+def _lack_of_room(plan: Plan, fitter: Fitter, module: str, is_chosen: bool) -> str | None:
+    """Why an embedding or a head must be dense."""
+    is_embedding, adapter = plan.family.is_embedding(module), plan.adapter
+    if not (is_embedding or plan.family.is_head(module)):
+        return None
+    if not (adapter.holds_embeddings if is_embedding else adapter.holds_head):
+        return f"{adapter.name} holds no quantized {'embedding' if is_embedding else 'head'}"
+    weight = plan.source.weights.get(module)
+    if is_chosen or weight is None or not plan.options.runtime or fitter.fits_alone(fitter.reachable(weight)):
+        return None
+    return fitter.runtime_objection(weight.scheme, fitter.site(module, weight.shape))
 
 
-def _plan_without_room(plan: Plan, module: str, is_chosen: bool) -> None:
-    part = "embedding" if plan.family.is_embedding(module) else "head"
-    reason = f"{plan.adapter.name} holds no quantized {part}"
+def _plan_without_room(plan: Plan, module: str, is_chosen: bool, reason: str) -> None:
     weight = plan.source.weights.get(module)
     if weight is None or (is_chosen and plan.options.include):
         raise RefusedError(f"{module}: {reason}. Leave it out with --exclude.")

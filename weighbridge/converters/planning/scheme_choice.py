@@ -7,10 +7,12 @@ from functools import cache
 
 from weighbridge.converters.planning.candidates import code_keeping, nearest_first, spellings
 from weighbridge.converters.planning.exact_moves import Reachable, Reached, adopt, as_integers
+from weighbridge.converters.planning.runtime_limits import RuntimeLimits
 from weighbridge.families import Family
 from weighbridge.formats.adapter import Adapter, Site, Target
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.weight import Weight
+from weighbridge.runtimes.stored import first_of_its_kind
 
 Uses = frozenset[tuple[Scheme, Site]]
 # A length that every group, block and packed word divides.
@@ -21,10 +23,16 @@ class Fitter:
     """Answers are cached by scheme and shape: a model has thousands of modules, and few kinds of them."""
 
     def __init__(
-        self, adapter: Adapter, target: Target, family: Family, narrow: bool, symmetric: bool
+        self,
+        adapter: Adapter,
+        target: Target,
+        family: Family,
+        narrow: bool,
+        symmetric: bool,
+        limits: RuntimeLimits | None,
     ) -> None:
         self.adapter, self.target, self._narrow = adapter, target, narrow
-        self._family, self._symmetric = family, symmetric
+        self._family, self._symmetric, self._limits = family, symmetric, limits
         self._objection = cache(self._find_objection)
         self._offers = cache(self._find_offers)
         self._fits_alone: dict[str, bool] = {}
@@ -38,6 +46,7 @@ class Fitter:
             self.target,
             self._family.fused_name(module) is not None,
             self._family.expert_bank(module) is not None,
+            first_of_its_kind(module) if self._limits else "",
         )
 
     def reachable(self, weight: Weight) -> Reachable:
@@ -50,9 +59,14 @@ class Fitter:
     def objection(self, scheme: Scheme, sites: Iterable[Site]) -> str | None:
         return next(filter(None, (self._objection(scheme, site) for site in sites)), None)
 
-    def activation_objection(self, scheme: Scheme) -> str | None:
-        has_some = scheme.activations or scheme.output_activations
-        return self.adapter.activation_objection(scheme) if has_some else None
+    def activation_objection(self, scheme: Scheme, site: Site | None = None) -> str | None:
+        """The format's, and at a site also the runtime's."""
+        if not (scheme.activations or scheme.output_activations):
+            return None
+        return self.adapter.activation_objection(scheme) or (site and self.runtime_objection(scheme, site))
+
+    def runtime_objection(self, scheme: Scheme, site: Site) -> str | None:
+        return self._limits and self._limits.objection(scheme, site.module, (site.rows, site.columns))
 
     def keep_codes(self, members: Sequence[Reachable]) -> list[Reached] | None:
         """The members in the best scheme that holds all their codes, if there is one."""
@@ -125,7 +139,16 @@ class Fitter:
     def _find_objection(self, scheme: Scheme, site: Site) -> str | None:
         if self._symmetric and scheme.zero:
             return "it needs zero points, and --symmetric forbids them"
-        return self.adapter.objection(scheme, site)
+        return self.adapter.objection(scheme, site) or self._unrunnable(scheme, site)
+
+    def _unrunnable(self, scheme: Scheme, site: Site) -> str | None:
+        """Why the runtime runs these weights neither with their own activations nor with the format's."""
+        if self._limits is None:
+            return None
+        bare = replace(scheme, activations=None, output_activations=None)
+        if scheme != bare and not self.activation_objection(scheme, site):
+            return None
+        return self.runtime_objection(replace(bare, activations=self.adapter.implied_activations(bare)), site)
 
     def _find_offers(self, uses: Uses) -> list[list[Scheme]]:
         sources = {scheme for scheme, _ in uses}
@@ -149,7 +172,7 @@ class Fitter:
         def rank(variants: list[Scheme]) -> tuple[bool, bool]:
             element, schemes = variants[0].element, [adopt(variants[0], source) for source in sources]
             widened = element.kind != "int" and element not in elements
-            loses = widened or any(map(self.activation_objection, schemes))
+            loses = widened or any(self.activation_objection(adopt(variants[0], s), site) for s, site in uses)
             return any(map(self._needs_calibration, schemes)), loses
 
         return sorted(offers, key=rank)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from weighbridge.converters.planning.named_schemes import parse_scheme
 from weighbridge.converters.planning.plan import Plan
+from weighbridge.converters.planning.runtime_limits import runtime_limits
 from weighbridge.converters.planning.scheme_choice import Fitter
 from weighbridge.families import Role
 from weighbridge.families.experts import expert_layout
@@ -14,8 +15,7 @@ from weighbridge.formats.registry import ADAPTERS, writable_formats
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import Finding, Severity
 from weighbridge.ir.scheme import Scheme
-from weighbridge.runtimes.deployment import Deployment
-from weighbridge.runtimes.registry import all_runtimes
+from weighbridge.runtimes.registry import all_runtimes, find_runtime
 from weighbridge.runtimes.stored import Use
 
 _LARGE_SHARE = 0.2
@@ -88,7 +88,8 @@ def note_what_stays_dense(plan: Plan) -> None:
 
 
 def _objection(plan: Plan, adapter: Adapter, request: Scheme, stacks: list[DenseStack]) -> str | None:
-    fitter = Fitter(adapter, plan.target, plan.family, False, plan.options.symmetric)
+    limits = runtime_limits(plan, adapter.name)
+    fitter = Fitter(adapter, plan.target, plan.family, False, plan.options.symmetric, limits)
     shapes = {expert_module(s.block, 0, member): s.member_shape for s in stacks for member in s.stack.members}
     sites = [fitter.site(module, shape) for module, shape in shapes.items()]
     scheme = fitter.spell(request, sites)
@@ -97,8 +98,12 @@ def _objection(plan: Plan, adapter: Adapter, request: Scheme, stacks: list[Dense
         return fitter.why_not_new(request, misfit)
     model = split_stacks(plan.source, stacks) if stacks[0].stack.bias else plan.source
     uses = [Use.of(adapter.name, scheme, *entry, model, plan.target.dtype) for entry in shapes.items()]
+    deployment = plan.options.deployment
+    if plan.options.runtime:
+        objections = (find_runtime(plan.options.runtime).objection(use, deployment) for use in uses)
+        return next((finding.message for finding in objections if finding), None)
     for runtime in all_runtimes().values():
-        if runtime.builds_models and not any(runtime.objection(use, Deployment()) for use in uses):
+        if runtime.builds_models and not any(runtime.objection(use, deployment) for use in uses):
             return None
     return f"no runtime loads this model's experts from {adapter.name} in this scheme"
 

@@ -28,8 +28,16 @@ def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Run
     base = _as_base(model) if plan.target.single_file else None
     written = read_checkpoint(source, ReadOptions(lambda _: base, base_biases=False))
     job = Job(source, replace(written, altered={}), _expected(plan, model), runner=runner)
-    audits, comparison = audit_checks(replace(job, reference=None)), _compare(plan, job)
-    return [*map(_excuse_the_source, audits), with_side_weights(job, comparison)]
+    runtime, deployment = plan.options.runtime, plan.options.deployment
+    options = CheckOptions(
+        runtime=runtime,
+        gpu=runtime and deployment.gpu.name,
+        tensor_parallel=deployment.tensor_parallel,
+        dry_load=False,
+    )
+    audits, comparison = audit_checks(replace(job, reference=None, options=options)), _compare(plan, job)
+    # A runtime cannot load a part of a model.
+    return [*(audits if runtime else map(_excuse_the_source, audits)), with_side_weights(job, comparison)]
 
 
 def _excuse_the_source(audit: Outcome) -> Outcome:

@@ -8,7 +8,7 @@ from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Scheme
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Effect, Problem
-from weighbridge.runtimes.stored import Stored
+from weighbridge.runtimes.stored import Stored, Use
 
 _USUAL_SIZES = (1, 2, 4, 8, 16)
 _KEY_VALUE = ("k_proj", "v_proj", "wk", "wv")
@@ -37,9 +37,7 @@ _Kind = tuple[str, tuple[int, int], Scheme]
 
 def check_parallel(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     checkpoint, family, size = stored.checkpoint, stored.family, deployment.tensor_parallel
-    config = text_config(checkpoint.config)
-    heads = positive_setting(config, "num_attention_heads", "n_head")
-    kv_heads = positive_setting(config, "num_key_value_heads") or heads
+    heads, kv_heads = _heads(checkpoint.config)
     kinds: dict[_Kind, list[str]] = defaultdict(list)
     for use, modules in stored.uses.items():
         kinds[use.module.rpartition(".")[2], (use.rows, use.columns), use.scheme] += modules
@@ -65,6 +63,22 @@ def check_parallel(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
         expected = f"{size} equal parts"
         finding = Finding("tensor-parallel-blocked", "error", message, None, None, expected, obstacle, fix)
         yield Problem(Effect.UNSUPPORTED, finding).at(modules or ["attention"])
+
+
+def cut_objection(use: Use, deployment: Deployment) -> str | None:
+    """Why one kind of layer cannot be cut in this scheme. The planner then tries smaller groups."""
+    parts, kind = (
+        deployment.tensor_parallel,
+        (use.module.rpartition(".")[2], (use.rows, use.columns), use.scheme),
+    )
+    obstacle = _obstacle(use.format, kind, parts, _heads(use.config)[1]) if parts > 1 else None
+    return obstacle and f"{parts} GPUs cannot share {obstacle}"
+
+
+def _heads(config: Json) -> tuple[int, int]:
+    """Of queries, and of keys and values."""
+    heads = positive_setting(text_config(config), "num_attention_heads", "n_head")
+    return heads, positive_setting(text_config(config), "num_key_value_heads") or heads
 
 
 def positive_setting(config: Json, *keys: str) -> int:

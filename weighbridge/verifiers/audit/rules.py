@@ -12,7 +12,8 @@ from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.reports.model import Check
 from weighbridge.runtimes.common.ignore_lists import ambiguous_entries
-from weighbridge.runtimes.registry import runtime_name
+from weighbridge.runtimes.engines.interface import DryLoad
+from weighbridge.runtimes.registry import find_runtime, runtime_name
 from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.verdicts import audit_runtimes
 from weighbridge.storage.source import Source
@@ -65,6 +66,8 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
             findings.extend(rule)
         except CheckpointError as error:
             findings.append(error.finding)
+    dry_load = _dry_load(job)
+    findings += dry_load.findings if dry_load else []
     findings = list(dict.fromkeys(_with_relative_files(findings, source)))
     counts: Counter[str] = Counter()
     for finding in findings:
@@ -73,6 +76,8 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
     tensors = len(source.tensors) or len(checkpoint.weights) + len(checkpoint.tensors)
     summary = f"{_counted(tensors, 'tensor')}{', headers only' if source.headers_only else ''}: "
     summary += f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}"
+    if dry_load:
+        summary += f"; dry load in {dry_load.release}" if dry_load.release else "; written rules only"
     if shares:
         summary += "; " + ", ".join(
             f"{share:.1%} {name.partition(' ')[0]}" for name, share in shares[:_SHARES_SHOWN]
@@ -91,6 +96,13 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
         figures=figures,
     )
     return Outcome(check, findings, base=checkpoint.base)
+
+
+def _dry_load(job: Job) -> DryLoad | None:
+    options = job.options
+    if options.runtime is None or not options.dry_load or job.checkpoint.format == UNKNOWN:
+        return None
+    return find_runtime(options.runtime).dry_load(Stored(job.source, job.checkpoint))
 
 
 def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:

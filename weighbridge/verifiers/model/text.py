@@ -33,10 +33,12 @@ class Sample:
     findings: list[Finding]
 
 
-def choose_sample(checkpoint: Checkpoint, reference: Checkpoint, options: CheckOptions) -> Sample:
+def choose_sample(
+    checkpoint: Checkpoint, reference: Checkpoint, options: CheckOptions, longest: int = WINDOW_TOKENS
+) -> Sample:
     if options.max_tokens is not None and options.max_tokens < _FEWEST_TOKENS:
         raise WeighbridgeError(f"--max-tokens must be at least {_FEWEST_TOKENS}, not {options.max_tokens}")
-    length = min(context_length(model, WINDOW_TOKENS) for model in (checkpoint, reference))
+    length = min(context_length(model, longest) for model in (checkpoint, reference))
     path = Path(options.text or BUILT_IN_TEXT).expanduser()
     text = read_text(path)
     tokenizers = [found for model in (reference, checkpoint) if (found := find_tokenizer(model)) is not None]

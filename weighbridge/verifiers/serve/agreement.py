@@ -5,6 +5,7 @@ what rounding alone does to this model on these tokens, and the limit is a multi
 """
 
 import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from weighbridge.families import Role, family_of
 from weighbridge.inference.blocks import BlockRunner
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import Array
@@ -43,6 +45,8 @@ class Agreement:
     kl: float
     top1_agreement: float
     tokens: int
+    # A flip that the 16-bit run did not have can move any minority of the positions.
+    has_routers: bool
 
     @property
     def limit(self) -> float:
@@ -50,7 +54,7 @@ class Agreement:
 
     @property
     def limit_p90(self) -> float:
-        return NOISE_MULTIPLE * max(self.noise_p99, _LEAST_NOISE)
+        return math.inf if self.has_routers else NOISE_MULTIPLE * max(self.noise_p99, _LEAST_NOISE)
 
     @property
     def excess(self) -> tuple[str, str] | None:
@@ -64,7 +68,8 @@ class Agreement:
         return None
 
     def figures(self) -> dict[str, float]:
-        return vars(self) | {"limit": self.limit, "limit_p90": self.limit_p90}
+        figures = {name: float(value) for name, value in vars(self).items() if name != "has_routers"}
+        return figures | {"limit": self.limit} | ({} if self.has_routers else {"limit_p90": self.limit_p90})
 
 
 class Reference:
@@ -72,6 +77,9 @@ class Reference:
 
     def __init__(self, checkpoint: Checkpoint, windows: Sequence[torch.Tensor], device: torch.device) -> None:
         self._label = checkpoint.origin.label
+        family = family_of(checkpoint.config)
+        modules = (*checkpoint.weights, *(name.removesuffix(".weight") for name in checkpoint.tensors))
+        self._has_routers = any(family.role(module) in (Role.ROUTER, Role.EXPERT) for module in modules)
         # Servers run a float32 model in bfloat16.
         short = torch.float16 if checkpoint.dtype == "F16" else torch.bfloat16
         self._exact, self._noisy = (
@@ -100,6 +108,7 @@ class Reference:
             kl=_kl(wanted[:, 1:], found[:, 1:]),
             top1_agreement=float(np.mean(scores.tokens[:, 1] == best)),
             tokens=len(distances),
+            has_routers=self._has_routers,
         )
 
 

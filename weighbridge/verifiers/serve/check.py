@@ -19,10 +19,12 @@ from weighbridge.runtimes.engines.process import TIME_LIMIT_VARIABLE
 from weighbridge.runtimes.registry import find_runtime
 from weighbridge.runtimes.stored import Stored
 from weighbridge.verifiers.job import Job, Outcome
-from weighbridge.verifiers.model.text import WINDOW_TOKENS, Sample, choose_sample, random_sample
+from weighbridge.verifiers.model.text import Sample, choose_sample, random_sample
 from weighbridge.verifiers.serve.agreement import Agreement, NotFiniteError, Reference
 
 _DEFAULT_TOKENS = 1024
+# A router that flips early moves the rest of its window, so there are several.
+_WINDOW_TOKENS = 128
 _TOP = 20
 # With fewer different tokens than this, attention has nothing to choose between.
 _FEWEST_DISTINCT = 8
@@ -83,12 +85,12 @@ def _sample(job: Job) -> Sample:
     """Each window leaves room for the one token that an engine insists on generating."""
     checkpoint, options = job.checkpoint, job.options
     count = _DEFAULT_TOKENS if options.max_tokens is None else options.max_tokens
-    sample = choose_sample(checkpoint, checkpoint, replace(options, max_tokens=count))
-    length = context_length(checkpoint, WINDOW_TOKENS)
+    length = max(context_length(checkpoint, _WINDOW_TOKENS + 1) - 1, 2)
+    sample = choose_sample(checkpoint, checkpoint, replace(options, max_tokens=count), length)
     is_monotonous = len(torch.cat(sample.windows).unique()) < _FEWEST_DISTINCT
     if is_monotonous and options.text is None and "vocab_size" in text_config(checkpoint.config):
-        sample = Sample(random_sample(checkpoint, count, length).windows, "random tokens", [])
-    return replace(sample, windows=[window[: max(length - 1, 2)] for window in sample.windows])
+        return Sample(random_sample(checkpoint, count, length).windows, "random tokens", [])
+    return sample
 
 
 def _check_form(name: str, scores: Scores, request: Request) -> None:
