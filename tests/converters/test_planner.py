@@ -312,7 +312,7 @@ def test_the_read_back_notices_what_a_plan_drops_unannounced(tmp_path, monkeypat
 
     weights = [random_weight(Scheme(FP8, 1, WHOLE, "BF16", activations=FP8_DYNAMIC), (64, 128), name=DOWN)]
     source = save_weights(tmp_path / "in", "compressed-tensors", weights, {"extra": InMemory("BF16", [1.0])})
-    monkeypatch.setattr("weighbridge.converters.convert.make_plan", careless)
+    monkeypatch.setattr("weighbridge.converters.target_choice.make_plan", careless)
     assert not weighbridge.convert(source, tmp_path / "out", "compressed-tensors").passed
 
 

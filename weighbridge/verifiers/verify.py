@@ -107,6 +107,8 @@ def _check_usage(asked: list[str], wanted: list[str], has_reference: bool, optio
 def _run(job: Job, wanted: list[str]) -> list[Outcome]:
     outcomes = audit_checks(job) if "audit" in wanted else [skipped("audit", "not among --checks")]
     for name in CHECKS[1:]:
+        if name == "serve" and name not in wanted and job.options.runtime is None:
+            continue  # there is no runtime that it could have started
         if name not in wanted:
             outcomes.append(skipped(name, "not among --checks"))
         elif job.source.faults:
