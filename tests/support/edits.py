@@ -116,9 +116,10 @@ def resharded(reference):
 
 def observe_model(folder):
     """Logits, tensors that were not loaded, and whether generation still stops at token 2."""
-    is_composite = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
-    auto = transformers.AutoModelForImageTextToText if is_composite else transformers.AutoModelForCausalLM
-    model, loading = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    transformers.AutoConfig.from_pretrained(folder)  # the dtype given below would hide a wrong one
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
     tokens = torch.cat([torch.arange(12).flip(0), torch.arange(20, 56)])[None]
     with torch.no_grad():
         logits = model(input_ids=tokens).logits
@@ -139,7 +140,7 @@ _CHAT = [{"role": role, "content": f" {role} text "} for role in ("system", "use
 _TOOL = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}
 
 
-def observe_tokenizer(folder, words):
+def _observe_auto_tokenizer(folder, words):
     """Ids, decoded text, special tokens, truncation and rendered chats. `words` reach the vocabulary."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     is_cut = tokenizer.is_fast and tokenizer.backend_tokenizer.truncation
@@ -164,6 +165,13 @@ def observe_tokenizer(folder, words):
         ),
         chats,
     )
+
+
+def observe_tokenizer(folder, words):
+    """AutoTokenizer may rebuild the pipeline that the file stores. The plain class runs it as it is."""
+    plain = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    ids = plain([*_TEXTS, *words[-20:]])["input_ids"]
+    return _observe_auto_tokenizer(folder, words), ids, plain.batch_decode(ids)
 
 
 def words_of(folder):

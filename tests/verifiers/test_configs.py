@@ -51,6 +51,52 @@ def test_a_cap_that_was_turned_off_fails_in_an_unknown_architecture(tmp_path):
     assert not compare(changed(reference, attn_logit_softcapping=None), reference).passed
 
 
+@pytest.mark.parametrize(
+    ("architecture", "key", "value", "code"),
+    [
+        ("llama", "model_type", LOST, "config-rejected"),
+        ("llama", "use_cache", "yes", "config-rejected"),
+        ("llama", "pad_token_id", 10**6, "config-rejected"),
+        ("llama", "is_causal", False, "config-changed"),
+        ("opt", "_remove_final_layer_norm", True, "config-changed"),
+        ("opt", "max_position_embeddings", 32, "config-changed"),
+        ("roberta", "pad_token_id", 5, "config-changed"),
+        ("phimoe", "router_jitter_noise", 0.3, "config-changed"),
+    ],
+)
+def test_a_setting_that_looks_incidental_fails_where_it_is_not(tmp_path, architecture, key, value, code):
+    reference = save_model(tmp_path / "reference", architecture)
+    report = compare(changed(reference, **{key: value}), reference)
+    assert not report.passed and only(report, code).tensor == key
+
+
+@pytest.mark.parametrize("model_type", ["unheard_of", "llama"])
+@pytest.mark.parametrize(
+    ("changes", "passes"),
+    [
+        ({"scale_depth": 1.0}, False),
+        ({"scale_depth": LOST}, False),
+        ({"router": {"bias": False}}, False),
+        ({"scale_emb": 2}, False),
+        ({"scale_emb": 1, "window": LOST, "use_cache": False, "made_with": "a tool"}, True),
+        ({"auto_map": {"AutoConfig": "org/name--own.Config"}}, True),
+        ({"auto_map": {"AutoConfig": "other.Config"}}, False),
+    ],
+)
+def test_a_model_with_its_own_code_keeps_every_setting(tmp_path, model_type, changes, passes):
+    reference = dense_llama(tmp_path / "reference", layers=1)
+    code = "raise SystemExit\nclass Config:\n  def __init__(self, scale_depth=1, scale_emb=1, window=8): ..."
+    (reference / "own.py").write_text(code)
+    own = {
+        "scale_depth": 1.4,
+        "window": 8,
+        "router": {"bias": True},
+        "auto_map": {"AutoConfig": "own.Config"},
+    }
+    edit_config(reference, model_type=model_type, **own)
+    assert compare(changed(reference, **changes), reference).passed == passes
+
+
 def test_an_absurd_depth_fails_at_once(tmp_path):
     reference = save_model(tmp_path / "reference", "qwen2")
     assert not compare(changed(reference, num_hidden_layers=1 << 40, layer_types=None), reference).passed
@@ -83,7 +129,9 @@ def test_a_tokenizer_may_gain_tokens_but_not_move_them(tmp_path):
     assert codes_of(weighbridge.verify(copy, reference)) == {"tokenizer-differs"}
 
 
-@pytest.mark.parametrize(("stops", "errors"), [([9, 2, 7], set()), (2, {"stop-token-lost"})])
+@pytest.mark.parametrize(
+    ("stops", "errors"), [([9, 2, 7], set()), (2, {"stop-token-lost"}), (None, {"stop-token-lost"})]
+)
 def test_generation_must_stop_where_it_did(tmp_path, stops, errors):
     reference = save_model(tmp_path / "reference")
     copy = changed(reference)

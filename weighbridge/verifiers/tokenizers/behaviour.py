@@ -15,7 +15,7 @@ from weighbridge.runtimes.transformers.worker import silenced
 from weighbridge.verifiers.tokenizers import probes
 from weighbridge.verifiers.tokenizers.excerpts import first_difference
 from weighbridge.verifiers.tokenizers.files import FAST, RESTORE, TokenizerFiles
-from weighbridge.verifiers.tokenizers.loading import TokenizerError, library_errors, loaded
+from weighbridge.verifiers.tokenizers.loading import TokenizerError, as_loadable, library_errors, loaded
 
 _BATCH = 8192
 # transformers writes 1e30 for a tokenizer without a limit.
@@ -182,23 +182,34 @@ def _serialized(tokenizer: Any) -> Json | None:
 
 
 def _compare_as_stored(found: TokenizerFiles, wanted: TokenizerFiles, theirs: Any) -> Iterator[Finding]:
-    """Many classes of transformers 5 rebuild the pipeline, which other loaders take from the file.
+    """Many classes of transformers 5 rebuild the pipeline. Other loaders take it from the file.
 
     Saving such a class writes its own pipeline, so either of the reference's two is right.
     """
-    accepted = [theirs(list(probes.VARIED))["input_ids"]]
-    with suppress(TokenizerError):
-        accepted.append(_encode_as_stored(wanted))
-    with suppress(TokenizerError):
-        if _encode_as_stored(found) in accepted:
+    accepted = [theirs.backend_tokenizer] if theirs.is_fast else []
+    if FAST in wanted.files:
+        try:
+            accepted.append(_as_stored(wanted))
+        except TokenizerError:
             return
-    message = "transformers gives the same ids, but loaders that run this file as it is stored give others"
-    yield Finding("tokenizer-differs", "warning", message, FAST, fix=RESTORE)
+    texts = [*probes.VARIED, *probes.around_tokens(sorted(theirs.get_added_vocab()))]
+    with suppress(TokenizerError), library_errors():
+        ours = _round_trips(_as_stored(found), texts)
+        if not accepted or any(ours == _round_trips(each, texts) for each in accepted):
+            return
+    message = (
+        "loaders that run this file as it is stored get other ids or text, though AutoTokenizer does not"
+    )
+    yield Finding("tokenizer-differs", "error", message, FAST, fix=RESTORE)
 
 
-def _encode_as_stored(files: TokenizerFiles) -> list[list[int]]:
+def _as_stored(files: TokenizerFiles) -> Tokenizer:
     with library_errors():
-        tokenizer = Tokenizer.from_str(json.dumps(files.document(FAST)))
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return [encoding.ids for encoding in tokenizer.encode_batch(list(probes.VARIED))]
+        return Tokenizer.from_str(as_loadable(files, FAST).decode())
+
+
+def _round_trips(tokenizer: Tokenizer, texts: list[str]) -> list[tuple[list[int], str]]:
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    encodings = tokenizer.encode_batch(texts)
+    return [(each.ids, tokenizer.decode(each.ids, skip_special_tokens=False)) for each in encodings]

@@ -36,7 +36,7 @@ def loaded(files: TokenizerFiles) -> Iterator[Any]:
         config = model_config(files.config, SETTINGS)
     with TemporaryDirectory() as folder:
         for name in files.without_templates:
-            Path(folder, name).write_bytes(_as_loadable(files, name))
+            Path(folder, name).write_bytes(as_loadable(files, name))
         with library_errors():
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=False, local_files_only=True
@@ -44,7 +44,7 @@ def loaded(files: TokenizerFiles) -> Iterator[Any]:
         yield tokenizer
 
 
-def _as_loadable(files: TokenizerFiles, name: str) -> bytes:
+def as_loadable(files: TokenizerFiles, name: str) -> bytes:
     """JSON in UTF-8. Another encoding is a finding of its own."""
     data = files.read(name)
     if name.endswith(".json") and (name == SETTINGS or json.detect_encoding(data) != "utf-8"):
