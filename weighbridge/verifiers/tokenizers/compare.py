@@ -1,5 +1,7 @@
 """Deciding how much must be loaded to compare two tokenizers."""
 
+import json
+import re
 from collections.abc import Iterator
 
 from weighbridge.ir.checkpoint import Json
@@ -76,7 +78,11 @@ def _compare_unloaded(
     found: TokenizerFiles, wanted: TokenizerFiles, differing: list[str], has_stand_in: bool
 ) -> Iterator[Finding]:
     """Where the real tokenizer cannot be run, whatever it may read must be unchanged."""
-    reason = "needs the checkpoint's own code" if wanted.has_own_code else "cannot be loaded here"
+    reason = (
+        "needs the checkpoint's own code"
+        if wanted.has_own_code
+        else "cannot be loaded here (is sentencepiece installed?)"
+    )
     message = f"this differs from the reference's, whose tokenizer {reason}, so the effect is unknown"
     fix = f"{RESTORE} If the change was meant, waive this code in the gate's policy."
     for name in differing:
@@ -86,6 +92,15 @@ def _compare_unloaded(
     ours, theirs = (side.settings | _stated_tokens(side) for side in (found, wanted))
     for key, value in theirs.items():
         is_compared = has_stand_in and key in ("added_tokens_decoder", "additional_special_tokens")
-        if ours.get(key) != value and not is_compared and key not in _NOT_FOR_ENCODING:
+        if (
+            _spelled_out(ours.get(key)) != _spelled_out(value)
+            and not is_compared
+            and key not in _NOT_FOR_ENCODING
+        ):
             values = repr(value)[:80], repr(ours.get(key))[:80]
             yield Finding("tokenizer-uncompared", "error", message, SETTINGS, key, *values, fix)
+
+
+def _spelled_out(setting: object) -> str:
+    """Saving drops empty settings, and may put a repository before the class in `auto_map`."""
+    return "" if setting in (None, [], {}) else re.sub(r'"[^"]*--', '"', json.dumps(setting, sort_keys=True))
