@@ -286,17 +286,10 @@ def test_vllm_refuses_gptq_settings_that_change_nothing(tmp_path, setting):
     assert audit(tmp_path / "out", runtime="transformers").passed
 
 
-@pytest.mark.parametrize(
-    "setting",
-    [
-        {"model_type": "ernie4_5_vl_moe_text", "num_experts": None, "num_local_experts": 2},
-        {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 3},
-    ],
-)
-def test_models_whose_config_counts_in_another_way(tmp_path, setting):
+def test_a_draft_model_has_only_some_parts_of_its_type(tmp_path):
     folder = writable_copy(MOE, tmp_path)
     with edited_json(folder) as config:
-        config |= setting
+        config |= {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 3}
     assert not codes_of(audit(folder))
 
 

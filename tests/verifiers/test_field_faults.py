@@ -274,7 +274,7 @@ def test_a_fused_member_absent_by_design_is_no_fault(copy):
     folder = copy(ASYMMETRIC)
     with edited_tensors(folder) as tensors, edited_json(folder) as config:
         remove(tensors, "model.layers.1.self_attn.v_proj")
-        config |= {"model_type": "gemma4_text", "attention_k_eq_v": True}
+        config |= {"model_type": "novel", "attention_k_eq_v": True}
     report = audit(folder, runtime="vllm")
     assert not codes_of(report) | codes_of(report, "warning")
 

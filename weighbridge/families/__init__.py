@@ -1,5 +1,6 @@
 """What a model type's tensors are: their roles, and what is fused, tied, transposed or renamed."""
 
-from weighbridge.families.family import Family, Role, family_of
+from weighbridge.families.entries import Role
+from weighbridge.families.family import Family, family_of
 
 __all__ = ["Family", "Role", "family_of"]

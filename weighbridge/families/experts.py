@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 
+from weighbridge.families.entries import lineage
 from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.ir.stack import Stack
 
@@ -57,7 +58,8 @@ _ASSUMED = ExpertLayout(
 def expert_layout(config: Json) -> ExpertLayout:
     """That of the model's own type, or else that of the decoder which it wraps."""
     types = (str(section.get("model_type")) for section in (config, text_config(config)))
-    return next(filter(None, map(_layouts().get, types)), _ASSUMED)
+    alike = (other for model_type in types for other in lineage(model_type))
+    return next(filter(None, map(_layouts().get, alike)), _ASSUMED)
 
 
 @cache

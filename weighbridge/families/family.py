@@ -1,73 +1,129 @@
-"""The questions that the rest of the package asks about a model's modules, by their stored names."""
+"""The questions that the rest of the package asks about a model's modules, by their names in a file."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from enum import StrEnum
+from collections.abc import Callable, Iterable
 from functools import lru_cache
+from typing import TypeVar
 
 from weighbridge.families import name_rules
+from weighbridge.families.entries import Entry, Part, Role, entry_of
+from weighbridge.families.experts import expert_layout
+from weighbridge.families.spelling import Spelling, template
 from weighbridge.ir.checkpoint import Json, text_config
 
+_TIE = "tie_word_embeddings"
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_EXPERT_NUMBER = re.compile(r"(?<=\bexperts\.)\d+(?=\.)")
+_USUAL_MEMBERS = ("gate_proj", "up_proj", "down_proj")
+_remembered = lru_cache(maxsize=2**15)
+T = TypeVar("T")
 
 
-class Role(StrEnum):
-    ATTENTION = "attention"
-    MLP = "mlp"
-    EXPERT = "expert"
-    ROUTER = "router"
-    TOWER = "tower"
-    DRAFT = "draft"
-    EMBEDDING = "embedding"
-    HEAD = "head"
-    OTHER = "other"
+def _for_all_experts(answer: Callable[[str], T]) -> Callable[[str], T]:
+    """Works each answer out once for all experts of a layer, since a model may have 200,000 tensors."""
+    remembered = _remembered(answer)
+    return lambda name: remembered(_EXPERT_NUMBER.sub("0", name, count=1))
 
 
 class Family:
-    def __init__(self, model_type: str, declared_tie: bool | None, is_multimodal: bool) -> None:
-        self.model_type, self.is_known = model_type, False
-        # The module of the head, whether or not it has a tensor of its own.
-        self.head = name_rules.TIED_HEADS.get(model_type, name_rules.HEAD)
-        self.ties_head = bool(declared_tie)
-        self._renames = name_rules.renames(model_type, is_multimodal)
-        self._roles: dict[str, Role] = {}
+    """A wrapper, such as a vision model, has one entry for the whole and one for its text decoder."""
+
+    def __init__(
+        self, model_type: str, text_type: str, ties: tuple[bool | None, bool | None], is_multimodal: bool
+    ) -> None:
+        own = entry_of(model_type)
+        decoder = own if own and not own.decoder else entry_of(text_type or (own and own.decoder) or "")
+        self.model_type, self._is_multimodal = model_type, is_multimodal
+        # Whether the decoder's modules are listed. If not, their names are all there is to go by.
+        self.is_known = bool(decoder and decoder.embedding)
+        self.entry, self.decoder = own or Entry(), decoder or Entry()
+        # The head's name in a file, whether or not it has a tensor of its own.
+        self.head = (own or self.decoder).head or "lm_head"
+        # Whether the head is the embedding. None: neither the config nor an entry says.
+        whole_tie, text_tie = ties
+        self.ties_head = (
+            text_tie if whole_tie is None or (text_tie and self.entry.follows_decoder_tie) else whole_tie
+        )
+        if self.ties_head is None and self.is_known:
+            self.ties_head = self.entry.ties_head or self.decoder.ties_head
+        is_swapped = self.decoder is not own and text_type not in ("", self.entry.decoder)
+        renames = [*self.entry.renames, *(self.decoder.renames if is_swapped else ())]
+        self._spelling = Spelling((self.entry.root, self.decoder.root), renames)
+        self._head_key = self._spelling.key(f"{self.head}.weight")
+        self._parts = self.decoder.parts | self.entry.parts
+        members = expert_layout({"model_type": model_type, "text_config": {"model_type": text_type}}).members
+        self._members = dict(zip(members, _USUAL_MEMBERS, strict=True)) if len(members) == 3 else {}
+        self._fused = self.decoder.fused | self.entry.fused
+        self._served_dense = tuple(
+            f".{end}" for end in (*self.decoder.served_dense, *self.entry.served_dense)
+        )
+        self._key = _remembered(self._spelling.key)
+        self._part = _for_all_experts(lambda module: self._parts.get(template(self.key(f"{module}.weight"))))
+        self._role = _for_all_experts(self._find_role)
+        self._is_block_linear = _for_all_experts(self._find_block_linear)
+        self._fused_end = _for_all_experts(self._find_fused_end)
+        self._other_names = _remembered(self._find_other_names)
+
+    def key(self, tensor_name: str) -> str:
+        """The name under which the entries know a tensor, such as `layers.3.mlp.up_proj`."""
+        number = _EXPERT_NUMBER.search(tensor_name)
+        if number is None:
+            return self._key(tensor_name)
+        return _EXPERT_NUMBER.sub(
+            number[0], self._key(_EXPERT_NUMBER.sub("0", tensor_name, count=1)), count=1
+        )
+
+    def part(self, module: str) -> Part | None:
+        """What the entries say of the module, if they list it."""
+        return self._part(module)
+
+    def tower(self, tensor_name: str) -> str | None:
+        key = f"{self.key(tensor_name)}."
+        return next((tower for tower in self.entry.towers if key.startswith(f"{tower}.")), None)
 
     def role(self, module: str) -> Role:
-        template = _INDEX.sub("0", module)
-        if template not in self._roles:
-            self._roles[template] = Role(name_rules.role(template))
-        return self._roles[template]
+        return self._role(module)
 
     def is_embedding(self, module: str) -> bool:
         """Whether the matrix is a table that is looked up, in any part of the model."""
-        return name_rules.is_embedding(module)
+        part = self.part(module)
+        return part.kind == "embedding" if part else name_rules.is_embedding(module)
 
     def is_head(self, module: str) -> bool:
-        return name_rules.is_head(module)
+        return self._role(module) is Role.HEAD
 
     def is_block_linear(self, module: str) -> bool:
-        """Whether a matrix is one that is quantized by default: a projection inside a decoder block."""
-        return name_rules.is_block_linear(module)
+        """Whether a matrix is a projection inside a decoder block, and no router."""
+        return self._is_block_linear(module)
+
+    def is_served_dense(self, module: str) -> bool:
+        """Whether servers build this Linear of a block without a quantization config."""
+        names = (f".{name}" for name in (module, self.fused_name(module)))
+        return self._role(module) is Role.DRAFT or any(name.endswith(self._served_dense) for name in names)
 
     def is_transposed(self, module: str) -> bool:
         """Whether the dense weight is stored `[in, out]`, as a Conv1D's is."""
-        return self.model_type in name_rules.CONV1D_MODELS and self.is_block_linear(module)
+        part = self.part(module)
+        return part is not None and part.kind == "conv1d"
 
     def norm_offset(self, tensor_name: str) -> int | None:
         """What a norm adds to this weight before it multiplies by it. None: not known."""
-        return None
+        part = self.part(tensor_name.removesuffix(".weight"))
+        return part.offset if part else None
 
     def fused_name(self, module: str) -> str | None:
         """The matrix that servers fuse this module into: `...qkv_proj` for `...k_proj`."""
-        parent, dot, leaf = module.rpartition(".")
-        return f"{parent}{dot}{name_rules.FUSED_NAME[leaf]}" if leaf in name_rules.FUSED_NAME else None
+        ends = self._fused_end(module)
+        return ends and module.removesuffix(ends[0]) + ends[1]
 
     def fused_parts(self, fused: str) -> tuple[str, ...]:
         """The modules that a fused matrix is made of, in their order. Empty if it is not fused."""
-        parent, dot, leaf = fused.rpartition(".")
-        return tuple(f"{parent}{dot}{part}" for part in name_rules.FUSED_PARTS.get(leaf, ()))
+        for end, parts in (*self._fused.items(), *name_rules.FUSED_PARTS.items()):
+            members = tuple(fused.removesuffix(end) + part for part in parts)
+            if f".{fused}".endswith(f".{end}") and self.fused_name(members[0]) == fused:
+                return members
+        return ()
 
     def fused_sets(self, modules: Iterable[str]) -> list[list[str]]:
         """The modules, grouped by the matrix that they are fused into."""
@@ -85,14 +141,25 @@ class Family:
         """The name under which a server picks this module's scheme. All experts of a layer share one."""
         return self.expert_bank(module) or self.fused_name(module) or module
 
+    def transformers_name(self, module: str) -> str:
+        """What transformers calls the module in memory, before it joins it with others."""
+        name = self._spelling.renamed(f"{module}.weight").removesuffix(".weight")
+        root = f"{self.entry.root}."
+        is_below = self.entry.is_rooted and not name.startswith(root) and not self.is_head(module)
+        part = self.part(module)
+        is_listed = part.when != "on top" if part else self.tower(f"{module}.weight") is not None
+        return root + name if is_below and is_listed else name
+
     def loader_names(self, modules: Iterable[str]) -> set[str]:
         """The modules, and what loaders call them: they match a config against their own names."""
-        any_rule, rules = self._renames
         names = set(modules)
-        renamed = set(filter(any_rule.match, names))
-        for pattern, new in rules if renamed else ():
-            renamed |= {pattern.sub(new, name) for name in renamed}
-        return names | renamed
+        for module in list(names):
+            number = _EXPERT_NUMBER.search(module)
+            others = self._other_names(_EXPERT_NUMBER.sub("0", module, count=1) if number else module)
+            names.update(
+                (_EXPERT_NUMBER.sub(number[0], name, count=1) for name in others) if number else others
+            )
+        return names
 
     def served_names(self, modules: Iterable[str]) -> set[str]:
         """The same, with the fused matrices and expert banks under which servers look them up."""
@@ -100,12 +167,46 @@ class Family:
         units = {unit for name in names for unit in (self.fused_name(name), self.expert_bank(name)) if unit}
         return self.loader_names(names | units)
 
+    def _find_role(self, module: str) -> Role:
+        name, part = f"{module}.weight", self.part(module)
+        if self.key(name) == self._head_key:
+            return Role.HEAD
+        return part.role if part else Role.TOWER if self.tower(name) else name_rules.role(module)
 
-_family = lru_cache(maxsize=64)(Family)
+    def _find_block_linear(self, module: str) -> bool:
+        part = self.part(module)
+        if part is None:
+            return self._role(module) not in (Role.TOWER, Role.HEAD) and name_rules.is_block_linear(module)
+        is_in_layer = template(self.key(f"{module}.weight")).partition(".#.")[0] in self.decoder.stacks
+        return is_in_layer and part.kind in ("linear", "conv1d") and part.role is not Role.ROUTER
+
+    def _find_fused_end(self, module: str) -> tuple[str, str] | None:
+        """The end of the module's name, and the end that the fused matrix has in its place."""
+        own = {} if self._role(module) is Role.TOWER else self._fused
+        for fused, parts in (*own.items(), *name_rules.FUSED_PARTS.items()):
+            for part in parts:
+                if f".{module}".endswith(f".{part}"):
+                    return part, fused
+        return None
+
+    def _find_other_names(self, module: str) -> set[str]:
+        names = {module, self.transformers_name(module)}
+        # Quantizers that take transformers' stacks apart give every family's experts the usual names.
+        if self.expert_bank(module) and (member := self._members.get(module.rpartition(".")[2])):
+            names.add(f"{self.transformers_name(module).rpartition('.')[0]}.{member}")
+        return name_rules.with_moves(names, self._is_multimodal) - {module}
+
+
+_family = lru_cache(maxsize=16)(Family)
 
 
 def family_of(config: Json) -> Family:
     """The family of the model that a `config.json` describes. Any config has one."""
-    tie = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings"))
-    declared = None if tie is None else bool(tie)
-    return _family(str(config.get("model_type") or ""), declared, "vision_config" in config)
+    text = text_config(config)
+    whole_tie, text_tie = (None if tie is None else bool(tie) for tie in (config.get(_TIE), text.get(_TIE)))
+    return _family(
+        str(config.get("model_type") or ""),
+        "" if text is config else str(text.get("model_type") or ""),
+        (whole_tie, text_tie),
+        "vision_config" in config,
+    )

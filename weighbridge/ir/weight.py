@@ -138,6 +138,12 @@ class Weight:
     residual: tuple[Tensor, Tensor] | None = None
     input_scale: StaticScale | None = None
     output_scale: StaticScale | None = None
+    # Whether the model's dense tensor is the transpose of W, as that of a Conv1D in GPTQ is.
+    transposed: bool = False
+
+    @property
+    def dense_shape(self) -> tuple[int, int]:
+        return (self.shape[1], self.shape[0]) if self.transposed else self.shape
 
     def __post_init__(self) -> None:
         scheme, (rows, columns) = self.scheme, self.shape

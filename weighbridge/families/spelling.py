@@ -1,0 +1,39 @@
+"""One name for each tensor, however a file spells it."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+# What the classes that wrap a decoder put before its names.
+_WRAPPERS = ("model", "language_model", "llm", "text_model", "thinker")
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)", re.ASCII)
+
+
+def template(name: str) -> str:
+    """`layers.#.mlp.up_proj` for `layers.3.mlp.up_proj`."""
+    return _INDEX.sub("#", name)
+
+
+class Spelling:
+    """transformers' renames: each is a pattern, its replacement, and perhaps a module that limits it."""
+
+    def __init__(self, roots: Sequence[str], renames: Iterable[Sequence[str]]) -> None:
+        self._root = roots[0]
+        self._wrappers = re.compile(rf"^(?:(?:{'|'.join((*filter(None, roots), *_WRAPPERS))})\.)+")
+        self._rules = [(re.compile(pattern), new, scope) for pattern, new, *scope in renames]
+
+    def renamed(self, tensor_name: str) -> str:
+        name = tensor_name
+        for pattern, new, scope in self._rules:
+            inner = f"{scope[0]}." if scope and scope[0] else ""
+            prefixes = (f"{self._root}.{inner}", inner) if scope else ("",)
+            prefix = next(filter(name.startswith, prefixes), None)
+            if prefix is not None:
+                name = prefix + pattern.sub(new, name.removeprefix(prefix), count=1)
+        return name
+
+    def unwrapped(self, name: str) -> str:
+        return self._wrappers.sub("", name)
+
+    def key(self, tensor_name: str) -> str:
+        """The name once transformers has renamed it, without the wrappers' prefixes and `.weight`."""
+        return self.unwrapped(self.renamed(tensor_name)).removesuffix(".weight")
