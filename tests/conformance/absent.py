@@ -15,6 +15,9 @@ class _Anything(type):
             raise AttributeError(name)
         return MagicMock(name=name)
 
+    def __get_pydantic_core_schema__(cls, *_):
+        return {"type": "any"}
+
 
 class _Module(ModuleType):
     def __getattr__(self, name):

@@ -67,6 +67,8 @@ class Checkpoint:
     base: Origin | None = None
     # The base model that the files themselves name.
     model_id: str | None = None
+    # For a writer: the other names under which runtimes look up a module, or a bank of experts.
+    aliases: dict[str, set[str]] = field(default_factory=dict)
     # By block: the stacks that its experts were cut from, which `weights` and `tensors` hold one by one.
     stacks: dict[str, tuple[Stack, ...]] = field(default_factory=dict)
 

@@ -1,22 +1,111 @@
-"""SGLang."""
+"""SGLang. Its layers are taken to have the usual names: only its choice of methods is held against it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import ClassVar
 
-from weighbridge.runtimes.common import config_groups, files, fused, humming_format, weights
-from weighbridge.runtimes.common.ignore_lists import dense_banks_listed, ignore_list
+from weighbridge.families import Role
+from weighbridge.families.experts import expert_layout
+from weighbridge.formats.common.matching import Patterns
+from weighbridge.formats.compressed_tensors.arguments import storage_format
+from weighbridge.formats.compressed_tensors.config import parse_config
+from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.scheme import FP4, FP8, WHOLE, Scheme, integer
+from weighbridge.runtimes.common import builders, config_groups, files, fused, humming_format, weights
+from weighbridge.runtimes.common.ignore_lists import ignore_entries
+from weighbridge.runtimes.common.layers import (
+    Building,
+    Fits,
+    Kind,
+    Layer,
+    TornLayerError,
+    any_scheme,
+    bank_layer,
+    check_layers,
+    stack_modules,
+    usual_layer,
+)
 from weighbridge.runtimes.common.parallel import check_parallel
-from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.deployment import AMPERE, BLACKWELL, HOPPER, Deployment
 from weighbridge.runtimes.problems import Effect, Problem, limit
-from weighbridge.runtimes.runtime import Runtime, Support
+from weighbridge.runtimes.runtime import Rule, Runtime, Support
 from weighbridge.runtimes.stored import Stored, Use
+
+_NO_METHOD = "the loader has no method for these weights with these activations"
+_MARLIN_GROUPS = (WHOLE, 32, 64, 128)
+_MARLIN_ROWS, _MARLIN_COLUMNS = 64, 128
+
+
+def _dense_places(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    if use.is_embedding:
+        yield limit("the loader builds a dense embedding, and only logs that it has no weights for it")
+    elif use.is_expert and expert_layout(use.config).saved:
+        yield limit("the loader reads this model's experts only as the stacks that it was published with")
+    elif use.family.role(use.module) is Role.ROUTER or use.family.is_served_dense(use.module):
+        yield limit(
+            "the loader builds this layer dense, whatever the config says", "Leave it dense with --exclude."
+        )
 
 
 def _compressed_tensors(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    has_method = _runs_experts if use.is_expert else _runs_linear
+    if not has_method(use.scheme, deployment.gpu.capability):
+        yield limit(f"{_NO_METHOD} in experts" if use.is_expert else _NO_METHOD, found=use.scheme)
+    elif use.is_head and use.scheme.granularity == "block":
+        yield limit("the loader refuses a head with block scales", found=use.scheme)
+
+
+def _runs_linear(scheme: Scheme, capability: int) -> bool:
+    inputs = scheme.activations
+    if scheme.element.kind == "int" and inputs is None:
+        return _is_marlin_integer(scheme)
+    if scheme.element == FP4:
+        return True
+    if scheme.is_microscaled:
+        return scheme.element == FP8 and inputs is not None and capability >= BLACKWELL
+    is_w8 = scheme.element.bits == 8 and not scheme.zero and scheme.granularity != "group"
+    if scheme.element == FP8:
+        return is_w8 and (scheme.granularity != "block" or (inputs is not None and capability > AMPERE))
+    is_held = storage_format(scheme) == "int-quantized" and scheme.granularity != "block"
+    return is_w8 and is_held and inputs is not None and inputs.granularity in ("token", "tensor")
+
+
+def _runs_experts(scheme: Scheme, capability: int) -> bool:
+    inputs = scheme.activations
+    if scheme.element.kind == "int" and inputs is None:
+        return _is_marlin_integer(scheme)
+    if scheme.element == integer(4):
+        return inputs is not None and inputs.element == FP8 and not scheme.zero and capability >= HOPPER
+    is_fp8 = scheme.element == FP8 and scheme.granularity != "group" and inputs is not None
+    return scheme.element == FP4 or (is_fp8 and capability > AMPERE)
+
+
+def _is_marlin_integer(scheme: Scheme) -> bool:
+    has_bits = scheme.element.bits in ((4,) if scheme.zero else (4, 8))
+    return has_bits and scheme.cell_rows == 1 and scheme.cell_columns in _MARLIN_GROUPS
+
+
+def _gptq(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    if use.scheme.zero or not _is_marlin_integer(use.scheme):
+        message = "the loader runs only symmetric GPTQ of 4 or 8 bits, in groups of 32, 64 or 128 or by row"
+        yield limit(message, found=use.scheme)
+    elif not use.is_expert and (
+        use.columns % _MARLIN_COLUMNS or (use.rows % _MARLIN_ROWS and not use.is_fused)
+    ):
+        message = f"Marlin needs multiples of {_MARLIN_ROWS} rows and {_MARLIN_COLUMNS} columns"
+        yield limit(message, found=f"{use.rows} x {use.columns}")
+
+
+def _awq(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    if use.scheme.cell_columns not in _MARLIN_GROUPS and (use.is_expert or use.dtype != "F16"):
+        yield limit("outside Marlin's groups, the loader runs AWQ only in float16 Linears", found=use.scheme)
+
+
+def _modelopt(use: Use, deployment: Deployment) -> Iterator[Problem]:
     scheme = use.scheme
-    is_weight_only_int = scheme.element.kind == "int" and scheme.activations is None
-    if is_weight_only_int and (scheme.cell_rows != 1 or scheme.element.bits not in (4, 8)):
-        yield limit("weight-only integers must have 4 or 8 bits, by group or by channel", found=scheme)
+    if scheme.element == FP8 and scheme.granularity in ("channel", "block"):
+        yield limit("of ModelOpt's FP8, the loader knows only one scale a matrix, and MXFP8", found=scheme)
 
 
 def _humming_groups(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -26,40 +115,120 @@ def _humming_groups(stored: Stored, deployment: Deployment) -> Iterator[Problem]
         yield humming_format.misread_config(stored, message, Effect.REJECTED)
 
 
+def _look_up(builder: Callable[[Stored], Building], reads_dtypes: bool = False) -> Rule:
+    def rule(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+        family = stored.family
+
+        def place(module: str) -> Layer | None:
+            is_known = module in stored.checkpoint.weights or family.is_head(module)
+            is_asked = is_known or family.is_block_linear(module) or family.expert_bank(module)
+            return usual_layer(family, module) if is_asked and not family.is_embedding(module) else None
+
+        # Its own names for a model's parts are not recorded, so an entry counts under any loader's.
+        return check_layers(stored, place, builder(stored), reads_dtypes)
+
+    return rule
+
+
+def _compressed_tensors_layers(stored: Stored) -> Building:
+    assert stored.settings is not None
+    config, file = parse_config(stored.settings, stored.family), stored.settings.file
+    entries, listed = list(config.groups), config.settings.names("ignore")
+    targets = builders.as_patterns(entries, file)
+    patterns = builders.as_patterns((entry for entry in listed if entry.startswith("re:")), file)
+    endings = set(listed)
+
+    def is_ignored(name: str) -> bool:
+        parts = name.split(".")
+        return any(".".join(parts[at:]) in endings for at in range(len(parts))) or patterns.match(name)
+
+    def target(layer: Layer) -> str | None:
+        if builders.is_listed(layer, partial(_under_any_name, stored, is_ignored)):
+            return None
+        names = stored.family.loader_names([layer.name, *layer.parts[:1]])
+        index = min((i for i in map(targets.first, names) if i is not None), default=None)
+        by_class = "Linear" if layer.kind is not Kind.HEAD and "Linear" in entries else None
+        return by_class if index is None else entries[index]
+
+    def build(layer: Layer) -> Fits | None:
+        asked = [Layer(layer.kind, part) for part in layer.parts] if layer.kind is Kind.EXPERTS else [layer]
+        group, *others = {config.groups.get(target(each) or "") for each in asked}
+        if others:
+            raise TornLayerError
+        return group and builders.group_fits(group)
+
+    return build
+
+
+def _under_any_name(stored: Stored, holds: Callable[[str], bool], name: str) -> bool:
+    return holds(name) or any(map(holds, stored.family.loader_names([name]) - {name}))
+
+
+def _modelopt_layers(stored: Stored) -> Building:
+    """An entry matches a whole name or one of its segments, and its only wildcard is `*`."""
+    entries = (re.escape(entry).replace(r"\*", ".*") + "$" for entry in ignore_entries(stored.source))
+    patterns = Patterns(entries, stored.source.config_file)
+
+    def is_excluded(name: str) -> bool:
+        return any(map(patterns.match, (name, name.removeprefix("language_model."), *name.split("."))))
+
+    def build(layer: Layer) -> Fits | None:
+        return (
+            None if builders.is_listed(layer, partial(_under_any_name, stored, is_excluded)) else any_scheme
+        )
+
+    return build
+
+
+def _awq_layers(stored: Stored) -> Building:
+    return builders.awq(stored, stored.family.loader_names(ignore_entries(stored.source)))
+
+
+def _gptq_layers(stored: Stored) -> Building:
+    """Linears that are stored dense are found by their tensors. Experts are quantized in any case."""
+    build = builders.gptq(stored, lambda layer: True)
+    return lambda layer: build(layer) or (any_scheme if layer.kind is Kind.EXPERTS else None)
+
+
 class SGLang(Runtime):
     name = "sglang"
     release = "SGLang 1.0.1"
     cuts_layers = True
-    common = Support((weights.whole_groups,), (files.loads_every_file, fused.one_scheme, check_parallel))
+    common = Support((_dense_places, weights.whole_groups), (files.loads_every_file, check_parallel))
     formats: ClassVar = {
         "compressed-tensors": Support(
             (_compressed_tensors, weights.no_transforms),
             (
                 config_groups.known_keys,
-                config_groups.disjoint_targets,
-                config_groups.weight_only_packed,
+                config_groups.format_labels,
                 weights.packed_zero_points,
                 fused.one_global_scale,
-                ignore_list({"regex", "suffix"}),
-                dense_banks_listed,
+                _look_up(_compressed_tensors_layers),
             ),
         ),
-        "modelopt": Support(
-            rules=(fused.one_global_scale, ignore_list({"glob", "segment"}), dense_banks_listed)
-        ),
+        "modelopt": Support((_modelopt,), (fused.one_global_scale, _look_up(_modelopt_layers))),
         "humming": Support(
             (humming_format.kernel_limits, humming_format.server_limits),
             (
                 _humming_groups,
                 humming_format.no_short_group_size,
                 humming_format.no_stacked_experts,
-                ignore_list({"substring", "regex"}, reads_dtypes=True),
+                _look_up(builders.humming, reads_dtypes=True),
             ),
         ),
-        "awq": Support(rules=(ignore_list({"substring"}), dense_banks_listed)),
-        "gptq": Support(),
+        "awq": Support((_awq,), (_look_up(_awq_layers),)),
+        "gptq": Support((_gptq,), (_look_up(_gptq_layers, reads_dtypes=True),)),
         "dense": Support(),
     }
+
+    def looked_up_names(self, model: Checkpoint) -> Mapping[str, Iterable[str]]:
+        if model.format != "compressed-tensors":
+            return {}
+        modules = (*model.weights, *model.tensors, *stack_modules(model))
+        banks = {
+            module.rpartition(".experts.")[0] + ".experts" for module in modules if ".experts." in module
+        }
+        return {bank: bank_layer(bank).parts for bank in banks}
 
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         size = deployment.tensor_parallel

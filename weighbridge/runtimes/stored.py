@@ -25,6 +25,10 @@ def first_of_its_kind(module: str) -> str:
     return _INDEX.sub("0", module)
 
 
+def indices_of(module: str) -> list[str]:
+    return _INDEX.findall(module)
+
+
 @dataclass(frozen=True, slots=True)
 class Use:
     """A scheme, in a format, at one kind of place in a model. It need not have been written yet.

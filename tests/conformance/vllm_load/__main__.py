@@ -1,32 +1,24 @@
 """Puts checkpoint folders through real vLLM's load on a CPU, and prints a line of JSON for each.
 
-    .venv-vllm/bin/python -m tests.conformance.vllm_load --gpu a100 FOLDER...
-
-Without folders, it reads their names from the standard input, one a line.
+.venv-vllm/bin/python -m tests.conformance.vllm_load --gpu a100 FOLDER...
 """
 
 import argparse
 import gc
-import json
-import os
-import sys
 import tempfile
-import warnings
+from functools import partial
 
-from tests.conformance.vllm_load.pretend import GPUS, pretend
+from tests.conformance.vllm_load.pretend import pretend
+from tests.conformance.workers import add_common_arguments, answer_each, claim_output
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folders", nargs="*")
-    parser.add_argument("--gpu", choices=GPUS, default="h100")
+    add_common_arguments(parser)
     parser.add_argument("--tensor-parallel", type=int, default=1)
     parser.add_argument("--trace", action="store_true", help="say which layer each dense matrix goes to")
     arguments = parser.parse_args()
-    # vLLM prints too, so the results get the standard output to themselves.
-    results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    warnings.simplefilter("ignore")
+    results = claim_output()
     gc.disable()  # the imports make millions of objects that all stay
     pretend(arguments.gpu)
     from tests.conformance.vllm_load.load import join_group, load
@@ -36,9 +28,8 @@ def main():
         join_group(f"{scratch}/store")
         gc.freeze()
         gc.enable()
-        for folder in arguments.folders or (line.rstrip("\n") for line in sys.stdin):
-            result = trace(folder) if arguments.trace else load(folder, arguments.tensor_parallel)
-            print(json.dumps(result), file=results, flush=True)
+        ask = trace if arguments.trace else partial(load, tensor_parallel=arguments.tensor_parallel)
+        answer_each(arguments.folders, ask, results)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Builds one checkpoint's model, loads it, and looks for what went wrong without an error."""
 
 import re
-import traceback
 from contextlib import contextmanager
 
 import torch
@@ -10,7 +9,10 @@ from vllm import EngineArgs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import get_tp_group, init_distributed_environment, initialize_model_parallel
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.parameter import SharedWeightParameter
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+from tests.conformance.workers import describe
 
 # Parameters that have a default, or that the forward pass does not use, where the checkpoint lacks them.
 _OPTIONAL = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$|\.w(13|2)_bias$|input_(global_)?scale$")
@@ -22,6 +24,7 @@ def join_group(store):
     with set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
         initialize_model_parallel(1, 1)
+    get_tp_group().device = torch.device("cpu")
 
 
 @contextmanager
@@ -64,12 +67,6 @@ def load(folder, tensor_parallel=1):
     }
 
 
-def describe(error):
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{frame.filename.rpartition('site-packages/')[2]}:{frame.lineno}"
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]} ({place})"
-
-
 class _Reads(TorchDispatchMode):
     """Notes the memory that operations other than views read."""
 
@@ -91,11 +88,11 @@ def _load_twice(model, loader, model_config):
     loader.get_all_weights = lambda *_: iter(tensors.items())
 
     def load_over(byte):
-        for name, parameter in model.named_parameters():
+        for name, parameter in _parameters(model):
             if not _OPTIONAL.search(name) and parameter.is_contiguous():
                 _as_bytes(parameter).fill_(byte)
         loader.load_weights(model, model_config)
-        return {name: _as_bytes(parameter).clone() for name, parameter in model.named_parameters()}
+        return {name: _as_bytes(parameter).clone() for name, parameter in _parameters(model)}
 
     with _Reads() as reads:
         first = load_over(0x00)
@@ -109,6 +106,11 @@ def _load_twice(model, loader, model_config):
         name for name in tensors.keys() - read if _SCALES.search(name) and name.rpartition(".")[0] in used
     ]
     return _kinds(unwritten), _kinds(unread)
+
+
+def _parameters(model):
+    """Those that hold data of their own, which a transform's does not."""
+    return [entry for entry in model.named_parameters() if not isinstance(entry[1], SharedWeightParameter)]
 
 
 def _as_bytes(parameter):

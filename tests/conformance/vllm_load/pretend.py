@@ -1,19 +1,12 @@
 """Makes vLLM believe that it has a given GPU, and pick kernels for it. Tensors stay on the CPU."""
 
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import torch
 
 from tests.conformance.absent import stand_in_for
+from tests.conformance.workers import GPUS, always, pretend_to_humming
 
-# The name that the driver gives, the compute capability and the number of multiprocessors.
-GPUS = {
-    "a100": ("NVIDIA A100-SXM4-80GB", 80, 108),
-    "l40s": ("NVIDIA L40S", 89, 142),
-    "h100": ("NVIDIA H100 80GB HBM3", 90, 132),
-    "b200": ("NVIDIA B200", 100, 148),
-}
 # What the compiled extension answers when asked for a kernel: the least capability that has it.
 _CUTLASS_FROM = {
     "cutlass_scaled_mm_supports_fp8": 89,
@@ -24,7 +17,9 @@ _CUTLASS_FROM = {
 }
 # Layers look these up as they are built, and call them only in a forward pass.
 _FORWARD_OPS = """silu_and_mul mul_and_silu gelu_and_mul gelu_tanh_and_mul gelu_new gelu_fast gelu_quick
-    fatrelu_and_mul silu_and_mul_with_clamp relu_squared swigluoai_and_mul"""
+    fatrelu_and_mul silu_and_mul_with_clamp relu_squared swigluoai_and_mul rotary_embedding
+    rms_norm fused_add_rms_norm static_scaled_fp8_quant
+    dynamic_scaled_fp8_quant dynamic_per_token_scaled_fp8_quant"""
 
 
 def pretend(gpu):
@@ -39,7 +34,6 @@ def pretend(gpu):
         *("xgrammar", "llguidance", "torchvision", "torchaudio", "torchcodec", "mistral_common"),
     )
     import vllm.platforms
-    from humming.device import DeviceInfo
     from vllm.platforms.cuda import NonNvmlCudaPlatform
     from vllm.platforms.interface import DeviceCapability
 
@@ -53,39 +47,33 @@ def pretend(gpu):
         "is_pin_memory_available": False,
         "is_arch_support_pdl": False,
     }
-    members = {method: staticmethod(_always(answer)) for method, answer in answers.items()}
+    members = {method: staticmethod(always(answer)) for method, answer in answers.items()}
     on_cpu = {"device_type": "cpu", "dist_backend": "gloo", "dispatch_key": "CPU"}
     vllm.platforms._current_platform = type("Pretended", (NonNvmlCudaPlatform,), members | on_cpu)()
-    DeviceInfo._get_value = _always(
-        SimpleNamespace(
-            name=name,
-            sm_version=capability,
-            sm_major=major,
-            sm_minor=minor,
-            sm_count=processors,
-            is_ppu=False,
-        )
-    )
+    pretend_to_humming(gpu)
     for op, least in _CUTLASS_FROM.items():
-        setattr(torch.ops._C, op, _always(capability >= least))
+        setattr(torch.ops._C, op, always(capability >= least))
     for op in _FORWARD_OPS.split():
         setattr(torch.ops._C, op, MagicMock(side_effect=NotImplementedError(op)))
-    torch.ops._moe_C.moe_permute_unpermute_supported = _always(False)
+    torch.ops._moe_C.moe_permute_unpermute_supported = always(False)
     torch.cuda.Stream = torch.cuda.Event = MagicMock
 
+    from vllm.model_executor.layers import sparse_attn_indexer
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.models import registry
+    from vllm.multimodal import MULTIMODAL_REGISTRY
     from vllm.v1.attention.backend import AttentionBackend
     from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
     # vLLM inspects a model class in a new process, which would lack all of the above.
     registry._run_in_subprocess = lambda inspect: inspect()
     # Attention holds no quantized weights, and its kernels take none of a tiny model's head sizes.
-    MLAPrefillBackend.validate_configuration = _always([])
-    AttentionBackend.supports_head_size = _always(True)
+    MLAPrefillBackend.validate_configuration = always([])
+    AttentionBackend.supports_head_size = always(True)
+    sparse_attn_indexer.has_deep_gemm = always(True)
+    # Towers are built, but no image is ever prepared for them.
+    MULTIMODAL_REGISTRY.get_processing_info = always(
+        MagicMock(supported_mm_limits={"image": None}, get_mm_max_tokens_per_item=always(None))
+    )
     # These compile the router's kernels ahead of time.
-    GateLinear._register_sm90_bf16x3_warmup = GateLinear._register_ll_fp32w_warmup = _always(None)
-
-
-def _always(answer):
-    return lambda *_, **__: answer
+    GateLinear._register_sm90_bf16x3_warmup = GateLinear._register_ll_fp32w_warmup = always(None)

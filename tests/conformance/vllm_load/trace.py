@@ -12,7 +12,8 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from tests.conformance.vllm_load.load import configured, describe
+from tests.conformance.vllm_load.load import configured
+from tests.conformance.workers import describe
 
 _KINDS = {
     LinearBase: "linear",

@@ -13,6 +13,7 @@ from weighbridge.ir.modules import natural_key
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.runtimes.stored import Stored
+from weighbridge.runtimes.verdicts import looked_up_names
 from weighbridge.storage import inventory
 from weighbridge.storage.output.provenance import Provenance
 from weighbridge.storage.output.writer import FilePlan
@@ -56,9 +57,10 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
     model = replace(
         plan.result, weights={module: weights[module] for module in sorted(weights, key=natural_key)}
     )
-    as_stored = restacked(model)
+    as_stored = replace(restacked(model), format=plan.adapter.name)
+    as_stored.aliases = looked_up_names(as_stored)
     output = plan.adapter.write(as_stored, plan.target)
-    stored = Stored.planned(replace(as_stored, format=plan.adapter.name), output)
+    stored = Stored.planned(as_stored, output)
     left_out = model.left_out | output.left_out
     if output.package is not None:
         from weighbridge.storage.containers.torch_writer import plan_torch_file

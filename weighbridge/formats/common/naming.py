@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from weighbridge.families import family_of
+from weighbridge.formats.common.experts import dense_stacks
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.modules import natural_key
@@ -24,7 +25,12 @@ def dense_matrices(checkpoint: Checkpoint) -> list[str]:
 def unquantized_linears(checkpoint: Checkpoint) -> list[str]:
     """Every module that a loader might take for a quantized Linear, and must not."""
     family = family_of(checkpoint.config)
-    modules = {module for module in dense_matrices(checkpoint) if not family.is_embedding(module)}
+    modules = {
+        module
+        for module in dense_matrices(checkpoint)
+        if module in checkpoint.aliases or not family.is_embedding(module)
+    }
+    modules |= {f"{stack.block}.experts" for stack in dense_stacks(checkpoint)}
     for name, tensor in checkpoint.tensors.items():
         if len(tensor.shape) == 3 and (stacked := re.match(r"(.*\.experts)\.[a-z_]", name)):
             modules.add(stacked[1])
@@ -32,6 +38,18 @@ def unquantized_linears(checkpoint: Checkpoint) -> list[str]:
     if not any(map(family.is_head, checkpoint.weights)):
         modules |= {family.head} - checkpoint.weights.keys()
     return sorted(modules, key=natural_key)
+
+
+def loader_names(checkpoint: Checkpoint, modules: Iterable[str]) -> set[str]:
+    """The modules, and every name under which a loader asks the config about them."""
+    family, names = family_of(checkpoint.config), set(modules)
+    units = names | set(filter(None, map(family.expert_bank, names)))
+    return family.loader_names(names).union(*(checkpoint.aliases.get(unit, ()) for unit in units))
+
+
+def served_names(checkpoint: Checkpoint, modules: Collection[str]) -> set[str]:
+    """The same, with the fused layers and banks of experts that the modules are part of."""
+    return family_of(checkpoint.config).served_names(modules) | loader_names(checkpoint, modules)
 
 
 def fold(names: Collection[str], others: Collection[str]) -> list[str]:

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 from weighbridge._version import __version__
 from weighbridge.families import family_of
 from weighbridge.formats.common.companion import read_companion
 from weighbridge.formats.common.matching import Patterns
-from weighbridge.formats.common.naming import fold, unquantized_linears
+from weighbridge.formats.common.naming import fold, served_names, unquantized_linears
 from weighbridge.formats.common.settings import Settings, find_quantization, refuse_unstored_rotation
 from weighbridge.formats.common.transposed import group_width
 from weighbridge.ir.checkpoint import Checkpoint, Json
@@ -65,7 +66,7 @@ def write_config(checkpoint: Checkpoint, version: str) -> Json:
         members[_settings_of(weight.scheme)].append(module)
     usual = max(members, key=lambda layer: len(members[layer]), default=LayerSettings(4, 128, True, False))
     dynamic: Json = {}
-    served = family.served_names
+    served = partial(served_names, checkpoint)
     dense = served(set(unquantized_linears(checkpoint)) - {family.head})
     quantized = served(checkpoint.weights)
     for layer, modules in members.items():

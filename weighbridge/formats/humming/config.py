@@ -4,9 +4,8 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from weighbridge.families import family_of
 from weighbridge.formats.common.matching import Patterns
-from weighbridge.formats.common.naming import fold, unquantized_linears
+from weighbridge.formats.common.naming import fold, served_names, unquantized_linears
 from weighbridge.formats.common.settings import Settings
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import UnsupportedError
@@ -93,15 +92,14 @@ class Config:
 
 def write_config(checkpoint: Checkpoint) -> Json:
     """The commonest scheme at the top, and the others as overrides that repeat every key."""
-    family = family_of(checkpoint.config)
     with_activations = any(weight.scheme.activations for weight in checkpoint.weights.values())
     by_scheme: dict[Scheme, list[str]] = defaultdict(list)
     for module, weight in checkpoint.weights.items():
         by_scheme[weight.scheme].append(module)
     ranked = sorted(by_scheme, key=lambda scheme: -len(by_scheme[scheme]))
-    served = {scheme: family.served_names(modules) for scheme, modules in by_scheme.items()}
+    served = {scheme: served_names(checkpoint, modules) for scheme, modules in by_scheme.items()}
     quantized = set().union(*served.values())
-    ignored = family.served_names(unquantized_linears(checkpoint)) - quantized
+    ignored = served_names(checkpoint, unquantized_linears(checkpoint)) - quantized
     config = {"quant_method": "humming", **_layer_config(ranked[0], with_activations)}
     config["ignore"] = [f"re:{pattern}" for pattern in fold(ignored, quantized)]
     rules = {

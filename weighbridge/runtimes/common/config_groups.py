@@ -1,17 +1,17 @@
-"""Rules for `config_groups`: which releases accept them, and whether loaders agree on what they say."""
+"""Rules for `config_groups`: which releases accept them."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
-from weighbridge.formats.common.matching import Patterns
 from weighbridge.formats.common.settings import Settings
-from weighbridge.formats.compressed_tensors.config import parse_config
+from weighbridge.formats.compressed_tensors.arguments import WeightArguments, parse_group
 from weighbridge.ir.findings import Finding
+from weighbridge.ir.scheme import FP8
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Effect, Problem, limit, rewrite_as
 from weighbridge.runtimes.stored import Stored
 
+_PLAIN_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized")
 _SIDES = ("weights", "input_activations", "output_activations")
 _GROUP_KEYS = ("targets", "format", *_SIDES)
 NEWER_KEYS = ("scale_dtype", "zp_dtype")
@@ -30,11 +30,25 @@ def known_keys(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
             yield Problem(Effect.REJECTED, finding)
 
 
-def weight_only_packed(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
-    for use, modules in stored.uses.items():
-        is_weight_only = use.scheme.element.kind == "int" and use.scheme.activations is None
-        if is_weight_only and f"{modules[0]}.weight" in stored.source.tensors:
-            yield limit("weight-only integers must be pack-quantized", rewrite_as(stored.format)).at(modules)
+def format_labels(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    """Servers choose a method by a group's `format`, and never look at the tensors."""
+    assert stored.settings is not None
+    groups = stored.settings.section("config_groups")
+    for name in (name for name, group in groups.values.items() if isinstance(group, dict)):
+        group = parse_group(groups.section(name))
+        label = groups.values[name].get("format") or stored.settings.values.get("format")
+        if group and label not in (known := _labels(group)) and known:
+            message = "the loader has no method for these weights under this format"
+            yield limit(message, rewrite_as(stored.format), found=label).at([name])
+
+
+def _labels(group: WeightArguments) -> tuple[str, ...]:
+    """Empty where the label plays no part."""
+    if group.element.kind == "int":
+        is_w8a8 = group.element.bits == 8 and group.activations
+        return ("pack-quantized", *_PLAIN_FORMATS) if is_w8a8 else ("pack-quantized",)
+    is_plain_fp8 = group.element == FP8 and (group.cell_rows, group.cell_columns) != (1, 32)
+    return _PLAIN_FORMATS if is_plain_fp8 else ()
 
 
 def group_keys(settings: Settings) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
@@ -46,31 +60,3 @@ def group_keys(settings: Settings) -> Iterator[tuple[str, Any, tuple[str, ...]]]
     yield from (
         ("kv_cache_scheme", key, _ARGUMENT_KEYS) for key in settings.section("kv_cache_scheme").values
     )
-
-
-def disjoint_targets(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
-    """The library ranks names before patterns, and patterns by alphabet. Servers go by the file's order."""
-    settings, checkpoint = stored.settings, stored.checkpoint
-    if settings is None:
-        return
-    config = parse_config(settings, stored.family)
-    entries = [entry for entry in config.groups if entry not in config.targets.classes]
-    if len({config.groups[entry] for entry in entries}) < 2:
-        return
-    expressions = (entry[3:] if entry.startswith("re:") else re.escape(entry) + "$" for entry in entries)
-    in_file_order = Patterns(expressions, settings.file)
-    for module in checkpoint.weights:
-        index, ranked = in_file_order.first(module), config.targets.by_name(module)
-        if (
-            index is not None
-            and ranked is not None
-            and config.groups[entries[index]] != config.groups[ranked]
-        ):
-            message = (
-                "two config groups target the layer, and servers pick the one that it was not stored with"
-            )
-            fix = "Make the targets disjoint, or let `weighbridge convert` write them."
-            finding = Finding(
-                "targets-overlap", "warning", message, None, module, ranked, entries[index], fix
-            )
-            yield Problem(Effect.REJECTED, finding)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from weighbridge.formats.common.matching import Patterns
 from weighbridge.formats.common.settings import find_quantization
 from weighbridge.formats.common.substrings import Substrings
-from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Effect, Problem
@@ -17,7 +16,6 @@ from weighbridge.storage.source import Source
 from weighbridge.storage.text import read_json
 
 _KEYS = ("ignored_layers", "ignore", "modules_to_not_convert", "exclude_modules")
-_STACKED = re.compile(r"(.*\.experts)\.[a-z_]+(\.weight)?")
 
 
 class _IgnoreList:
@@ -70,6 +68,12 @@ def ambiguous_entries(stored: Stored) -> Iterator[Finding]:
             yield _ambiguous(module, held, True)
 
 
+def ambiguous_entry(stored: Stored, module: str) -> Finding | None:
+    """The finding for a module that a loader gets wrong, if the list holds it under some reading."""
+    held = _readings(stored).get(module)
+    return _ambiguous(module, held, module in stored.checkpoint.weights) if held else None
+
+
 def _ambiguous(module: str, held: set[str], is_quantized: bool) -> Finding:
     message = (
         "the layer is quantized, but under one reading the ignore list holds it"
@@ -81,36 +85,19 @@ def _ambiguous(module: str, held: set[str], is_quantized: bool) -> Finding:
     return Finding("ignore-list-ambiguous", "warning", message, None, module, None, found, fix)
 
 
-def dense_banks_listed(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
-    banks = _dense_banks(stored.checkpoint) if stored.checkpoint.weights else []
-    entries = _IgnoreList(_entries(stored.source) if banks else [], stored.source.config_file)
-    for bank in banks:
-        names = stored.family.loader_names([bank, f"{bank}.0.gate_proj", f"{bank}.gate_up_proj"])
-        if not any(map(entries.readings, names)):
-            message = "the stacked experts were left dense, but the config does not exclude them"
-            fix = "Quantize them, or add them to the ignore list."
-            finding = Finding("dense-layer-not-ignored", "warning", message, tensor=bank, fix=fix)
-            yield Problem(Effect.REJECTED, finding)
-
-
 @once
 def _readings(stored: Stored) -> dict[str, set[str]]:
     """The Linears that the list holds under any reading, leaving out those that the reader has faulted."""
     checkpoint = stored.checkpoint
     if not checkpoint.weights or stored.format == "gptq":
         return {}
-    entries = _IgnoreList(_entries(stored.source), stored.source.config_file)
+    entries = _IgnoreList(ignore_entries(stored.source), stored.source.config_file)
     reported = {note.tensor for note in stored.source.notes if note.severity == "error"}
     modules = (*checkpoint.weights, *filter(stored.family.is_block_linear, stored.dense_matrices))
     return {name: found for name in modules if name not in reported and (found := entries.readings(name))}
 
 
-def _dense_banks(checkpoint: Checkpoint) -> list[str]:
-    stacks = (name for name, tensor in checkpoint.tensors.items() if len(tensor.shape) == 3)
-    return sorted({match[1] for name in stacks if (match := _STACKED.fullmatch(name))})
-
-
-def _entries(source: Source) -> list[str]:
+def ignore_entries(source: Source) -> list[str]:
     settings = find_quantization(source.config, source.config_file)
     sections = [dict(settings.values)] if settings else []
     if (path := source.files.get("hf_quant_config.json")) and path.is_file():

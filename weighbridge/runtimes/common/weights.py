@@ -1,12 +1,15 @@
 """Limits and flaws of single weights, which several loaders have alike."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.weight import Packing
 from weighbridge.runtimes.deployment import Deployment
-from weighbridge.runtimes.problems import REQUANTIZE, Effect, Problem, rewrite_as
+from weighbridge.runtimes.problems import REQUANTIZE, Effect, Problem, limit, rewrite_as
 from weighbridge.runtimes.stored import Stored, Use
+
+_SKIPPED_PARTS = ("g_idx", "q_scale", "k_scale", "v_scale")
 
 
 def whole_groups(use: Use, deployment: Deployment) -> Iterator[Problem]:
@@ -57,6 +60,21 @@ def packed_zero_points(stored: Stored, deployment: Deployment) -> Iterator[Probl
                 fix = rewrite_as(stored.format)
                 finding = Finding("layout-outdated", "warning", message, zeros.file, module, fix=fix)
                 yield Problem(Effect.REJECTED, finding)
+
+
+def no_stray_tensors(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    """A tensor that means nothing, and that our reader therefore passes over, has no parameter to go to."""
+    weights, tensors = stored.checkpoint.weights, stored.source.tensors
+    passed_over = (name for name in stored.source.left_out if name in tensors)
+    unknown = (note.tensor for note in stored.source.notes if note.code == "tensor-unknown")
+    strays = defaultdict(list)
+    for name in filter(None, (*passed_over, *unknown)):
+        module, _, part = name.rpartition(".")
+        if module in weights and part not in _SKIPPED_PARTS:
+            strays[part].append(name)
+    for part, names in strays.items():
+        message = "the loader has no parameter for this tensor, which the layer's scheme does not need"
+        yield limit(message, rewrite_as(stored.format), found=part).at(names)
 
 
 def _is_padded(stored: Stored, module: str) -> bool:

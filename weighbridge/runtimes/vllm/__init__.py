@@ -1,18 +1,19 @@
 """vLLM."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import ClassVar
 
+from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.runtimes.common import config_groups, files, fused, humming_format, weights
-from weighbridge.runtimes.common.ignore_lists import dense_banks_listed, ignore_list
 from weighbridge.runtimes.common.parallel import check_parallel
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.engines.interface import Request, Scores
 from weighbridge.runtimes.problems import Problem
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored
-from weighbridge.runtimes.vllm import engine, schemes
+from weighbridge.runtimes.vllm import compressed_tensors, engine, lookups, models, other_formats
+from weighbridge.runtimes.vllm.lookups import look_up
 
 
 def _prefers_consolidated(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -26,55 +27,53 @@ class Vllm(Runtime):
     release = "vLLM 0.35.0"
     cuts_layers = True
     common = Support(
-        (weights.whole_groups,),
+        (models.quantizable, weights.whole_groups),
         (
+            models.model_class,
             _prefers_consolidated,
             files.loads_every_file,
             weights.no_activation_order,
-            fused.one_scheme,
+            weights.no_stray_tensors,
             check_parallel,
         ),
     )
     formats: ClassVar = {
         "compressed-tensors": Support(
-            (schemes.compressed_tensors,),
+            (compressed_tensors.methods, compressed_tensors.transforms),
             (
+                compressed_tensors.settings,
                 config_groups.known_keys,
-                config_groups.disjoint_targets,
-                config_groups.weight_only_packed,
-                schemes.kv_cache,
+                config_groups.format_labels,
                 weights.no_padded_packing,
                 weights.packed_zero_points,
                 fused.one_global_scale,
-                ignore_list({"regex"}),
-                dense_banks_listed,
+                look_up(lookups.compressed_tensors),
             ),
             is_own=True,
         ),
         "modelopt": Support(
-            (schemes.modelopt,),
-            (fused.one_global_scale, ignore_list({"substring", "glob"}), dense_banks_listed),
-            is_own=True,
+            (other_formats.modelopt,), (fused.one_global_scale, look_up(lookups.modelopt)), is_own=True
         ),
         "humming": Support(
-            (humming_format.kernel_limits, humming_format.server_limits, schemes.humming),
+            (humming_format.kernel_limits, humming_format.server_limits, other_formats.humming),
             (
                 humming_format.no_short_group_size,
                 humming_format.no_stacked_experts,
-                ignore_list({"substring", "regex"}, reads_dtypes=True),
+                look_up(lookups.humming, reads_dtypes=True),
             ),
             is_own=True,
         ),
-        "awq": Support(
-            (schemes.marlin_groups,),
-            (schemes.needed_keys, ignore_list({"substring"}), dense_banks_listed),
-            is_own=True,
-        ),
+        "awq": Support((other_formats.awq,), (other_formats.needed_keys, look_up(lookups.awq)), is_own=True),
         "gptq": Support(
-            (schemes.gptq, schemes.marlin_groups), (schemes.needed_keys, schemes.gptq_settings), is_own=True
+            (other_formats.gptq,),
+            (other_formats.needed_keys, other_formats.gptq_settings, look_up(lookups.gptq)),
+            is_own=True,
         ),
         "dense": Support(),
     }
+
+    def looked_up_names(self, model: Checkpoint) -> Mapping[str, Iterable[str]]:
+        return lookups.looked_up_names(model)
 
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         size = deployment.tensor_parallel

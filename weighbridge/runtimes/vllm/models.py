@@ -1,0 +1,72 @@
+"""What vLLM's class for an architecture demands of a checkpoint, in any format."""
+
+import re
+from collections.abc import Iterator
+
+from weighbridge.formats.common.experts import dense_stacks
+from weighbridge.ir.checkpoint import text_config
+from weighbridge.runtimes.common.layers import Kind
+from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.problems import Problem, limit
+from weighbridge.runtimes.stored import Stored, Use
+from weighbridge.runtimes.vllm.architectures import architecture_of
+
+# vLLM reads these as publishers write them. transformers has no default for them, and saves none.
+_NEEDED_SETTINGS = {
+    "afmoe": "score_func",
+    "deepseek_v2": "n_group",
+    "deepseek_v3": "topk_method",
+    "glm4_moe": "head_dim",
+    "glm4_moe_lite": "first_k_dense_replace",
+    "glm4v_moe": "head_dim",
+    "hy_v3": "first_k_dense_replace",
+    "lfm2": "block_dim",
+    "lfm2_vl": "block_dim",
+    "qwen3_vl_moe": "norm_topk_prob",
+}
+_FLAT_TOWER = re.compile(r"(model\.)?vision_tower\.(embeddings|encoder)\.")
+
+
+def is_merged(use: Use) -> bool:
+    """Whether the matrix is loaded as one of several parts of a layer."""
+    layer = architecture_of(use.config).layer(use.family, use.module)
+    return use.is_fused or bool(layer and layer.kind is Kind.LINEAR and layer.parts)
+
+
+def quantizable(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    architecture = architecture_of(use.config)
+    layer = architecture.layer(use.family, use.module)
+    if architecture.is_refused:
+        yield _no_class()
+    elif layer and layer.kind is Kind.PLAIN:
+        fix = "Leave it dense with --exclude, or convert the model with --runtime vllm."
+        yield limit("the loader builds this layer dense, whatever the config says", fix)
+
+
+def model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    config, tensors = stored.checkpoint.config, stored.source.tensors
+    architecture, decoder = architecture_of(config), text_config(config)
+    if architecture.is_refused and not stored.uses:
+        yield _no_class()
+    needed = _NEEDED_SETTINGS.get(stored.family.model_type)
+    if needed and decoder.get(needed) is None:
+        yield _lacks_setting(needed)
+    flat = next((name for name in tensors if _FLAT_TOWER.match(name)), None)
+    if flat and any(".vision_model." in key for key in architecture.layers):
+        message = "the loader knows this tower's tensors only under vision_tower.vision_model"
+        yield limit(message, "Rename them as in the published model, which newer saves do not.").at([flat])
+    stacks = dense_stacks(stored.checkpoint) if stored.family.model_type == "qwen3_vl_moe" else []
+    if upright := [dense.tensor_name for dense in stacks if not dense.stack.transposed]:
+        message = "the loader reads this model's stacked experts only transposed, as they were published"
+        yield limit(message, "Quantize them, or take the published model.").at(upright)
+
+
+def _no_class() -> Problem:
+    return limit(
+        "the loader cannot build this architecture, even through transformers", "Serve it with transformers."
+    )
+
+
+def _lacks_setting(key: str) -> Problem:
+    message = "the loader's class for this model reads a setting that the config lacks"
+    return limit(message, "Copy it from the config that the model was published with.").at([key])
