@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import weighbridge
 from tests.support.checkpoints import codes_of, contents, dense_llama
+from tests.support.planting import edited_json
 
 SIDE_FILES = [
     "2_Dense/model.safetensors",
@@ -145,3 +146,16 @@ def test_another_formats_config_file_is_not_carried(tmp_path, source, stale, to)
     report = weighbridge.convert(tmp_path / "w4", tmp_path / "out", to)
     assert report.passed and stale in {f.tensor for f in report.findings if f.code == "left-out"}
     assert stale not in contents(tmp_path / "out") and weighbridge.open(tmp_path / "out").format == to
+
+
+def test_what_the_first_release_dropped_or_carried_is_named_and_still_passes(tmp_path, source):
+    out = tmp_path / "out"
+    weighbridge.convert(source, out, "dense", dtype="float32")
+    save(head(), source / "value_head_weights.pt")
+    with edited_json(out, "weighbridge.json") as provenance:
+        provenance["left_out"]["value_head_weights.pt"] = "the weights again, for another runtime"
+    for folder in (source, out):
+        dense_llama(folder / "checkpoint-500", layers=1)
+    report = weighbridge.verify(out, source, report=tmp_path / "report.json")
+    assert codes_of(report, "warning") == {"tensor-lost", "training-leftover"}
+    assert weighbridge.gate(report, out).passed
