@@ -12,6 +12,7 @@ from tests.support import range_hub
 from tests.support.checkpoints import dense_llama
 from tests.support.range_hub import COMMIT, REPOSITORY, serving
 from weighbridge.storage.hub import retries
+from weighbridge.verifiers.gate.policy import Policy
 
 NEWER = "beef" * 10
 CAVEAT = f"from the cached {REPOSITORY}@{COMMIT}, which may not be the revision asked for"
@@ -81,3 +82,6 @@ def test_offline_every_verdict_says_that_it_is_about_the_cached_copy(cli, tmp_pa
         assert "may not be the revision asked for" in report.with_suffix(suffix).read_text()
     weighbridge.verify(hub.folder, out, report=report)
     assert cli("gate", report, "--checkpoint", REPOSITORY)[1].splitlines()[-1].endswith(CAVEAT)
+    strict = Policy(schema_version=1, fail_on_warnings=True)
+    assert not weighbridge.gate(report, REPOSITORY, policy=strict).passed
+    assert weighbridge.gate(report, hub.folder, policy=strict).passed

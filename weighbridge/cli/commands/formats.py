@@ -14,6 +14,7 @@ Examples:
 _LEGEND = (
     "exact: every weight is the same number. rounded: the same codes, with scales or dense values rounded.",
     "lossy: new codes, or lost activation quantization; refused without --allow-lossy or --scheme.",
+    "A target that always quantizes activations makes a weight-only source lossy too, but needs no flag.",
 )
 
 

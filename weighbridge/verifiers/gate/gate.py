@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from weighbridge.execution.runner import Threads
@@ -59,7 +59,7 @@ def gate(
         *_judge_results(report, policy),
         *files.judge(report.checkpoint, now, root),
         *_judge_base(opener, files, base, root),
-        *opener.notes,
+        *(replace(note, severity="error") if policy.fail_on_warnings else note for note in opener.notes),
         *(note for note in report.findings if note.code == "hub-unreachable" and note.found),
     ]
     for name in policy.demanded_checks:
