@@ -26,7 +26,7 @@ from tests.support.adapters import (
 from tests.support.fixtures import find, fixture, writable_copy
 from tests.support.weights import random_weight
 from weighbridge.formats.modelopt.adapter import ADAPTER
-from weighbridge.formats.modelopt.config import ALGORITHMS
+from weighbridge.formats.modelopt.algorithms import WRITTEN
 from weighbridge.ir.checkpoint import KVCache
 from weighbridge.ir.scheme import FP8_DYNAMIC, FP8_STATIC, TransformKind, integer
 from weighbridge.ir.tensor import constant
@@ -34,7 +34,7 @@ from weighbridge.ir.weight import Factor, StaticScale
 
 NAME = "nvfp4/modelopt-nvfp4"
 FIXTURES = [path.parent for path in find("nvfp4/modelopt-*/config.json")]
-NVFP4 = ALGORITHMS["W4A16_NVFP4"]
+NVFP4 = WRITTEN["W4A16_NVFP4"]
 
 
 @pytest.fixture
@@ -73,9 +73,9 @@ def test_kv_scales_belong_to_the_attention_module_even_where_it_is_dense():
     assert ADAPTER.kv_objection(KVCache(FP8_STATIC, {"attention.k_scale": constant("F32", (4,), 1)}))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", WRITTEN)
 def test_every_algorithm_returns(algorithm, tmp_path):
-    scheme = ALGORITHMS[algorithm]
+    scheme = WRITTEN[algorithm]
     if algorithm == "NVFP4_AWQ":
         scheme = replace(scheme, input_transform=TransformKind("diagonal", 1))
     weight = random_weight(scheme, (200, 256), name=K_PROJ)
@@ -114,7 +114,7 @@ def test_exclusions_are_checked_against_the_tensors(folder, ignore, code):
     assert note_codes(weighbridge.open(folder)) == {code}
 
 
-@pytest.mark.parametrize("algorithm", ["NVFP4_SVD", "W4A8_AWQ", "MIXED_PRECISION"])
+@pytest.mark.parametrize("algorithm", ["IQ2_XS", "FP8_PB_REAL"])
 def test_other_algorithms_are_refused_by_name(folder, algorithm):
     edit_settings(folder, quant_algo=algorithm)
     with pytest.raises(weighbridge.UnsupportedError, match=algorithm):
@@ -127,7 +127,7 @@ def test_the_scale_of_a_stack_without_its_codes_is_a_fault(folder):
     assert fault_code(folder) == "tensor-unexpected"
 
 
-@pytest.mark.parametrize("name", [f"{K_PROJ}.k_bias", f"{K_PROJ}.svdquant_lora_a"])
+@pytest.mark.parametrize("name", [f"{K_PROJ}.k_bias", f"{K_PROJ}.input_quantizer._pre_quant_scale"])
 def test_tensors_that_change_the_meaning_are_refused_by_name(folder, name):
     edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(4)}))
     with pytest.raises(weighbridge.UnsupportedError, match=name):
@@ -154,9 +154,9 @@ def test_objections():
     assert "holds NVFP4" in objection("modelopt", replace(NVFP4, element=integer(4)))
     assert "global scale" in objection("modelopt", replace(NVFP4, global_scale=None))
     assert "hadamard" in objection("modelopt", replace(NVFP4, input_transform=TransformKind("hadamard", 16)))
-    assert "F32" in objection("modelopt", replace(ALGORITHMS["FP8"], scale_dtype="BF16"))
-    assert ADAPTER.activation_objection(replace(ALGORITHMS["FP8"], activations=FP8_DYNAMIC))
-    assert ADAPTER.implied_activations(ALGORITHMS["FP8"]) == FP8_STATIC
+    assert "F32" in objection("modelopt", replace(WRITTEN["FP8"], scale_dtype="BF16"))
+    assert ADAPTER.activation_objection(replace(WRITTEN["FP8"], activations=FP8_DYNAMIC))
+    assert ADAPTER.implied_activations(WRITTEN["FP8"]) == FP8_STATIC
     assert ADAPTER.implied_activations(NVFP4) is None
 
 

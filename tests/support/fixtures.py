@@ -14,6 +14,9 @@ _QUANTIZED = (
     "gptq-awq/*",
     "humming/legacy_checkpoint/*",
     "nvfp4/*",
+    "vendor/auto-round-*",
+    "vendor/bnb-*",
+    "vendor/modelopt-*",
 )
 
 

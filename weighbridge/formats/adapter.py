@@ -1,11 +1,12 @@
 """The interface between a format and everything else."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from weighbridge.formats.common.settings import KnownKeys
+from weighbridge.families import family_of
+from weighbridge.formats.common.settings import KnownKeys, Settings
 from weighbridge.ir.checkpoint import Checkpoint, Json, KVCache
 from weighbridge.ir.findings import Finding, UnsupportedError
 from weighbridge.ir.scheme import Activations, Scheme
@@ -103,6 +104,10 @@ class Adapter(ABC):
     def detect(self, source: Source, method: str | None) -> bool:
         return method in self.methods
 
+    def recognizes(self, settings: Settings) -> bool:
+        """Whether a config that names no `quant_method` is this format's, as early releases wrote it."""
+        return False
+
     @abstractmethod
     def read(self, source: Source, options: ReadOptions) -> Checkpoint: ...
 
@@ -136,6 +141,10 @@ class Adapter(ABC):
     def global_scale_divides(self, activations: Activations) -> bool:
         """Whether the static scale of these activations is stored as a divisor."""
         return self.global_divides and activations.granularity == "group"
+
+    def global_scale_sets(self, config: Json, modules: Iterable[str]) -> list[list[str]]:
+        """The modules, grouped by which are run under one global scale."""
+        return family_of(config).fused_sets(modules)
 
     def fixed_global_scale(self, scheme: Scheme, target: Target) -> float | None:
         """The global scale that new codes must use, where it cannot be fitted to the weights."""

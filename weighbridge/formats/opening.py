@@ -6,7 +6,7 @@ from pathlib import Path
 
 from weighbridge.formats.adapter import ReadOptions
 from weighbridge.formats.common.settings import without_quantization
-from weighbridge.formats.registry import Location, read_checkpoint
+from weighbridge.formats.registry import Location, UnreadFormatError, read_checkpoint
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
 from weighbridge.storage.changes import Watch
@@ -79,7 +79,7 @@ class Opener(ExitStack):
         except CheckpointError as error:
             source.report(error)
         except UnsupportedError as error:
-            if not source.faults:
+            if not source.faults or isinstance(error, UnreadFormatError):
                 raise
             message = "what is left cannot be read"
             source.notes.append(Finding("format-unreadable", "error", message, found=str(error)))

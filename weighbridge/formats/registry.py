@@ -12,6 +12,20 @@ from weighbridge.ir.findings import UnsupportedError, WeighbridgeError, damaged
 from weighbridge.storage.source import Source
 
 Location = str | Path
+# Libraries that may leave config.json alone, by the end of a tensor's name that only they use.
+_UNDECLARED_FORMATS = {
+    ".weight._data": "optimum-quanto",
+    ".weight._data._data": "optimum-quanto",
+    "._weight_qdata": "torchao",
+    ".W_q": "HQQ",
+    ".q_invperm": "EXL2",
+    ".trellis": "EXL3",
+    "_proj.biases": "MLX",
+}
+
+
+class UnreadFormatError(UnsupportedError):
+    """No adapter reads the format at all."""
 
 
 def _find_adapters() -> dict[str, Adapter]:
@@ -41,8 +55,7 @@ def target_adapter(name: str) -> Adapter:
     raise WeighbridgeError(f"{name!r} {problem}.{hint} The targets are: {', '.join(writable_formats())}.")
 
 
-def detect(source: Source) -> Adapter:
-    method = declared_method(source)
+def detect(source: Source, method: str | None) -> Adapter:
     for adapter in ADAPTERS.values():
         if adapter.detect(source, method):
             return adapter
@@ -51,26 +64,39 @@ def detect(source: Source) -> Adapter:
             f"{source.origin.label}: this is not a flat state dict, an NVFP4 state dict or a RotorQuant "
             "package. Save the model with save_pretrained() and use that folder."
         )
-    raise UnsupportedError(
-        f"{source.config_file}: the quantization method {method!r} is not supported. Weighbridge reads "
-        f"{', '.join(ADAPTERS)}. Dequantize the model with its own library, save it, and convert that."
-    )
+    raise _unread(source, f"the quantization method {method!r}")
 
 
 def declared_method(source: Source) -> str | None:
+    """Refuses a method that no adapter reads. What looks like damage may be that format's own way."""
     settings = find_quantization(source.config, source.config_file)
     if settings is None:
+        endings = tuple(_UNDECLARED_FORMATS)
+        if name := next((name for name in source.tensors if name.endswith(endings)), None):
+            library = _UNDECLARED_FORMATS[next(filter(name.endswith, endings))]
+            raise _unread(source, f"the format of {library}")
         return None
     if not settings.has("quant_method"):
-        # The oldest compressed-tensors configs, and ModelOpt's own, name no method.
-        if settings.has("quant_algo"):
-            return "modelopt"
-        if settings.has("config_groups") or settings.has("sparsity_config"):
-            return "compressed-tensors"
-    return settings.text("quant_method")
+        for adapter in ADAPTERS.values():
+            if adapter.recognizes(settings):
+                return adapter.methods[0]
+        keys = ", ".join(map(str, settings.values))[:120]
+        raise _unread(source, f"a {settings.where} with no quant_method and the keys {keys}")
+    method = settings.text("quant_method")
+    if source.package is None and not any(method in adapter.methods for adapter in ADAPTERS.values()):
+        raise _unread(source, f"the quantization method {method[:80]!r}")
+    return method
+
+
+def _unread(source: Source, what: str) -> UnreadFormatError:
+    return UnreadFormatError(
+        f"{source.config_file}: {what} is not supported. Weighbridge reads {', '.join(ADAPTERS)}. "
+        "Dequantize the model with its own library, save it, and convert that."
+    )
 
 
 def read_checkpoint(source: Source, options: ReadOptions | None = None) -> Checkpoint:
+    method = declared_method(source)
     if not source.tensors and source.package is None and not source.faults:
         fix = "Point to the folder that holds the .safetensors files, or to a .pt file."
         raise damaged("weights-missing", "there are no weights here", file=source.origin.label, fix=fix)
@@ -79,7 +105,7 @@ def read_checkpoint(source: Source, options: ReadOptions | None = None) -> Check
             f"{source.origin.label} holds LoRA adapter weights. "
             "Merge them into the base with PEFT's merge_and_unload(), save the result, and use that."
         )
-    adapter = detect(source)
+    adapter = detect(source, method)
     checkpoint = adapter.read(source, options or ReadOptions())
     adapter.known_keys.note_others(checkpoint, all_settings(source, adapter.own_files))
     return checkpoint

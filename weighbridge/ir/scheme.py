@@ -1,6 +1,6 @@
 """How a weight is quantized, apart from its values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -143,6 +143,11 @@ class Scheme:
     def is_microscaled(self) -> bool:
         cells = (self.cell_rows, self.cell_columns, self.scale_dtype)
         return self.element.kind == "float" and cells == (1, 32, "F8_E8M0")
+
+    def without_column_factors(self) -> "Scheme":
+        """Layers that are run together may differ in this: AWQ folds the factors of some into a norm."""
+        is_diagonal = self.input_transform is not None and self.input_transform.name == "diagonal"
+        return replace(self, input_transform=None) if is_diagonal else self
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """How many scale cells cover a matrix. Cells at the edges may be partial."""

@@ -34,7 +34,11 @@ def bound_to_dense(plan: Plan, chosen: set[str]) -> set[str]:
 def keepable(plan: Plan, reached: dict[str, Reached | None]) -> dict[str, Reached]:
     """Those of a unit's modules whose codes can stay, although the others get new ones."""
     kept = {module: result for module, result in reached.items() if result}
-    for siblings in plan.family.fused_sets(reached) if plan.adapter.shares_global_scale else ():
+    for siblings in (
+        plan.adapter.global_scale_sets(plan.result.config, reached)
+        if plan.adapter.shares_global_scale
+        else ()
+    ):
         weights = [kept[module].weight for module in siblings if module in kept]
         if len(siblings) == 1 or not any(weight.global_scale for weight in weights):
             continue
@@ -55,7 +59,7 @@ def check_sharing(plan: Plan) -> None:
     schemes |= {name: recipe.scheme for name, recipe in plan.recipes.items()}
     is_fused = adapter.sharing == "fused"
     for unit in units(plan, [*schemes, *dense_matrices(plan.result)] if is_fused else schemes):
-        kinds = {schemes.get(module) for module in unit}
+        kinds = {schemes[module].without_column_factors() if module in schemes else None for module in unit}
         if len(kinds if is_fused else {kind and _model_wide_part(kind) for kind in kinds}) > 1:
             scope = "this layer and its siblings" if is_fused else "the whole model"
             raise RefusedError(
@@ -67,8 +71,8 @@ def check_sharing(plan: Plan) -> None:
 def share_global_scales(plan: Plan) -> None:
     weights = plan.result.weights
     if plan.adapter.shares_global_scale:
-        for siblings in plan.family.fused_sets(
-            name for name, weight in weights.items() if weight.global_scale
+        for siblings in plan.adapter.global_scale_sets(
+            plan.result.config, (name for name, weight in weights.items() if weight.global_scale)
         ):
             shared = share_global_scale([weights[name] for name in siblings])
             weights.update(zip(siblings, shared, strict=True))

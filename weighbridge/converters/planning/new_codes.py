@@ -79,7 +79,10 @@ def _already_fitting(
             own = replace(scheme, input_transform=scheme.input_transform or weight.scheme.input_transform)
             if not fitter.objection(own, [site]):
                 reached[module] = reach_exactly(fitter.reachable(weight), own)
-    transforms = {m: (r.weight.scheme if r else scheme).input_transform for m, r in reached.items()}
+    transforms = {
+        m: (r.weight.scheme if r else scheme).without_column_factors().input_transform
+        for m, r in reached.items()
+    }
     if plan.adapter.sharing == "fused" and len(set(transforms.values())) > 1:
         return {m: r if transforms[m] == scheme.input_transform else None for m, r in reached.items()}
     return reached

@@ -154,7 +154,7 @@ class Fitter:
         sources = {scheme for scheme, _ in uses}
         if (
             self.adapter.sharing == "fused"
-            and len({(s.input_transform, s.output_transform) for s in sources}) > 1
+            and len({(s.without_column_factors().input_transform, s.output_transform) for s in sources}) > 1
         ):
             return []
         offers = []

@@ -39,9 +39,8 @@ class NewWeights:
 
 
 def requantize(plan: Plan, spool: Spool, runner: Runner) -> NewWeights:
-    tasks = [
-        [plan.recipes[module] for module in siblings] for siblings in plan.family.fused_sets(plan.recipes)
-    ]
+    sets = plan.adapter.global_scale_sets(plan.result.config, plan.recipes)
+    tasks = [[plan.recipes[module] for module in siblings] for siblings in sets]
     weights = {}
     with progress("quantizing", sum(recipe.source.nbytes for recipe in plan.recipes.values())) as advance:
         for results in runner.map(partial(_round_siblings, plan.adapter, plan.target, spool), tasks):

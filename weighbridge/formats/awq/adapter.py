@@ -1,17 +1,13 @@
 """Reading and writing AWQ checkpoints in the GEMM layout, and what they can hold."""
 
-from collections.abc import Sequence
-from functools import partial
-
-import numpy as np
-
 from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.awq.scaled_activations import take_scaled_activations
 from weighbridge.formats.common.companion import has_companion, read_companion
 from weighbridge.formats.common.exclusions import dense_names
 from weighbridge.formats.common.gptq_keys import GPTQ_KEYS
-from weighbridge.formats.common.reading import FLOATS, Module, Reader
+from weighbridge.formats.common.packed_words import read_interleaved, with_nibbles
+from weighbridge.formats.common.reading import Reader
 from weighbridge.formats.common.settings import (
     KnownKeys,
     Settings,
@@ -20,26 +16,21 @@ from weighbridge.formats.common.settings import (
 )
 from weighbridge.formats.common.substrings import Substrings
 from weighbridge.formats.common.transposed import (
-    all_fields_equal,
     cell_objection,
     group_width,
     zero_words,
 )
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.dtypes import Array
 from weighbridge.ir.findings import RefusedError, UnsupportedError, damaged
 from weighbridge.ir.rearranged import transposed
 from weighbridge.ir.scheme import Scheme, integer
-from weighbridge.ir.tensor import Tensor, mapped
-from weighbridge.ir.weight import Codes, Packing, Weight
 from weighbridge.kernels.codes import as_interleaved
-from weighbridge.kernels.fields import INTERLEAVE, PackedDownColumns
+from weighbridge.kernels.fields import INTERLEAVE
 from weighbridge.storage.source import Source
 
 _COMPANION = "quant_config.json"
 _GPTQMODEL_COMPANION = "quantize_config.json"
 _INT4 = integer(4)
-_NIBBLE_OF_ROW = tuple(INTERLEAVE.index(row) for row in range(8))
 
 
 class Awq(Adapter):
@@ -71,7 +62,7 @@ class Awq(Adapter):
         reader = Reader(source, self.name, self.own_files)
         reader.read_modules(
             lambda parts: "qweight" in parts,
-            lambda module: _read_weight(module, width, has_zeros, source.headers_only),
+            lambda module: read_interleaved(module, width, has_zeros, source.headers_only),
         )
         take_scaled_activations(reader)
         # vLLM also finds dense layers by their tensors, so only a wrong skip does harm.
@@ -96,7 +87,7 @@ class Awq(Adapter):
             )
         tensors = dict(checkpoint.tensors)
         for module, weight in checkpoint.weights.items():
-            zeros = _with_nibbles(zero_words(weight, _INT4.midpoint), INTERLEAVE)
+            zeros = with_nibbles(zero_words(weight, _INT4.midpoint), INTERLEAVE)
             tensors[f"{module}.qweight"] = as_interleaved(weight.codes)
             tensors[f"{module}.qzeros"] = transposed(zeros)
             tensors[f"{module}.scales"] = transposed(weight.scales)
@@ -123,44 +114,6 @@ def _refuse_other_layouts(settings: Settings) -> None:
         raise UnsupportedError(
             f"{settings.file}: AWQ with {found} is not supported. Use a 4-bit GEMM release of the model."
         )
-
-
-def _read_weight(module: Module, width: int, has_zeros: bool, headers_only: bool) -> Weight:
-    packed = module.take_matrix("qweight", ("I32",))
-    rows, columns = 8 * packed.shape[1], packed.shape[0]
-    if columns % (width or 1):
-        message = "the config's group size does not divide the columns"
-        raise module.fault("tensor-shape", "qweight", message, packed, f"a multiple of {width}", columns)
-    groups = columns // (width or columns)
-    scales = module.take("scales", FLOATS, (groups, rows))
-    zeros = None
-    if has_zeros or "qzeros" in module.tensors:
-        words = module.take("qzeros", ("I32",), (groups, rows // 8))
-        if has_zeros if headers_only else not all_fields_equal(words, _INT4.bits, _INT4.midpoint):
-            if not has_zeros:
-                message = "the config denies zero points, but these are not all the midpoint"
-                raise module.fault("zero-point-invalid", "qzeros", message, words)
-            zeros = PackedDownColumns(_with_nibbles(transposed(words), _NIBBLE_OF_ROW), _INT4.bits, rows)
-    return Weight(
-        module.name,
-        (rows, columns),
-        Scheme(_INT4, 1, width, scales.dtype, zero=None if zeros is None else "int"),
-        Codes(packed, Packing.INTERLEAVED, _INT4.bits, rows, columns),
-        transposed(scales),
-        zeros=zeros,
-    )
-
-
-def _with_nibbles(words: Tensor, order: Sequence[int]) -> Tensor:
-    """Words whose nibble i is nibble `order[i]` of the given ones."""
-    return mapped(words, "I32", partial(_gather_nibbles, order=order))
-
-
-def _gather_nibbles(words: Array, order: Sequence[int]) -> Array:
-    result = np.zeros_like(words)
-    for place, origin in enumerate(order):
-        result |= (words >> 4 * origin & 15) << 4 * place
-    return result
 
 
 ADAPTER = Awq()

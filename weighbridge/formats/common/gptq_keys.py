@@ -7,7 +7,7 @@ _LAYOUT = KnownKeys(
     data_type=int act_bits=16 act_bits=32"""
 )
 # How the codes were chosen, and which kernel a loader should prefer. No weight's meaning depends on these.
-_RECORDS = KnownKeys(
+TOOL_RECORDS = KnownKeys(
     # AutoGPTQ and GPTQModel
     """meta damp_percent damp_auto_increment static_groups true_sequential act_group_aware hyb_act mse
     fallback failsafe foem gptaq v2 v2_alpha hessian smooth smoother model_name_or_path model_file_base_name
@@ -24,4 +24,4 @@ _RECORDS = KnownKeys(
     enable_quanted_input use_quant_input enable_alg_ext disable_opt_rtn scale_dtype to_quant_block_names
     quant_block_list"""
 )
-GPTQ_KEYS = _LAYOUT | _RECORDS | (_LAYOUT | _RECORDS).under("dynamic.*")
+GPTQ_KEYS = _LAYOUT | TOOL_RECORDS | (_LAYOUT | TOOL_RECORDS).under("dynamic.*")

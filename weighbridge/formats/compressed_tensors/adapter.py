@@ -9,7 +9,7 @@ from weighbridge.families import Family, family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.naming import dense_matrices, fold, unquantized_linears
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
-from weighbridge.formats.common.settings import find_quantization
+from weighbridge.formats.common.settings import Settings, find_quantization
 from weighbridge.formats.common.stacked_codes import unstack_modules
 from weighbridge.formats.compressed_tensors.arguments import (
     activation_config,
@@ -49,6 +49,10 @@ class CompressedTensors(Adapter):
     holds_embeddings = True
     holds_head = True
     global_divides = True
+
+    def recognizes(self, settings: Settings) -> bool:
+        # ModelOpt writes config groups too.
+        return not settings.has("quant_algo") and any(map(settings.has, ("config_groups", "sparsity_config")))
 
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
         settings = find_quantization(source.config, source.config_file)
@@ -125,6 +129,8 @@ class CompressedTensors(Adapter):
         return None
 
     def kv_objection(self, cache: KVCache) -> str | None:
+        if cache.native.keys() - {"groups", "transforms"}:
+            return "compressed-tensors has no KV cache of this kind, and one kind for all layers"
         return None
 
     def write(self, checkpoint: Checkpoint, target: Target) -> Output:

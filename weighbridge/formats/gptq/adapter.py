@@ -3,10 +3,11 @@
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.companion import has_companion
 from weighbridge.formats.common.gptq_keys import GPTQ_KEYS
+from weighbridge.formats.common.packed_words import V1, V2, read_column_stream
 from weighbridge.formats.common.reading import Reader
 from weighbridge.formats.common.transposed import cell_objection
-from weighbridge.formats.gptq.config import BITS, COMPANION, V1, V2, Config, write_config
-from weighbridge.formats.gptq.tensors import read_weight, write_weight
+from weighbridge.formats.gptq.config import BITS, COMPANION, Config, write_config
+from weighbridge.formats.gptq.tensors import write_weight
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.scheme import Scheme
 from weighbridge.storage.source import Source
@@ -33,7 +34,7 @@ class Gptq(Adapter):
         config, reader = Config(source), Reader(source, self.name, self.own_files)
         reader.read_modules(
             lambda parts: "qweight" in parts,
-            lambda module: read_weight(module, config.layer(module.name), config.version, reader),
+            lambda module: read_column_stream(module, config.layer(module.name), config.version, reader),
         )
         # Loaders know from the architecture or the tensors which layers are dense; only a wrong skip harms.
         return reader.finish(lambda module: module in reader.weights and not config.skips(module))

@@ -1,7 +1,6 @@
 """GPTQ's settings: one scheme for the model, and `dynamic` rules that override it by module."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import partial
 
 from weighbridge._version import __version__
@@ -9,6 +8,7 @@ from weighbridge.families import family_of
 from weighbridge.formats.common.companion import read_companion
 from weighbridge.formats.common.matching import Patterns
 from weighbridge.formats.common.naming import fold, served_names, unquantized_linears
+from weighbridge.formats.common.packed_words import V1, V2, LayerSettings
 from weighbridge.formats.common.settings import Settings, find_quantization, refuse_unstored_rotation
 from weighbridge.formats.common.transposed import group_width
 from weighbridge.ir.checkpoint import Checkpoint, Json
@@ -18,18 +18,8 @@ from weighbridge.storage.source import Source
 
 COMPANION = "quantize_config.json"
 BITS = (2, 3, 4, 8)
-V1, V2 = "gptq", "gptq_v2"
 _OVERRIDABLE = ("bits", "group_size", "sym", "desc_act")
 _USE_ITS_LIBRARY = "Save the model again from GPTQModel, as gptq or gptq_v2 with 2, 3, 4 or 8 bits in int32."
-
-
-@dataclass(frozen=True, slots=True)
-class LayerSettings:
-    bits: int
-    cell_columns: int
-    symmetric: bool
-    # Whether the columns may be assigned to groups in any order.
-    desc_act: bool
 
 
 class Config:

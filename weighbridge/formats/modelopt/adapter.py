@@ -1,34 +1,40 @@
 """Reading and writing ModelOpt exports, and what they can hold."""
 
+from collections.abc import Iterable
+
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.companion import has_companion
-from weighbridge.formats.common.reading import Reader
+from weighbridge.formats.common.reading import Module, Reader
+from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.common.stacked_codes import unstack_modules, unstack_parameters
-from weighbridge.formats.modelopt.config import ALGORITHMS, COMPANION, SMOOTHED, read_config, write_config
+from weighbridge.formats.modelopt.algorithms import SMOOTHING, written_as, written_with_cells
+from weighbridge.formats.modelopt.config import COMPANION, Config, write_config
 from weighbridge.formats.modelopt.keys import KEYS
+from weighbridge.formats.modelopt.kv_cache import cache_tensors, holds_cache, read_kv_cache
+from weighbridge.formats.modelopt.stacks import needs_one_scale, restack
 from weighbridge.formats.modelopt.tensors import (
-    read_kv_cache,
+    flatten_stacked_blocks,
     read_weight,
     refuse_unsupported_tensors,
-    write_kv_cache,
     write_weight,
 )
-from weighbridge.ir.checkpoint import Checkpoint, KVCache
+from weighbridge.ir.checkpoint import Checkpoint, Json, KVCache
 from weighbridge.ir.dtypes import DENSE_FLOATS
-from weighbridge.ir.findings import RefusedError
-from weighbridge.ir.scheme import FP8_STATIC, Activations, Scheme
+from weighbridge.ir.scheme import Activations, Scheme
 from weighbridge.ir.tensor import Tensor
+from weighbridge.ir.weight import Weight
 from weighbridge.storage.source import Source
 from weighbridge.storage.text import json_bytes
 
 
 class ModelOpt(Adapter):
     name = "modelopt"
-    summary = "NVIDIA ModelOpt's NVFP4 and FP8, for TensorRT-LLM, vLLM and SGLang"
+    summary = "NVIDIA ModelOpt's NVFP4 and FP8, alone or mixed, for TensorRT-LLM, vLLM and SGLang"
     methods = ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed")
     own_files = (COMPANION,)
     known_keys = KEYS
-    sharing = "model"
+    sharing = "fused"
     sharing_required = True
     shares_global_scale = True
     holds_head = True
@@ -37,20 +43,22 @@ class ModelOpt(Adapter):
     def detect(self, source: Source, method: str | None) -> bool:
         return method in self.methods or (method is None and has_companion(source, COMPANION))
 
+    def recognizes(self, settings: Settings) -> bool:
+        return settings.has("quant_algo") or settings.has("quantization")
+
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
-        config = read_config(source)
+        config = Config(source)
         refuse_unsupported_tensors(source.tensors)
         reader = Reader(source, self.name, self.own_files)
+        flatten_stacked_blocks(reader)
         unstack_parameters(reader)
         unstack_modules(reader, lambda parts: parts.get("weight") if _is_quantized(parts) else None)
-        reader.read_modules(_is_quantized, lambda module: read_weight(module, config.algorithm))
-        cache = read_kv_cache(reader) if config.has_kv_cache else None
-        if config.algorithm == SMOOTHED:
-            message = (
-                "AWQ folded scales into norms and neighbouring layers, so single layers differ from the base"
-            )
+        reader.read_modules(_is_quantized, lambda module: _read_module(module, config, reader))
+        cache = read_kv_cache(reader, config.sections)
+        if not config.algorithm_names.isdisjoint(SMOOTHING):
+            message = "scales may be folded into norms and neighbours, so single layers differ from the base"
             reader.note("scales-folded", "info", message, None, None)
-        checkpoint = reader.finish(lambda module: not config.excludes(module))
+        checkpoint = reader.finish(lambda module: config.quantizes(module, reader.stacked_as.get(module)))
         checkpoint.kv_cache = cache
         return checkpoint
 
@@ -58,7 +66,7 @@ class ModelOpt(Adapter):
         transforms = ("diagonal",) if scheme.is_nvfp4 else ()
         if extra := extras_objection(self.name, scheme, input_transforms=transforms):
             return extra
-        known = next(iter(_algorithms(scheme).values()), None)
+        known = next(iter(written_with_cells(scheme).values()), None)
         if known is None or scheme.zero:
             return "ModelOpt holds NVFP4, MXFP8, and FP8 with a scale for each tensor, row or 128 x 128 block"
         if scheme.scale_dtype != known.scale_dtype:
@@ -72,41 +80,40 @@ class ModelOpt(Adapter):
     def activation_objection(self, scheme: Scheme) -> str | None:
         if scheme.output_activations:
             return "ModelOpt does not quantize outputs"
-        if _algorithm(scheme) is None:
+        if written_as(scheme) is None:
             return f"no ModelOpt algorithm runs {scheme.activations} activations on these weights"
         return None
 
     def implied_activations(self, scheme: Scheme) -> Activations | None:
-        options = [known.activations for known in _algorithms(scheme).values()]
+        options = [known.activations for known in written_with_cells(scheme).values()]
         return options[0] if options and None not in options else None
 
     def kv_objection(self, cache: KVCache) -> str | None:
-        only_scales = all(
-            name.endswith((".k_scale", ".v_scale")) and scale.size == 1
-            for name, scale in cache.tensors.items()
-        )
-        if cache.scheme != FP8_STATIC or cache.native or not only_scales:
+        if not holds_cache(cache):
             return "ModelOpt's KV cache is FP8, with one static scale a layer for keys and one for values"
         return None
 
+    def global_scale_sets(self, config: Json, modules: Iterable[str]) -> list[list[str]]:
+        if not needs_one_scale(config):
+            return super().global_scale_sets(config, modules)
+        family = family_of(config)
+        sets: dict[str, list[str]] = {}
+        for module in modules:
+            fused = family.fused_name(module) or module
+            bank = family.expert_bank(module)
+            sets.setdefault(f"{bank}.{fused.rpartition('.')[2]}" if bank else fused, []).append(module)
+        return list(sets.values())
+
     def write(self, checkpoint: Checkpoint, target: Target) -> Output:
-        algorithms = {_algorithm(weight.scheme) for weight in checkpoint.weights.values()}
-        if SMOOTHED in algorithms:
-            algorithms.discard("NVFP4")
-        algorithm = next(iter(algorithms), "FP8")
-        if len(algorithms) > 1 or algorithm is None:
-            raise RefusedError(
-                "ModelOpt has one algorithm for the whole model, and these layers need several. "
-                "Convert with --to compressed-tensors, or choose one with --scheme."
-            )
+        section, companion = write_config(checkpoint)
         tensors = dict(checkpoint.tensors)
         for module, weight in checkpoint.weights.items():
             tensors |= {f"{module}.{part}": tensor for part, tensor in write_weight(weight).items()}
         if checkpoint.kv_cache is not None:
-            tensors |= write_kv_cache(checkpoint.kv_cache)
-        section, companion = write_config(checkpoint, algorithm)
+            tensors |= cache_tensors(checkpoint.kv_cache)
+        notes = restack(checkpoint, tensors)
         config = checkpoint.config | {"quantization_config": section}
-        return Output(tensors, config, {COMPANION: json_bytes(companion)})
+        return Output(tensors, config, {COMPANION: json_bytes(companion)}, notes=notes)
 
 
 def _is_quantized(parts: dict[str, Tensor]) -> bool:
@@ -116,22 +123,13 @@ def _is_quantized(parts: dict[str, Tensor]) -> bool:
     )
 
 
-def _algorithms(scheme: Scheme) -> dict[str, Scheme]:
-    """The algorithms whose weights have this scheme's element and cells."""
-    cells = (scheme.element, scheme.cell_rows, scheme.cell_columns)
-    return {
-        name: known
-        for name, known in ALGORITHMS.items()
-        if (known.element, known.cell_rows, known.cell_columns) == cells
-        and (name == SMOOTHED) == (scheme.input_transform is not None)
-    }
-
-
-def _algorithm(scheme: Scheme) -> str | None:
-    matching = (
-        name for name, known in _algorithms(scheme).items() if known.activations == scheme.activations
-    )
-    return next(matching, None)
+def _read_module(module: Module, config: Config, reader: Reader) -> Weight:
+    stacked_as = reader.stacked_as.get(module.name)
+    algorithm = config.algorithm(module.name, stacked_as)
+    if algorithm is None:
+        raise module.fault("module-untargeted", "", "it is quantized, but the config gives it no algorithm")
+    stacks = reader.stacks.get(module.name.rpartition(".experts.")[0], ()) if stacked_as else ()
+    return read_weight(module, algorithm, any(stack.transposed for stack in stacks))
 
 
 ADAPTER = ModelOpt()

@@ -1,105 +1,159 @@
-"""ModelOpt's algorithms, and the two files that name one."""
+"""The two files that name ModelOpt's algorithm, for the whole model or for each module."""
 
 import fnmatch
 import re
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
 
+from weighbridge.families import family_of
 from weighbridge.formats.common.companion import read_companion
 from weighbridge.formats.common.exclusions import dense_names
 from weighbridge.formats.common.settings import Settings, find_quantization
 from weighbridge.formats.common.substrings import Substrings
-from weighbridge.ir.checkpoint import Checkpoint, Json
-from weighbridge.ir.findings import UnsupportedError, damaged
-from weighbridge.ir.scheme import (
-    FP4,
-    FP8,
-    FP8_DYNAMIC,
-    FP8_STATIC,
-    NVFP4_ACTIVATIONS,
-    WHOLE,
-    Activations,
-    Element,
-    Scheme,
+from weighbridge.formats.modelopt.algorithms import (
+    MIXED,
+    SMOOTHED,
+    WRITTEN,
+    Algorithm,
+    parse_algorithm,
+    written_as,
 )
+from weighbridge.formats.modelopt.kv_cache import cache_settings
+from weighbridge.ir.checkpoint import Checkpoint, Json
+from weighbridge.ir.findings import CheckpointError, Finding, RefusedError, damaged
+from weighbridge.ir.modules import natural_key
+from weighbridge.ir.scheme import Element
 from weighbridge.storage.source import Source
 
 COMPANION = "hf_quant_config.json"
-# The one algorithm whose modules may scale each input column.
-SMOOTHED = "NVFP4_AWQ"
-_NVFP4 = Scheme(FP4, 1, 16, "F8_E4M3", global_scale="tensor")
-ALGORITHMS = {
-    "NVFP4": replace(_NVFP4, activations=NVFP4_ACTIVATIONS),
-    "W4A16_NVFP4": _NVFP4,
-    SMOOTHED: replace(_NVFP4, activations=NVFP4_ACTIVATIONS),
-    "FP8": Scheme(FP8, WHOLE, WHOLE, "F32", activations=FP8_STATIC),
-    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(FP8, 1, WHOLE, "F32", activations=FP8_DYNAMIC),
-    "FP8_PB_WO": Scheme(FP8, 128, 128, "F32", activations=Activations(FP8, "group", 128)),
-    "MXFP8": Scheme(FP8, 1, 32, "F8_E8M0", activations=Activations(FP8, "group", 32, scale_dtype="F8_E8M0")),
-}
 # Loaders know the format by this name. The version is that of the release whose layout is written.
 _PRODUCER = {"name": "modelopt", "version": "0.49.0"}
+_WEIGHT_ONLY = "W4A16_NVFP4"
 
 
-@dataclass(frozen=True, slots=True)
 class Config:
-    algorithm: str
-    has_kv_cache: bool
-    exclusions: Substrings
-    wildcards: re.Pattern[str] | None
+    """`config.json` is followed, and the companion file supplies what it lacks."""
 
-    def excludes(self, module: str) -> bool:
-        """As vLLM decides it: an entry is a substring, or a shell wildcard."""
-        is_wild = self.wildcards is not None and self.wildcards.match(module) is not None
-        return is_wild or self.exclusions.match(module)
+    def __init__(self, source: Source) -> None:
+        self.sections = _sections(source)
+        self._family = family_of(source.config)
+        # Some exports name only the method in config.json.
+        named = [section for section in self.sections if section.has("quant_algo")] or self.sections
+        main, other = named[0], named[-1]
+        present = {key: value for key, value in main.values.items() if value is not None}
+        settings = Settings({**other.values, **present}, main.file, main.where)
+        self._layers: dict[str, Algorithm] = {}
+        self._uniform: Algorithm | None = None
+        labels = [section.text("quant_algo", "").upper() for section in (main, other)]
+        if labels[0] == MIXED:
+            self._layers = _layers(settings)
+            if other is not main and other.has("quantized_layers") and _layers(other) != self._layers:
+                raise _conflict(source, "quantized_layers")
+        elif labels[0] or not any(key.startswith("kv_cache") for key in present):
+            self._uniform = parse_algorithm(_relabelled(settings, source))
+        if labels[0] != labels[1]:
+            raise _conflict(source, "quant_algo", labels[1], labels[0])
+        exclusions = (*main.names("ignore"), *main.names("exclude_modules"))
+        wildcards = [fnmatch.translate(entry) for entry in exclusions if any(mark in entry for mark in "*?[")]
+        self._exclusions = Substrings(exclusions)
+        self._wildcards = re.compile("|".join(wildcards)) if wildcards else None
+
+    @property
+    def algorithm_names(self) -> set[str]:
+        return {name for name, _ in filter(None, (self._uniform, *self._layers.values()))}
+
+    def algorithm(self, module: str, stacked_as: str | None = None) -> Algorithm | None:
+        if self._uniform is not None or module in self._layers:
+            return self._uniform or self._layers[module]
+        return next(filter(None, map(self._layers.get, self._keys_for(module, stacked_as))), None)
+
+    def quantizes(self, module: str, stacked_as: str | None = None) -> bool:
+        """As vLLM decides it: an exclusion is a substring, or a shell wildcard."""
+        is_wild = self._wildcards is not None and self._wildcards.match(module) is not None
+        return not (is_wild or self._exclusions.match(module) or self.algorithm(module, stacked_as) is None)
+
+    def _keys_for(self, module: str, stacked_as: str | None) -> Iterator[str]:
+        """The keys of `quantized_layers` that cover a module, the closest first."""
+        if stacked_as:
+            yield stacked_as
+        names = sorted(self._family.served_names([module]), key=lambda name: (-len(name), name))
+        yield from names
+        if self._family.is_head(module):
+            yield "lm_head"
+        while names := [parent for name in names if (parent := name.rpartition(".")[0])]:
+            yield from names
 
 
-def read_config(source: Source) -> Config:
-    found = (find_quantization(source.config, source.config_file), read_companion(source, COMPANION))
-    sections = [part.section("quantization") if part.has("quantization") else part for part in found if part]
-    if not sections:
-        raise damaged("file-missing", "the file is missing", file=COMPANION, fix="Download it again.")
-    # Some exports name only the method in config.json.
-    sections = [section for section in sections if section.has("quant_algo")] or sections
-    config, *others = map(_parse, sections)
-    if others and others[0].algorithm != config.algorithm:
-        raise damaged(
-            "config-conflict",
-            f"quant_algo differs from that in {COMPANION}",
-            file=source.config_file,
-            expected=others[0].algorithm,
-            found=config.algorithm,
-            fix="Make the two agree.",
-        )
-    is_weight_only = config.algorithm == "NVFP4" and _denies_activations(sections[0])
-    return replace(
-        config,
-        algorithm="W4A16_NVFP4" if is_weight_only else config.algorithm,
-        has_kv_cache=any(part.has_kv_cache for part in (config, *others)),
-    )
-
-
-def write_config(checkpoint: Checkpoint, algorithm: str) -> tuple[Json, Json]:
+def write_config(checkpoint: Checkpoint) -> tuple[Json, Json]:
     """The section of `config.json`, and the companion file."""
-    scheme, has_cache = ALGORITHMS[algorithm], checkpoint.kv_cache is not None
+    members = _modules_by_algorithm(checkpoint)
     # `mlp.gate` as a substring would catch `mlp.gate_proj`; the wildcard `mlp.gat[e]` does not.
     excluded = [
         f"{name[:-1]}[{name[-1]}]" if collides else name for name, collides in dense_names(checkpoint).items()
     ]
-    shared: Json = {"quant_algo": algorithm}
-    if scheme.granularity == "group":
-        shared["group_size"] = scheme.cell_columns
-    section = {"quant_method": "modelopt", "producer": _PRODUCER, **shared, "ignore": excluded}
-    own = {**shared, "kv_cache_quant_algo": "FP8" if has_cache else None, "exclude_modules": excluded}
-    if algorithm == SMOOTHED:
-        own |= {"has_zero_point": False, "pre_quant_scale": True}
-    elif algorithm in ("NVFP4", "W4A16_NVFP4", "FP8"):
-        group = {"weights": _arguments(scheme.element, scheme.cell_columns), "targets": ["Linear"]}
-        if scheme.activations:
-            group["input_activations"] = _arguments(scheme.element, scheme.activations.group_size)
-        section["config_groups"] = {"group_0": group}
-    if has_cache:
-        section["kv_cache_scheme"] = _arguments(FP8, 0)
-    return section, {"producer": _PRODUCER, "quantization": own}
+    groups: list[Json] = []
+    if len(members) > 1:
+        keys = _layer_keys(checkpoint, members)
+        layers = {key: _entry(algorithm) for algorithm, own in keys.items() for key in own}
+        shared = own = {"quant_algo": MIXED, "quantized_layers": layers}
+        groups = [_group(algorithm, targets) for algorithm, targets in keys.items()]
+    else:
+        algorithm = next(iter(members), "FP8")
+        own = _entry(algorithm)
+        shared = {key: own[key] for key in ("quant_algo", "group_size") if key in own}
+        groups = [] if algorithm == SMOOTHED else [_group(algorithm, ["Linear"])]
+    in_section, in_companion = cache_settings(checkpoint.kv_cache)
+    section = {"quant_method": "modelopt", "producer": _PRODUCER, **shared, "ignore": excluded, **in_section}
+    if groups:
+        section["config_groups"] = {f"group_{index}": group for index, group in enumerate(groups)}
+    return section, {
+        "producer": _PRODUCER,
+        "quantization": own | in_companion | {"exclude_modules": excluded},
+    }
+
+
+def _modules_by_algorithm(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    members, name_of = defaultdict(list), cache(written_as)
+    for module, weight in checkpoint.weights.items():
+        if (algorithm := name_of(weight.scheme)) is None:
+            raise RefusedError(f"{module}: no ModelOpt algorithm is {weight.scheme}")
+        members[algorithm].append(module)
+    if SMOOTHED in members:
+        # AWQ folds most of its factors away, and those modules look like plain NVFP4.
+        members[SMOOTHED] += members.pop("NVFP4", [])
+    return members
+
+
+def _layer_keys(checkpoint: Checkpoint, members: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A layer's experts are listed as one, which is how servers look them up."""
+    family = family_of(checkpoint.config)
+    return {
+        algorithm: sorted(family.loader_names({family.expert_bank(m) or m for m in modules}), key=natural_key)
+        for algorithm, modules in members.items()
+    }
+
+
+def _entry(algorithm: str) -> Json:
+    entry: Json = {"quant_algo": algorithm}
+    if size := WRITTEN[algorithm].cell_columns:
+        entry["group_size"] = size
+    return entry | {"has_zero_point": False, "pre_quant_scale": True} if algorithm == SMOOTHED else entry
+
+
+def _group(algorithm: str, targets: list[str]) -> Json:
+    """The algorithm in the words of compressed-tensors, as ModelOpt repeats it."""
+    scheme, inputs = WRITTEN[algorithm], WRITTEN[algorithm].activations
+    if scheme.granularity == "block":
+        blocks = {"strategy": "block", "block_structure": [scheme.cell_rows, scheme.cell_columns]}
+        return {"weights": _arguments(scheme.element, 0) | blocks, "targets": targets}
+    group: Json = {"weights": _arguments(scheme.element, scheme.cell_columns)}
+    if inputs is not None:
+        group["input_activations"] = _arguments(inputs.element, inputs.group_size)
+        if not inputs.static:
+            group["weights"]["strategy"] = scheme.granularity
+            group["input_activations"] |= {"dynamic": True, "strategy": inputs.granularity}
+    return group | {"targets": targets}
 
 
 def _arguments(element: Element, group_size: int) -> Json:
@@ -107,41 +161,47 @@ def _arguments(element: Element, group_size: int) -> Json:
     return arguments | {"group_size": group_size} if group_size else arguments
 
 
-def _parse(settings: Settings) -> Config:
-    algorithm = settings.text("quant_algo").upper()
-    if algorithm not in ALGORITHMS:
-        raise _unsupported(settings, f"quant_algo {algorithm[:80]}", ", ".join(ALGORITHMS))
-    scheme = ALGORITHMS[algorithm]
-    if scheme.element == FP4 and (size := settings.integer("group_size", 16)) != scheme.cell_columns:
-        raise _unsupported(settings, f"NVFP4 with group_size {size}", "groups of 16")
-    if settings.has("weight_scale_encoding"):
-        raise _unsupported(settings, "weight_scale_encoding", "plain scales")
-    exclusions = (*settings.names("ignore"), *settings.names("exclude_modules"))
-    wildcards = [fnmatch.translate(entry) for entry in exclusions if any(mark in entry for mark in "*?[")]
-    pattern = re.compile("|".join(wildcards)) if wildcards else None
-    return Config(algorithm, _has_kv_cache(settings), Substrings(exclusions), pattern)
+def _sections(source: Source) -> list[Settings]:
+    found = (find_quantization(source.config, source.config_file), read_companion(source, COMPANION))
+    sections = [part.section("quantization") if part.has("quantization") else part for part in found if part]
+    if not sections:
+        raise damaged("file-missing", "the file is missing", file=COMPANION, fix="Download it again.")
+    return sections
 
 
-def _denies_activations(settings: Settings) -> bool:
-    """Some weight-only exports say NVFP4. vLLM knows them by their config groups."""
-    groups = settings.section("config_groups")
-    return bool(groups.values) and not any(
-        groups.section(name).has("input_activations") for name in groups.values
-    )
+def _layers(settings: Settings) -> dict[str, Algorithm]:
+    layers = settings.section("quantized_layers")
+    if not layers.values:
+        raise settings.invalid(f"{layers.where} is missing, and {MIXED} needs it")
+    # A model may list each of 100,000 experts, in two or three ways.
+    parsed: dict[str, Algorithm] = {}
+    for key, entry in layers.values.items():
+        if (text := repr(entry)) not in parsed:
+            parsed[text] = parse_algorithm(layers.section(key))
+    return {key: parsed[repr(entry)] for key, entry in layers.values.items()}
 
 
-def _has_kv_cache(settings: Settings) -> bool:
-    if isinstance(settings.values.get("kv_cache_scheme"), dict):
-        cache = settings.section("kv_cache_scheme")
-        kind = f"{cache.text('type')}{cache.integer('num_bits')}".replace("float", "fp")
-    else:
-        kind = settings.text("kv_cache_scheme", "") or settings.text("kv_cache_quant_algo", "none")
-    if kind not in ("fp8", "none"):
-        raise _unsupported(settings, f"KV cache of {kind[:80].upper()}", "FP8")
-    return kind == "fp8"
+def _relabelled(settings: Settings, source: Source) -> Settings:
+    """ModelOpt says twice whether NVFP4's activations are quantized. vLLM takes either denial."""
+    label, groups = settings.text("quant_algo").upper(), settings.section("config_groups")
+    if label not in ("NVFP4", _WEIGHT_ONLY):
+        return settings
+    has_inputs = {name: groups.section(name).has("input_activations") for name in groups.values}
+    for name in (name for name in has_inputs if has_inputs[name] != (label == "NVFP4")):
+        message = "quant_algo and a config group disagree on whether activations are quantized"
+        fix = f"Weight-only NVFP4 is labelled {_WEIGHT_ONLY}, and has no input_activations or input scales."
+        source.notes.append(
+            Finding("config-conflict", "error", message, settings.file, name, None, label, fix)
+        )
+    if not has_inputs or any(has_inputs.values()):
+        return settings
+    return Settings({**settings.values, "quant_algo": _WEIGHT_ONLY}, settings.file, settings.where)
 
 
-def _unsupported(settings: Settings, what: str, supported: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{settings.file}: ModelOpt's {what} is not supported. Weighbridge reads {supported}."
+def _conflict(
+    source: Source, key: str, expected: str | None = None, found: str | None = None
+) -> CheckpointError:
+    message, fix = f"{key} differs from that in {COMPANION}", "Make the two agree."
+    return damaged(
+        "config-conflict", message, file=source.config_file, expected=expected, found=found, fix=fix
     )

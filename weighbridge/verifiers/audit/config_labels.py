@@ -1,8 +1,8 @@
-"""What a quantization config says of itself: whether its labels agree, and which release reads it."""
+"""Which release of its library a checkpoint's config and layout need."""
 
 from collections.abc import Iterator
 
-from weighbridge.formats.common.settings import Settings, find_quantization
+from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import FP6
@@ -13,8 +13,6 @@ from weighbridge.storage.source import Source
 
 def check_config_labels(source: Source, checkpoint: Checkpoint) -> Iterator[Finding]:
     settings = find_quantization(source.config, source.config_file)
-    if checkpoint.format == "modelopt" and settings is not None:
-        yield from _check_label(settings)
     if checkpoint.format != "compressed-tensors" or settings is None:
         return
     needs = {
@@ -28,17 +26,6 @@ def check_config_labels(source: Source, checkpoint: Checkpoint) -> Iterator[Find
         fix = "Load it with that release or a later one."
         expected = f"compressed-tensors 0.{minor} or later"
         yield Finding("reader-version-needed", "info", message, settings.file, None, expected, reasons, fix)
-
-
-def _check_label(settings: Settings) -> Iterator[Finding]:
-    """ModelOpt says twice whether activations are quantized, and loaders read one or the other."""
-    label = settings.text("quant_algo", "").upper()
-    groups = settings.section("config_groups")
-    for name in groups.values if label in ("NVFP4", "W4A16_NVFP4") else ():
-        if groups.section(name).has("input_activations") != (label == "NVFP4"):
-            message = "quant_algo and a config group disagree on whether activations are quantized"
-            fix = "Weight-only NVFP4 is labelled W4A16_NVFP4, and has no input_activations or input scales."
-            yield Finding("config-conflict", "error", message, settings.file, name, found=label, fix=fix)
 
 
 def _layout_needs(checkpoint: Checkpoint) -> Iterator[tuple[int, str]]:

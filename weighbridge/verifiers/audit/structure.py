@@ -215,12 +215,10 @@ def _check_kv_scales(checkpoint: Checkpoint, prefix: str, layers: dict[int, Laye
     if cache is None or cache.scheme is None or not cache.scheme.static:
         return
     stored = {(match[1], name[-7:]) for name in cache.tensors if (match := _LAYER_NUMBER.search(name))}
-    # ModelOpt may export an FP8 cache with no scales at all, which means scales of 1.
-    severity: Severity = "warning" if not stored and checkpoint.format == "modelopt" else "error"
     for index, layer in layers.items():
         for part in ("k_scale", "v_scale") if layer.modules.keys() & _KEY_PROJECTIONS else ():
             if (str(index), part) not in stored:
                 message = "the config quantizes the KV cache with stored scales, and this one is missing"
                 fix = "Calibrate again, or remove the KV-cache scheme from the config."
                 name = f"{prefix}.{index}.self_attn.{part}"
-                yield Finding("tensor-missing", severity, message, tensor=name, fix=fix)
+                yield Finding("tensor-missing", "error", message, tensor=name, fix=fix)

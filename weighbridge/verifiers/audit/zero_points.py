@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from weighbridge.execution.runner import Runner, batches
-from weighbridge.formats.gptq.config import V1, Config
+from weighbridge.formats.common.packed_words import V1
+from weighbridge.formats.gptq.config import Config
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.tensor import Tensor

@@ -78,6 +78,7 @@ def _weightless_rules(cache: KVCache | None) -> set[str]:
     # Unless something is quantized between them, rotations of queries and keys cancel.
     if rules or cache.scheme:
         rules += cache.native.get("transforms", {}).values()
+    rules += [own for key, own in cache.native.items() if key not in ("groups", "transforms")]
     return {json.dumps(rule, sort_keys=True) for rule in rules}
 
 

@@ -1,0 +1,1 @@
+"""Checkpoints in the own format of Intel's auto-round."""

@@ -1,0 +1,1 @@
+"""bitsandbytes checkpoints, as transformers saves them."""
