@@ -101,7 +101,10 @@ def test_a_tied_head_shares_its_embedding_unless_it_is_stored(tmp_path):
 
 def test_conv1d_layers_that_a_quantizer_transposed_stay_packed(tmp_path):
     checkpoint = with_random_codes(save_model(tmp_path / "model", "gpt2"))
-    weights = {name: random_weight(W4, weight.shape[::-1]) for name, weight in checkpoint.weights.items()}
+    weights = {
+        name: replace(random_weight(W4, weight.shape[::-1]), transposed="conv1d")
+        for name, weight in checkpoint.weights.items()
+    }
     model = load_model(replace(checkpoint, weights=weights), **EXACT)
     assert packed_count(model) == len(weights)
     dense = {

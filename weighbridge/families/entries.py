@@ -53,8 +53,8 @@ class Entry:
     is_rooted: bool = False
     # The model type whose entry describes the decoder, if the config names no other.
     decoder: str | None = None
-    # The head's name in a file.
-    head: str | None = "lm_head"
+    # The head's name in a file. Empty if the class has none.
+    head: str = "lm_head"
     embedding: str | None = None
     ties_head: bool = False
     # Whether a wrapper that says it is untied is tied all the same, if its decoder's section says so.
@@ -117,4 +117,4 @@ def entry_of(model_type: str) -> Entry | None:
         for prefix, members in fields.pop("parts", {}).items()
         for name, part in members.items()
     }
-    return Entry(**fields | {"head": fields.get("head", "lm_head") or None}, parts=parts)
+    return Entry(**fields, parts=parts)

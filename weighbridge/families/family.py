@@ -90,6 +90,16 @@ class Family:
         part = self.part(module)
         return part.kind == "embedding" if part else name_rules.is_embedding(module)
 
+    def is_token_embedding(self, module: str) -> bool:
+        """Whether it is the table that a tied head shares."""
+        if self.is_known and self.key(f"{module}.weight") == self.decoder.embedding:
+            return True
+        return (
+            self.part(module) is None
+            and self._role(module) is Role.EMBEDDING
+            and name_rules.is_token_embedding(module)
+        )
+
     def is_head(self, module: str) -> bool:
         return self._role(module) is Role.HEAD
 
@@ -99,7 +109,8 @@ class Family:
 
     def is_served_dense(self, module: str) -> bool:
         """Whether servers build this Linear of a block without a quantization config."""
-        names = (f".{name}" for name in (module, self.fused_name(module)))
+        fused = self.fused_name(module) if self._served_dense else None
+        names = (f".{name}" for name in (module, *((fused, *self.fused_parts(fused)) if fused else ())))
         return self._role(module) is Role.DRAFT or any(name.endswith(self._served_dense) for name in names)
 
     def is_transposed(self, module: str) -> bool:
@@ -143,12 +154,22 @@ class Family:
 
     def transformers_name(self, module: str) -> str:
         """What transformers calls the module in memory, before it joins it with others."""
-        name = self._spelling.renamed(f"{module}.weight").removesuffix(".weight")
-        root = f"{self.entry.root}."
-        is_below = self.entry.is_rooted and not name.startswith(root) and not self.is_head(module)
-        part = self.part(module)
-        is_listed = part.when != "on top" if part else self.tower(f"{module}.weight") is not None
-        return root + name if is_below and is_listed else name
+        return self.loaded_name(f"{module}.weight").removesuffix(".weight")
+
+    def loaded_name(self, tensor_name: str) -> str:
+        """The same for a tensor. Two tensors of one such name are two spellings of one parameter."""
+        name, root = self._spelling.renamed(tensor_name), f"{self.entry.root}."
+        if not self.entry.is_rooted or name.startswith(root):
+            return name
+        key = template(self.key(tensor_name))
+        part = self._parts.get(key) or self._parts.get(key.removesuffix(".bias"))
+        is_in_layer = key.partition(".#.")[0] in self.decoder.stacks
+        is_below = (
+            part.when != "on top" and part.role is not Role.HEAD
+            if part
+            else is_in_layer or self.tower(tensor_name)
+        )
+        return root + name if is_below else name
 
     def loader_names(self, modules: Iterable[str]) -> set[str]:
         """The modules, and what loaders call them: they match a config against their own names."""

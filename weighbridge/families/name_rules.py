@@ -58,6 +58,12 @@ def is_embedding(module: str) -> bool:
     return _EMBEDDING.match(module.rpartition(".")[2]) is not None
 
 
+def is_token_embedding(module: str) -> bool:
+    """A draft layer may have a copy of its own."""
+    leaves = ("embed_tokens", "tok_embeddings", "wte", "word_embeddings", "embed_in")
+    return module.endswith(leaves) and not _IN_BLOCK.search(module)
+
+
 def role(module: str) -> Role:
     found = next((role for role, pattern in _ROLES.items() if pattern.search(module)), Role.OTHER)
     return Role.EMBEDDING if is_embedding(module) and found is not Role.TOWER else found

@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from weighbridge.families.experts import expert_layout
 from weighbridge.formats.common.experts import dense_stacks, split_blocks, split_stacks
@@ -112,7 +113,10 @@ class Assembly:
             if _within(name, part)
             and name.endswith(".weight")
             and isinstance(source, str)
-            and is_plain_linear(self._blank_modules[name.removesuffix(".weight")])
+            and (
+                is_plain_linear(module := self._blank_modules[name.removesuffix(".weight")])
+                or isinstance(module, Conv1D)
+            )
         }
 
     def _nothing(self, dtype: torch.dtype) -> nn.Parameter:
@@ -122,7 +126,9 @@ class Assembly:
     def _read(self, name: str) -> torch.Tensor:
         if name in self.checkpoint.tensors:
             return to_torch(self.checkpoint.effective_tensor(name).read())
-        return to_torch(Decoded(self.checkpoint.weights[name.removesuffix(".weight")]).read())
+        weight = self.checkpoint.weights[name.removesuffix(".weight")]
+        values = to_torch(Decoded(weight).read())
+        return values.T if weight.transposed else values
 
 
 def _with_whole_banks(checkpoint: Checkpoint) -> Checkpoint:

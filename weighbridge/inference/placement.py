@@ -58,7 +58,7 @@ class Placement:
 
         self._shapes: dict[str, tuple[int, ...]] = {
             **{name: tensor.shape for name, tensor in checkpoint.tensors.items()},
-            **{f"{name}.weight": weight.shape for name, weight in checkpoint.weights.items()},
+            **{f"{name}.weight": weight.dense_shape for name, weight in checkpoint.weights.items()},
         }
         self._shapes = {name: self._shapes[name] for name in sorted(self._shapes, key=natural_key)}
         transforms = get_model_conversion_mapping(model)
@@ -148,15 +148,10 @@ class Placement:
             for target, source in self.sources.items()
             if isinstance(source, str) and (module := source.removesuffix(".weight")) in weights
         }
-        # Conv1D stores `[in, out]`. Some quantizers transpose it; only the layers that are not square tell.
-        transposed = any(
-            isinstance(holder, Conv1D) and weights[module].shape != holder.weight.shape
-            for holder, module in quantized.values()
-        )
         for target, (holder, module) in quantized.items():
-            is_conv = transposed and isinstance(holder, Conv1D)
-            is_called = target.endswith(".weight") and not target.endswith(_READ_DIRECTLY)
-            if is_called and (is_conv or _is_packable(holder)):
+            # Codes that lie the other way round than a layer multiplies by them cannot take its place.
+            fits = isinstance(holder, Conv1D) if weights[module].transposed else _is_packable(holder)
+            if fits and target.endswith(".weight") and not target.endswith(_READ_DIRECTLY):
                 self.packed[target.removesuffix(".weight")] = module
             else:
                 self._hold_dense(module)
@@ -167,9 +162,7 @@ class Placement:
                 ):
                     self._hold_dense(module)
             else:
-                flips = transposed and target.removesuffix(".weight") in self.packed
-                flips = flips and isinstance(quantized[target][0], Conv1D)
-                self._check_shape(target, source, self._shapes[source][:: -1 if flips else 1])
+                self._check_shape(target, source, self._shapes[source])
 
     def _hold_dense(self, module: str) -> None:
         scheme = self._checkpoint.weights[module].scheme

@@ -96,7 +96,8 @@ class Checkpoint:
     def dequantize(self, module: str) -> Array:
         """A module's weight as float64 `[out, in]`, transforms folded in, by the plain reference decoder."""
         if module in self.weights:
-            return decode_reference(self.weights[module])
+            values = decode_reference(self.weights[module])
+            return values.T if self.weights[module].transposed == "embedding" else values
         if f"{module}.weight" not in self.tensors:
             raise WeighbridgeError(f"{self.origin.label} has no module named {module}")
         return self.tensors[f"{module}.weight"].read_floats(np.float64)

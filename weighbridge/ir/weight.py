@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from weighbridge.ir.findings import CheckpointError, damaged
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import InMemory, Tensor
 from weighbridge.ir.transform import Transform
+
+Transposed = Literal["conv1d", "embedding"] | None
 
 
 class Packing(Enum):
@@ -138,8 +141,8 @@ class Weight:
     residual: tuple[Tensor, Tensor] | None = None
     input_scale: StaticScale | None = None
     output_scale: StaticScale | None = None
-    # Whether the model's dense tensor is the transpose of W, as that of a Conv1D in GPTQ is.
-    transposed: bool = False
+    # Set if the model's own tensor is the transpose of W, to the kind of layer that it is.
+    transposed: Transposed = None
 
     @property
     def dense_shape(self) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from weighbridge.converters.planning.plan import Plan, Step
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import MANTISSA_BITS, Array
 from weighbridge.ir.findings import RefusedError
+from weighbridge.ir.rearranged import transposed
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
@@ -22,7 +23,8 @@ _ARITHMETIC_BOUND = 2.0**-19
 
 def make_dense(plan: Plan, weight: Weight) -> None:
     dtype, name = plan.target.dtype, f"{weight.name}.weight"
-    plan.result.tensors[name] = _in_range(name, Decoded(weight, dtype), Decoded(weight))
+    decoded = _in_range(name, Decoded(weight, dtype), Decoded(weight))
+    plan.result.tensors[name] = transposed(decoded) if weight.transposed else decoded
     is_exact = decodes_exactly(weight)
     # A power of two times a short level needs no rounding, given float32's range of exponents.
     is_short = weight.scheme.scale_dtype == "F8_E8M0" and dtype == "BF16"

@@ -10,7 +10,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding, RefusedError
 from weighbridge.ir.scheme import Fidelity, Scheme
 from weighbridge.ir.tensor import Tensor
-from weighbridge.ir.weight import StaticScale, Weight
+from weighbridge.ir.weight import StaticScale, Transposed, Weight
 
 OTHER_WAYS = "name a --scheme, or convert --to dense"
 _MOST_REASONS_SHOWN = 4
@@ -27,6 +27,8 @@ class Recipe:
     global_scale: float | None = None
     # The source's static activation scale, where that still applies, or else an assumed one.
     input_scale: StaticScale | None = None
+    # Set if `source` is the transpose of the model's own tensor.
+    transposed: Transposed = None
 
 
 @dataclass(frozen=True, slots=True)

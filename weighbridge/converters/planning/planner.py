@@ -16,7 +16,12 @@ from weighbridge.converters.planning.new_codes import fall_back, plan_request
 from weighbridge.converters.planning.plan import OTHER_WAYS, Plan
 from weighbridge.converters.planning.runtime_limits import runtime_limits
 from weighbridge.converters.planning.scheme_choice import Fitter
-from weighbridge.converters.planning.selection import chosen_modules, requested_scheme, with_head_apart
+from weighbridge.converters.planning.selection import (
+    chosen_modules,
+    note_unknown_family,
+    requested_scheme,
+    with_head_apart,
+)
 from weighbridge.converters.planning.stacked_experts import note_what_stays_dense
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.formats.registry import ADAPTERS
@@ -57,6 +62,7 @@ def make_plan(source: Checkpoint, adapter: Adapter, options: ConvertOptions, sin
         _plan_quantized(plan)
     cast_tensors(plan)
     _plan_the_rest(plan)
+    note_unknown_family(plan)
     plan.demand_consent()
     return plan
 
@@ -136,13 +142,13 @@ def _plan_quantized(plan: Plan) -> None:
 
 
 def _lack_of_room(plan: Plan, fitter: Fitter, module: str, is_chosen: bool) -> str | None:
-    """Why an embedding or a head must be dense."""
+    """Why an embedding, a head or a Conv1D must be dense."""
     is_embedding, adapter = plan.family.is_embedding(module), plan.adapter
+    weight = plan.source.weights.get(module)
     if not (is_embedding or plan.family.is_head(module)):
         return None
     if not (adapter.holds_embeddings if is_embedding else adapter.holds_head):
         return f"{adapter.name} holds no quantized {'embedding' if is_embedding else 'head'}"
-    weight = plan.source.weights.get(module)
     if is_chosen or weight is None or not plan.options.runtime or fitter.fits_alone(fitter.reachable(weight)):
         return None
     return fitter.runtime_objection(weight.scheme, fitter.site(module, weight.shape))

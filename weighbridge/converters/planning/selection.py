@@ -10,8 +10,8 @@ from weighbridge.converters.planning.stacked_experts import split_chosen, stack_
 from weighbridge.families import Role, family_of
 from weighbridge.formats.common.base_model import embedding_name, untied
 from weighbridge.formats.common.naming import dense_matrices
-from weighbridge.ir.checkpoint import Checkpoint, text_config
-from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
+from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.findings import Finding, RefusedError, Severity, WeighbridgeError
 from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import FP4, Scheme, TransformKind
 
@@ -49,10 +49,6 @@ def requested_scheme(plan: Plan) -> Scheme | None:
 def chosen_modules(plan: Plan, request: Scheme) -> set[str]:
     """Stacked experts that are among them get split, in the plan's source and in its result."""
     source, include, exclude = plan.source, plan.options.include, plan.options.exclude
-    if any(map(plan.family.is_transposed, dense_matrices(source))):
-        raise RefusedError(
-            "this model stores its Linears transposed (Conv1D), which no quantized loader reads"
-        )
     members = stack_members(plan)
     modules = {*source.weights, *dense_matrices(source), *members}
 
@@ -65,7 +61,9 @@ def chosen_modules(plan: Plan, request: Scheme) -> set[str]:
         # A tied head has no tensor, and is a matrix all the same.
         if pattern and not any(matches(pattern, module) for module in (*modules, plan.family.head)):
             raise WeighbridgeError(f"{option} {pattern.pattern!r} matches no matrix of the model")
-    usual = {module for module in modules if module in source.weights or plan.family.is_block_linear(module)}
+    linears = set(filter(plan.family.is_block_linear, modules - source.weights.keys()))
+    served_dense = set(filter(plan.family.is_served_dense, linears))
+    usual = source.weights.keys() | (linears - served_dense)
     usual |= {module for module in members if plan.family.role(module) is not Role.TOWER}
     matched = usual if include is None else {module for module in modules if matches(include, module)}
     if not matched:
@@ -79,7 +77,14 @@ def chosen_modules(plan: Plan, request: Scheme) -> set[str]:
         chosen = {m for m in wanted if m in usual or plan.family.is_embedding(m) or plan.family.is_head(m)}
     if not chosen:
         raise RefusedError("--exclude leaves no layer to quantize")
-    for module in sorted(wanted - chosen, key=natural_key):
+    _refuse_conv1d(plan, chosen)
+    for module in sorted(
+        (served_dense if include is None else wanted & served_dense) - chosen, key=natural_key
+    ):
+        message = "servers build this layer only dense, so it stays dense"
+        fix = "To quantize it all the same, convert again with an --include that matches only such layers."
+        plan.findings.append(Finding("left-dense", "info", message, tensor=module, fix=fix))
+    for module in sorted(wanted - chosen - served_dense, key=natural_key):
         message = "--include matches this matrix, which stays dense: it is not a Linear of a decoder block"
         fix = "To quantize it, convert again with an --include that matches no such Linear."
         plan.findings.append(Finding("left-dense", "info", message, tensor=module, fix=fix))
@@ -92,19 +97,46 @@ def chosen_modules(plan: Plan, request: Scheme) -> set[str]:
     return chosen
 
 
+def _refuse_conv1d(plan: Plan, chosen: set[str]) -> None:
+    if module := min(filter(plan.family.is_transposed, chosen), default=None):
+        raise RefusedError(f"{module} is stored transposed (Conv1D), which no quantized loader reads")
+
+
+def note_unknown_family(plan: Plan) -> None:
+    """Only a choice of layers rests on the assumptions by itself, so only that is warned of."""
+    if plan.family.is_known or not plan.source.config:
+        return
+    message = (
+        "the model type is not known, so names were followed: a matrix in a numbered block is taken for a "
+        "Linear stored as [out, in], unless it is named like an embedding, a router or a tower, and "
+        "projections with the usual names are taken to be fused"
+    )
+    severity: Severity = "warning" if plan.recipes and plan.requested else "info"
+    fix = "Check the layers that --dry-run lists, and adjust them with --include and --exclude."
+    found = plan.family.model_type or "no model_type"
+    plan.findings.append(
+        Finding("family-unknown", severity, message, found=found, fix=fix if plan.requested else None)
+    )
+
+
 def with_head_apart(source: Checkpoint, options: ConvertOptions) -> Checkpoint:
     """The source, untied if --include takes its tied head or embedding: loaders tie only dense tensors."""
     include, exclude = options.include, options.exclude
     embedding = embedding_name(source) if include else None
     if include is None or embedding is None or embedding not in source.tensors:
         return source
-    root = "language_model." if embedding.startswith("language_model.model.") else ""
-    head = root + family_of(source.config).head
+    family = family_of(source.config)
+    stored = filter(family.is_head, (*dense_matrices(source), *source.weights))
+    # A wrapper's head lies beside its decoder, wherever the file has that.
+    is_beside = embedding.startswith("language_model.model.")
+    head = next(stored, None) or "language_model." * is_beside + family.head.removeprefix("language_model.")
     ends = (embedding.removesuffix(".weight"), head)
     name = f"{head}.weight"
     is_stored = name in source.tensors or head in source.weights
     is_chosen = any(include.search(end) and not (exclude and exclude.search(end)) for end in ends)
-    if not (is_chosen and (family_of(source.config).ties_head or (not is_stored and _ties_unsaid(source)))):
+    # Of a type that is not known, a model that generates text without a head can only be tied.
+    generates = re.search("ForCausalLM|ForConditionalGeneration", str(source.config.get("architectures")))
+    if not (is_chosen and (family.ties_head or (family.ties_head is None and generates and not is_stored))):
         return source
     message = "the head is untied from the embedding, since one of them is quantized"
     return replace(
@@ -114,10 +146,3 @@ def with_head_apart(source: Checkpoint, options: ConvertOptions) -> Checkpoint:
         derived=source.derived | ({name} if embedding in source.derived and not is_stored else set()),
         notes=[*source.notes, Finding("head-untied", "warning", message, tensor=name)],
     )
-
-
-def _ties_unsaid(source: Checkpoint) -> bool:
-    """Families that tie by default, such as Gemma, leave the setting out of their configs."""
-    is_said = any("tie_word_embeddings" in part for part in (source.config, text_config(source.config)))
-    classes = str(source.config.get("architectures"))
-    return not is_said and ("ForCausalLM" in classes or "ForConditionalGeneration" in classes)

@@ -81,7 +81,10 @@ def _expected(plan: Plan, model: Checkpoint) -> Checkpoint:
         weights[module] = _with_activations_of(planned, weight) if changes else weight
     for module in plan.uncalibrated:
         weights[module] = _with_activations_of(model.weights[module], weights[module])
-    weights |= {module: model.weights[module] for module in plan.recipes}
+    weights |= {
+        module: replace(model.weights[module], transposed=recipe.transposed)
+        for module, recipe in plan.recipes.items()
+    }
     gone = {f"{module}.weight" for module in plan.recipes} | (model.left_out.keys() - model.tensors.keys())
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in gone}
     for bias in tensors.keys() & {f"{module}.bias" for module in plan.recipes}:
@@ -144,7 +147,7 @@ def _is_worse_than_planned(plan: Plan, layer: Layer) -> bool:
 
 
 def _new_codes_against_source(plan: Plan, job: Job) -> Job:
-    weights = {module: job.checkpoint.weights[module] for module in plan.recipes}
+    weights = {module: replace(job.checkpoint.weights[module], transposed=None) for module in plan.recipes}
     sources = {f"{module}.weight": recipe.source for module, recipe in plan.recipes.items()}
     found = replace(
         job.checkpoint, weights=weights, tensors={}, kv_cache=None, config={"tie_word_embeddings": False}

@@ -6,6 +6,7 @@ import numpy as np
 
 from weighbridge.families import family_of
 from weighbridge.formats.common.experts import split_like
+from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.ir.checkpoint import Checkpoint, Json, with_text_sections
 from weighbridge.ir.dtypes import to_float
 from weighbridge.ir.findings import Finding, damaged
@@ -13,7 +14,6 @@ from weighbridge.ir.reference import decode_reference
 from weighbridge.storage.source import Source
 
 _NAME_THE_BASE = "Name the model that was quantized with --base."
-_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
 _SAMPLED_MODULES = 4
 _SAMPLED_ROWS = 16
 
@@ -24,8 +24,10 @@ def untied(config: Json) -> Json:
 
 def embedding_name(checkpoint: Checkpoint) -> str | None:
     """The tensor of the token embedding, whether it is stored plain or quantized."""
-    names = (*checkpoint.tensors, *(f"{module}.weight" for module in checkpoint.weights))
-    found = [name for name in names if name.endswith(_EMBEDDINGS)]
+    modules = (*dense_matrices(checkpoint), *checkpoint.weights)
+    found = [
+        f"{module}.weight" for module in filter(family_of(checkpoint.config).is_token_embedding, modules)
+    ]
     return found[0] if len(found) == 1 else None
 
 

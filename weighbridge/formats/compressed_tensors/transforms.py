@@ -10,7 +10,7 @@ from weighbridge.families import family_of
 from weighbridge.formats.common.reading import EXPORT_AGAIN, Reader
 from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.compressed_tensors.config import Targets, target_patterns
-from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
+from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import UnsupportedError, damaged
 from weighbridge.ir.reference import apply_input_transform, apply_output_transform
@@ -59,7 +59,7 @@ class Transforms:
 
     def apply(self, checkpoint: Checkpoint, dense_modules: list[str]) -> None:
         if self._rules:
-            self._refuse_tied(checkpoint.config, [*checkpoint.weights, *dense_modules])
+            self._refuse_tied([*checkpoint.weights, *dense_modules])
         for module, weight in checkpoint.weights.items() if self._rules else ():
             inputs, outputs = self._both_sides(module, weight.shape)
             kinds = [transform.kind if transform else None for transform in (inputs, outputs)]
@@ -70,10 +70,9 @@ class Transforms:
         for module in dense_modules if self._rules else ():
             self._fold_into_dense(checkpoint, module)
 
-    def _refuse_tied(self, config: Json, modules: list[str]) -> None:
+    def _refuse_tied(self, modules: list[str]) -> None:
         """Folded into the one matrix of a tied head and embedding, a transform would change both."""
-        is_tied = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings", True))
-        if not is_tied or any(map(self._family.is_head, modules)):
+        if self._family.ties_head is False or any(map(self._family.is_head, modules)):
             return
         for module in (self._family.head, *filter(self._family.is_embedding, modules)):
             if any(rule.covers(module) for rule in self._rules):

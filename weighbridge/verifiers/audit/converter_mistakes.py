@@ -15,6 +15,7 @@ from weighbridge.ir.reference import decode_reference
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.fields import INTERLEAVE
+from weighbridge.verifiers.alignment import same_way_round
 
 _ROWS = 16
 _LEAST_WEIGHTS = 64
@@ -33,7 +34,7 @@ _Pair = tuple[str, Weight | Tensor, Weight | Tensor]
 
 def check_misreadings(checkpoint: Checkpoint, reference: Checkpoint, runner: Runner) -> Iterator[Finding]:
     found, wanted = _parts(checkpoint), _parts(reference)
-    pairs = [(name, part, wanted[name]) for name, part in found.items() if name in wanted]
+    pairs = [(name, *same_way_round(part, wanted[name])) for name, part in found.items() if name in wanted]
     pairs = [pair for pair in pairs if pair[1].shape == pair[2].shape]
     for findings in runner.map(_compare_batch, batches(pairs, lambda pair: 1, 32)):
         yield from findings

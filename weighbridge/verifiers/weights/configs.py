@@ -6,7 +6,7 @@ from weighbridge.families import Family, family_of
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity
-from weighbridge.verifiers.alignment import Items, embedding_like, head_of
+from weighbridge.verifiers.alignment import Items, embedding_like, head_of, same_way_round
 from weighbridge.verifiers.configs import TIE, config_changes
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge
 
@@ -30,8 +30,10 @@ def compare_configs(
 
 def _tie_matters(family: Family, tied: bool, ours: Items, theirs: Items) -> bool:
     """Loaders ignore the stored head of a tied model, and make up the missing head of an untied one."""
-    head = head_of(ours)
+    head = head_of(family, ours)
     if head is None or not tied:
-        return head is None and not tied and head_of(theirs) is None
-    embedding = embedding_like(family, ours, ours[head].shape)
-    return embedding is not None and not judge(Pair(head, ours[head], ours[embedding])).fidelity
+        return head is None and not tied and head_of(family, theirs) is None
+    embedding = embedding_like(family, ours, ours[head])
+    return (
+        embedding is not None and not judge(Pair(head, *same_way_round(ours[head], ours[embedding]))).fidelity
+    )
