@@ -74,6 +74,8 @@ class DryLoad:
 
     release: str | None
     findings: list[Finding] = field(default_factory=list)
+    # The codes of written rules that only predict what this load has shown.
+    settles: tuple[str, ...] = ()
 
     @staticmethod
     def untried(reason: str) -> "DryLoad":

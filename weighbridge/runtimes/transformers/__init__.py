@@ -13,7 +13,7 @@ from weighbridge.runtimes.engines.interface import DryLoad, Request, Scores
 from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored
-from weighbridge.runtimes.transformers import compressed_tensors
+from weighbridge.runtimes.transformers import architectures, compressed_tensors, config_reading
 from weighbridge.storage import inventory
 
 # The loader puts a scaled activation into every AWQ model of these types.
@@ -50,6 +50,8 @@ def _awq_activation_scales(stored: Stored, deployment: Deployment) -> Iterator[P
 
 def _unknown_method(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     """The loader takes a model whose quantization it does not know for a dense one."""
+    if stored.format == "turboquant":
+        yield from architectures.dense_split_experts(stored, deployment)
     if stored.format == "modelopt" and any(use.scheme.element == FP8 for use in stored.uses):
         message = "transformers does not know ModelOpt, and loads FP8 codes without their scales"
         yield limit(message, "For transformers, convert with --to compressed-tensors.", Effect.CAVEAT)
@@ -61,14 +63,20 @@ def _unknown_method(stored: Stored, deployment: Deployment) -> Iterator[Problem]
 class Transformers(Runtime):
     name = "transformers"
     release = "transformers 5.27.1 with compressed-tensors 0.21.0"
-    common = Support(rules=(_other_weights,))
+    common = Support((architectures.split_expert,), (_other_weights, architectures.short_floats))
     foreign_rules = (_unknown_method,)
     formats: ClassVar = {
         "compressed-tensors": Support(
-            (compressed_tensors.limits, weights.no_transforms, weights.whole_groups),
+            (
+                compressed_tensors.limits,
+                architectures.quantized_modules,
+                weights.no_transforms,
+                weights.whole_groups,
+            ),
             (
                 files.fatal_note("legacy-config-key", Effect.UNAPPLIED),
                 config_groups.known_keys,
+                config_reading.misreadings,
                 compressed_tensors.mixed_experts,
                 weights.no_activation_order,
                 weights.no_padded_packing,
@@ -82,7 +90,7 @@ class Transformers(Runtime):
             rules=(_awq_activation_scales, ignore_list({"suffix", "parent", "glob"})), is_own=True
         ),
         "fp-quant": Support(is_own=True),
-        "dense": Support(is_own=True),
+        "dense": Support(rules=(architectures.dense_split_experts,), is_own=True),
     }
 
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:

@@ -7,16 +7,15 @@ from weighbridge.ir.scheme import FP4, FP8
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.stored import Stored, Use
-
-_USE_DENSE = "For transformers, convert with --to dense, or run it with weighbridge.load_model."
+from weighbridge.runtimes.transformers.architectures import USE_DENSE
 
 
 def limits(use: Use, deployment: Deployment) -> Iterator[Problem]:
     if use.is_embedding:
-        yield limit("transformers cannot load a quantized embedding; vLLM can", _USE_DENSE)
+        yield limit("transformers cannot load a quantized embedding; vLLM can", USE_DENSE)
     elif use.is_head and use.family.ties_head:
         message = "transformers cannot load a quantized head while the config ties it to the embedding"
-        yield limit(message, _USE_DENSE)
+        yield limit(message, USE_DENSE)
     elif use.is_expert:
         yield from _expert_limits(use)
     if use.scheme.element == FP4 and use.dtype == "F16":
@@ -31,13 +30,13 @@ def _expert_limits(use: Use) -> Iterator[Problem]:
         message = (
             "transformers drops the global scale of NVFP4 experts, and gives wrong logits without an error"
         )
-        yield limit(message, _USE_DENSE, Effect.UNAPPLIED)
+        yield limit(message, USE_DENSE, Effect.UNAPPLIED)
     elif scheme.zero:
-        yield limit("transformers cannot load experts with zero points", _USE_DENSE)
+        yield limit("transformers cannot load experts with zero points", USE_DENSE)
     elif storage_format(scheme) == "int-quantized":
-        yield limit("transformers cannot load W8A8 integer experts", _USE_DENSE)
+        yield limit("transformers cannot load W8A8 integer experts", USE_DENSE)
     elif scheme.element == FP8 and scheme.grid(use.rows, use.columns) not in ((1, 1), (use.rows, 1)):
-        yield limit("transformers cannot load FP8 experts with group or block scales", _USE_DENSE)
+        yield limit("transformers cannot load FP8 experts with group or block scales", USE_DENSE)
 
 
 def mixed_experts(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -47,8 +46,8 @@ def mixed_experts(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     ]
     if others := next((names for weights, names in experts if weights != experts[0][0]), None):
         message = "transformers decodes all experts by one scheme, and this model's have several"
-        yield limit(message, _USE_DENSE).at(others[:1])
+        yield limit(message, USE_DENSE).at(others[:1])
     dense = next(filter(stored.family.expert_bank, stored.dense_matrices), None)
     # Only its FP8 path lets dense experts through.
     if dense and any(use.scheme.element != FP8 for use in stored.uses):
-        yield limit("transformers cannot load dense experts in a quantized model", _USE_DENSE).at([dense])
+        yield limit("transformers cannot load dense experts in a quantized model", USE_DENSE).at([dense])

@@ -1,7 +1,7 @@
 """Asks the installed transformers to load a checkpoint and run a few tokens, on tensors that hold nothing."""
 
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,6 +12,7 @@ from weighbridge.inference.architecture import model_class, model_config
 from weighbridge.ir.findings import Finding, UnsupportedError, WeighbridgeError
 from weighbridge.runtimes.engines.interface import DryLoad, cause_of
 from weighbridge.runtimes.stored import Stored
+from weighbridge.runtimes.transformers import architectures
 from weighbridge.runtimes.transformers.engine import LIBRARIES
 from weighbridge.runtimes.transformers.findings import failure, key_findings
 from weighbridge.runtimes.transformers.hollow import Hollow, NoLargeTensors
@@ -20,6 +21,7 @@ from weighbridge.storage.containers.torch_types import TORCH_DTYPES
 
 # The libraries that load with torch alone. Compiled kernels need real memory.
 _PURE_TORCH = ("transformers", "compressed_tensors")
+_SCALES = ("weight_scale", "weight_global_scale", "weight_scale_inv")
 _TOKENS = 4
 
 
@@ -49,12 +51,12 @@ def dry_load(stored: Stored) -> DryLoad:
                 local_files_only=True,
                 use_kernels=False,
             )
-            findings += key_findings(keys)
+            findings += [*key_findings(keys), *_dropped_scales(model, keys["unexpected_keys"])]
             step = "loads this checkpoint, and fails at the first forward pass"
             logits_of(model, torch.arange(_TOKENS)[None])
     except Exception as error:  # whatever the libraries raise is the result
         findings += _merge_failures(error) or [failure(step, cause_of(error))]
-    return DryLoad(release, findings)
+    return DryLoad(release, findings, settles=(architectures.CODE,))
 
 
 def _obstacle(stored: Stored) -> str | None:
@@ -83,6 +85,14 @@ def _stand_ins(stored: Stored) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, torch.ones(tensor.shape, dtype=dtype)
         else:
             yield name, Hollow(tensor.shape, dtype)
+
+
+def _dropped_scales(model: Any, unused: Iterable[str]) -> Iterator[Finding]:
+    """Unused tensors of layers that the model lacks are harmless. Those of layers that it runs are not."""
+    modules = dict(model.named_modules())
+    places = (name.rpartition(".") for name in sorted(unused))
+    if dropped := [f"{module}.{part}" for module, _, part in places if part in _SCALES and module in modules]:
+        yield failure("runs this layer without its scales, and raises no error", None, dropped)
 
 
 def _merge_failures(error: Exception) -> list[Finding]:

@@ -5,12 +5,11 @@ from typing import Any
 
 from weighbridge.ir.findings import Finding
 from weighbridge.runtimes.problems import at_places
+from weighbridge.runtimes.transformers.architectures import USE_DENSE
 
-_OTHER_WAYS = "For transformers, convert with --to dense, or run it with weighbridge.load_model."
 
-
-def failure(what: str, cause: str, tensors: Sequence[str] = ()) -> Finding:
-    finding = Finding("loader-failed", "error", f"transformers {what}", found=cause, fix=_OTHER_WAYS)
+def failure(what: str, cause: str | None, tensors: Sequence[str] = ()) -> Finding:
+    finding = Finding("loader-failed", "error", f"transformers {what}", found=cause, fix=USE_DENSE)
     return at_places(finding, tensors) if tensors else finding
 
 

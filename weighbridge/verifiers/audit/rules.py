@@ -66,8 +66,8 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
             findings.extend(rule)
         except CheckpointError as error:
             findings.append(error.finding)
-    dry_load = _dry_load(job)
-    findings += dry_load.findings if dry_load else []
+    if dry_load := _dry_load(job):
+        findings = [each for each in findings if each.code not in dry_load.settles] + dry_load.findings
     findings = list(dict.fromkeys(_with_relative_files(findings, source)))
     counts: Counter[str] = Counter()
     for finding in findings:

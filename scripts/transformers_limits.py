@@ -1,0 +1,77 @@
+"""Finds, by dry loads, the layers of each architecture that transformers cannot load quantized.
+
+`python -m scripts.transformers_limits FOLDER [MODEL_TYPE...]` updates the table in runtimes/transformers.
+FOLDER holds the models that `scripts.tiny_models` saved.
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import weighbridge
+from weighbridge.converters.options import ConvertOptions
+from weighbridge.converters.target_choice import plan_conversion
+from weighbridge.formats.registry import ADAPTERS
+from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.stored import Stored
+from weighbridge.runtimes.transformers import RUNTIME, architectures
+from weighbridge.runtimes.transformers.architectures import DENSE, EVERY_MODULE, STORAGES, module_kind
+
+TABLE = Path(architectures.__file__).with_name(architectures.TABLE)
+
+
+def planned(
+    model: Checkpoint, to: str, scheme: str | None = None, left_dense: set[str] | None = None
+) -> Stored:
+    exclude = re.compile("|".join(f"^{re.escape(name)}$" for name in left_dense)) if left_dense else None
+    options = ConvertOptions(scheme=scheme, exclude=exclude)
+    return plan_conversion(model, [ADAPTERS[to]], options, single_file=False).files.stored
+
+
+def fails_unexplained(stored: Stored) -> bool:
+    """Whether the load fails, though no other written rule says that it would."""
+    problems = RUNTIME.problems(stored, Deployment())
+    if any(problem.is_fatal and problem.finding.code != architectures.CODE for problem in problems):
+        return False
+    return any(finding.severity == "error" for finding in RUNTIME.dry_load(stored).findings)
+
+
+def culprits(model: Checkpoint, scheme: str) -> list[str]:
+    """The kinds of module that stop the load, each tried alone. Experts cannot be left dense beside them."""
+    whole = planned(model, "compressed-tensors", scheme)
+    if not fails_unexplained(whole):
+        return []
+    others = {module for module in whole.checkpoint.weights if not whole.family.expert_bank(module)}
+    kinds, found = sorted(set(map(module_kind, others))), []
+    for kind in kinds:
+        left_dense = {module for module in others if module_kind(module) != kind}
+        if fails_unexplained(planned(model, "compressed-tensors", scheme, left_dense)):
+            found.append(kind)
+    return found if 0 < len(found) < len(kinds) else [EVERY_MODULE]
+
+
+def entry(folder: Path) -> dict[str, list[str]]:
+    model, found = weighbridge.open(folder), {}
+    for storage, scheme in STORAGES.items():
+        try:
+            found[storage] = culprits(model, scheme)
+        except weighbridge.RefusedError:
+            continue
+    if all(found.values()) and fails_unexplained(planned(model, "dense")):
+        return {DENSE: [EVERY_MODULE]}
+    return {storage: kinds for storage, kinds in found.items() if kinds}
+
+
+def main(folder: str, *chosen: str) -> None:
+    table = json.loads(TABLE.read_bytes())
+    for model_type in chosen or sorted(path.name for path in Path(folder).iterdir()):
+        table[model_type] = entry(Path(folder) / model_type)
+        print(model_type, table[model_type], flush=True)
+    rows = (f"{json.dumps(name)}: {json.dumps(own)}" for name, own in sorted(table.items()) if own)
+    TABLE.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

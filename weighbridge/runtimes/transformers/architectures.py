@@ -1,0 +1,89 @@
+"""What stops transformers in single architectures, from a table that dry loads made.
+
+Some models read a Linear's `weight` themselves, which a packed layer does not have. Others rearrange tensors
+as they load, in ways that do not allow for scales. `python -m scripts.transformers_limits` writes the table.
+"""
+
+import json
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+
+from weighbridge.families.experts import expert_layout
+from weighbridge.formats.common.experts import split_blocks
+from weighbridge.formats.compressed_tensors.arguments import storage_format
+from weighbridge.ir.checkpoint import Json, text_config
+from weighbridge.ir.findings import Finding
+from weighbridge.ir.scheme import Scheme
+from weighbridge.runtimes.deployment import Deployment
+from weighbridge.runtimes.problems import Effect, Problem, limit
+from weighbridge.runtimes.stored import Stored, Use
+
+TABLE = "architectures.json"
+# The code of findings from the table. A dry load asks the installed release, and takes their place.
+CODE = "loader-architecture-limit"
+EVERY_MODULE, DENSE = "*", "16-bit"
+# For each way of storing codes, a scheme that has it.
+STORAGES = {"packed": "w8a16-channel", "int8": "w8a8", "fp8": "fp8a16"}
+USE_DENSE = "For transformers, convert with --to dense, or run it with weighbridge.load_model."
+
+
+def module_kind(module: str) -> str:
+    """The name within its block, or within its expert."""
+    names = module.split(".")
+    return ".".join(names[max((at for at, name in enumerate(names) if name.isdigit()), default=-1) + 1 :])
+
+
+def quantized_modules(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    storage, entry = _storage(use.scheme), _entry(use.config)
+    if {EVERY_MODULE, module_kind(use.module)} & set(entry.get(storage, ())):
+        message = (
+            f"transformers cannot load this layer of a {use.family.model_type} model with {storage} codes"
+        )
+        others = (f"--scheme {scheme} loads. " for name, scheme in STORAGES.items() if name not in entry)
+        yield _limit(message, next(others, "") + USE_DENSE)
+
+
+def short_floats(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    if DENSE in _entry(stored.checkpoint.config) and stored.checkpoint.dtype != "F32":
+        message = f"transformers mixes dtypes in a 16-bit {stored.family.model_type} model, and fails"
+        yield _limit(message, "Convert it with --dtype float32.")
+
+
+def split_expert(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    if use.is_expert and _needs_stacks(use.config, use.format):
+        message = "transformers reads this model's experts only as dense stacks, and leaves others random"
+        yield limit(message, USE_DENSE, Effect.UNAPPLIED)
+
+
+def dense_split_experts(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    if _needs_stacks(stored.checkpoint.config, stored.format) and (blocks := split_blocks(stored.checkpoint)):
+        message = "transformers reads this model's experts only as stacks, and leaves these random"
+        yield limit(message, "Stack them with `convert --to dense`.", Effect.MISREAD).at(list(blocks))
+
+
+def _needs_stacks(config: Json, format_name: str) -> bool:
+    """For compressed-tensors alone, the loader builds Llama 4 with a module for each expert."""
+    is_llama4 = text_config(config).get("model_type") == "llama4_text"
+    return bool(expert_layout(config).saved) and not (is_llama4 and format_name == "compressed-tensors")
+
+
+def _storage(scheme: Scheme) -> str:
+    label = storage_format(scheme)
+    return "packed" if label.endswith("pack-quantized") else "int8" if label == "int-quantized" else "fp8"
+
+
+def _entry(config: Json) -> dict[str, list[str]]:
+    """That of the model's own type, or else that of the decoder which it wraps."""
+    types = (str(section.get("model_type")) for section in (config, text_config(config)))
+    return next(filter(None, map(_table().get, types)), {})
+
+
+@cache
+def _table() -> dict[str, dict[str, list[str]]]:
+    table: dict[str, dict[str, list[str]]] = json.loads((files(__package__) / TABLE).read_bytes())
+    return table
+
+
+def _limit(message: str, fix: str) -> Problem:
+    return Problem(Effect.UNSUPPORTED, Finding(CODE, "warning", message, fix=fix))
