@@ -18,9 +18,12 @@ def limits(use: Use, deployment: Deployment) -> Iterator[Problem]:
         yield limit(message, USE_DENSE)
     elif use.is_expert:
         yield from _expert_limits(use)
-    if use.scheme.element == FP4 and use.dtype == "F16":
-        message = "transformers decodes FP4 to bfloat16, and then fails in a float16 model"
+    if use.scheme.element == FP4 and use.dtype != "BF16" and not use.is_expert:
+        message = "transformers decodes FP4 to bfloat16, and then fails in a model of another dtype"
         yield limit(message, "Add --dtype bfloat16.")
+    size = use.scheme.activations.group_size if use.scheme.activations else 0
+    if size and use.columns > size and use.columns % size and not use.is_expert:
+        yield limit("transformers rounds activations only in whole groups", found=f"{use.columns} columns")
 
 
 def _expert_limits(use: Use) -> Iterator[Problem]:

@@ -75,6 +75,7 @@ def silenced() -> Iterator[None]:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
         with (
+            _compressed_tensors_silenced(),
             warnings.catch_warnings(action="ignore"),
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
@@ -82,3 +83,16 @@ def silenced() -> Iterator[None]:
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+@contextlib.contextmanager
+def _compressed_tensors_silenced() -> Iterator[None]:
+    """Its logger keeps the standard error that it was imported with."""
+    with contextlib.ExitStack() as stack:
+        if find_spec("compressed_tensors"):
+            import compressed_tensors
+            from loguru import logger
+
+            logger.disable(compressed_tensors.__name__)
+            stack.callback(logger.enable, compressed_tensors.__name__)
+        yield
