@@ -14,6 +14,10 @@ def compressed_tensors(kind: str, source: str, destination: str) -> None:
     if kind == "dense":
         ignore = ["re:.*embed_tokens", "re:.*norm"]
         converter = convert.CompressedTensorsDequantizer(source, ignore=ignore, dtype=torch.bfloat16)
+    elif kind == "fp8":
+        converter = convert.FP8Converter.from_pretrained(source)
+    elif kind == "fp8-dense":
+        converter = convert.FP8BlockDequantizer.from_pretrained(source)
     elif kind == "awq":
         converter = convert.AutoAWQConverter.from_pretrained(source)
     else:

@@ -11,7 +11,7 @@ from weighbridge.formats.adapter import Target
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.dtypes import NUMPY, ceil_div
-from weighbridge.ir.scheme import FP4, NVFP4_ACTIVATIONS, Scheme, integer
+from weighbridge.ir.scheme import FP4, FP8, NVFP4_ACTIVATIONS, Activations, Scheme, integer
 from weighbridge.ir.tensor import Computed, InMemory, Tensor
 from weighbridge.ir.weight import Codes, Factor, Packing, StaticScale, Weight
 from weighbridge.storage.output.writer import FilePlan, write_pieces
@@ -34,6 +34,7 @@ KINDS = {
     "old-w3": ("compressed-tensors", replace(W4, element=integer(3)), Packing.PADDED_WORDS),
     "gptq": ("gptq", replace(W4, scale_dtype="F16"), Packing.COLUMN_STREAM),
     "awq": ("awq", replace(W4, scale_dtype="F16", zero="int"), Packing.INTERLEAVED),
+    "fp8": ("fp8", Scheme(FP8, 128, 128, "F32", activations=Activations(FP8, "group", 128)), Packing.STREAM),
     "modelopt": (
         "modelopt",
         Scheme(FP4, 1, 16, "F8_E4M3", None, "tensor", activations=NVFP4_ACTIVATIONS),
@@ -72,13 +73,17 @@ def quantized(name: str, shape: tuple[int, int], scheme: Scheme, layout: Packing
         repeating(pools["scales"], scheme.scale_dtype, grid),
         zeros=repeating(pools["zeros"], "U8", grid) if scheme.zero else None,
         global_scale=Factor.of(1e-2) if scheme.global_scale else None,
-        input_scale=StaticScale(Factor.of(0.01)) if scheme.activations else None,
+        input_scale=StaticScale(Factor.of(0.01))
+        if scheme.activations and scheme.activations.static
+        else None,
     )
 
 
 def pools_for(scheme: Scheme, narrow: bool = False) -> dict:
     scales = _RANDOM.uniform(0.5, 2, _POOL) * (1 if scheme.global_scale else 0.005)
     codes = (_BYTES & 0x33) + np.uint8(0x66) if narrow else _BYTES
+    if scheme.element == FP8:
+        codes, scales = InMemory("F8_E4M3", _RANDOM.normal(0, 64, _POOL)).read().view(np.uint8), scales / 16
     return {
         "codes": codes,
         "scales": InMemory(scheme.scale_dtype, scales).read(),
@@ -92,7 +97,8 @@ def llama(kind: str, gigabytes: float) -> tuple[Checkpoint, str]:
     bits = (
         16
         if kind == "dense"
-        else scheme.element.bits + 8 * NUMPY[scheme.scale_dtype].itemsize / scheme.cell_columns
+        else scheme.element.bits
+        + 8 * NUMPY[scheme.scale_dtype].itemsize / scheme.cell_columns / scheme.cell_rows
     )
     layers = max(round(gigabytes * 8e9 / bits / sum(rows * columns for rows, columns in SHAPES.values())), 1)
     pools, dense = (

@@ -112,6 +112,13 @@ def dense(bench: Bench) -> None:
     bench.compare("W4", plain | bench.both_ways("dense") | bench.library("dense"))
 
 
+def fp8(bench: Bench) -> None:
+    size = sum(file.stat().st_size for file in bench.generate("fp8").iterdir())
+    bench.compare("Block FP8", bench.copy() | bench.both_ways("compressed-tensors") | bench.library("fp8"))
+    plain = {"writing as many bytes": (*BASELINE, "write", 2 * size, bench.output)}
+    bench.compare("Block FP8", plain | bench.both_ways("dense") | bench.library("fp8-dense"))
+
+
 def rounding(bench: Bench) -> None:
     bench.generate("dense")
     schemes = ("w4a16-g128", "fp8", "nvfp4a16")
@@ -169,7 +176,8 @@ def start_up(bench: Bench) -> None:
 
 
 SECTIONS = {
-    section.__name__: section for section in (copies, repacking, dense, rounding, checks, scaling, start_up)
+    section.__name__: section
+    for section in (copies, repacking, dense, fp8, rounding, checks, scaling, start_up)
 }
 
 

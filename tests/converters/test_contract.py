@@ -32,6 +32,8 @@ def holds(adapter, scheme):
         "gptq": is_int and not transform and not scheme.activations,
         "awq": is_int and plain and element.bits <= 4 and not scheme.activations,
         "modelopt": is_fp4 and plain and not (scheme.activations and scheme.is_microscaled),
+        "fp8": not is_int and plain and element.bits == 8 and scheme.granularity in ("tensor", "block"),
+        "mxfp4": is_fp4 and plain and scheme.is_microscaled and not scheme.activations,
         "nvfp4": is_fp4 and scheme.is_nvfp4 and not scheme.activations and plain,
         "rotorquant": scheme.centered or (is_int and plain and element.bits <= 3 and not scheme.zero),
     }[adapter.name]
@@ -44,13 +46,21 @@ def test_each_pair_is_exact_or_rounded_within_its_bound_or_refused(path, tmp_pat
     for name, leaf in TARGETS:
         output = tmp_path / name / leaf
         options = {"base": base, "model_id": "org/base" if name == "rotorquant" else None}
+        if name == "mxfp4" and source.config.get("model_type") != "gpt_oss":
+            with pytest.raises(weighbridge.RefusedError, match="gpt_oss"):
+                weighbridge.convert(path, output, name, allow_lossy=True, **options)
+            continue
         try:
             report = weighbridge.convert(path, output, name, **options)
         except weighbridge.RefusedError as refusal:
             assert not output.exists()
             assert "--allow-lossy" in str(refusal)
             fits = all(holds(ADAPTERS[name], weight.scheme) for weight in source.weights.values())
-            assert not fits or source.kv_cache or (name, leaf) == ("nvfp4", "out.pt"), (name, refusal)
+            is_capped = "activation_scale_ub" in str(refusal)
+            assert not fits or source.kv_cache or is_capped or (name, leaf) == ("nvfp4", "out.pt"), (
+                name,
+                refusal,
+            )
             report = weighbridge.convert(path, output, name, allow_lossy=True, **options)
             assert report.fidelity == "lossy"
         assert report.passed, (name, report.findings)

@@ -19,6 +19,7 @@ from weighbridge.ir.weight import Factor, StaticScale, Weight
 
 _SIZE = 256
 _MODULE = "model.layers.0.mlp.down_proj"
+_EXPERT = "model.layers.0.mlp.experts.0.down_proj"
 # A number whose reciprocal no float32 holds.
 _GLOBAL_SCALE = 0.0123
 
@@ -38,7 +39,8 @@ _SAMPLES: tuple[tuple[str, tuple[str, ...], Scheme], ...] = (
     ("W8, per channel", ("compressed-tensors", "humming", "gptq"), _in_bfloat16("w8a16-channel")),
     ("W8A8", ("compressed-tensors",), _in_bfloat16("w8a8")),
     ("FP8, dynamic", ("compressed-tensors", "humming"), _in_bfloat16("fp8")),
-    ("FP8, static", ("modelopt", "compressed-tensors"), parse_scheme("fp8-static")),
+    ("FP8, static", ("modelopt", "fp8", "compressed-tensors"), parse_scheme("fp8-static")),
+    ("FP8, blocks", ("fp8", "compressed-tensors", "modelopt"), parse_scheme("fp8-block")),
     ("NVFP4 weights", ("humming", "modelopt"), NVFP4),
     ("NVFP4 W4A4", ("compressed-tensors",), _W4A4),
     ("NVFP4 W4A4", ("modelopt", "nvfp4"), _W4A4),
@@ -48,7 +50,7 @@ _SAMPLES: tuple[tuple[str, tuple[str, ...], Scheme], ...] = (
         replace(_W4A4, input_transform=TransformKind("hadamard", 16)),
     ),
     ("NVFP4 W4A4, per block", ("nvfp4",), replace(_W4A4, input_transform=TransformKind("per-block", 16))),
-    ("MXFP4 weights", ("compressed-tensors", "humming"), MXFP4),
+    ("MXFP4 weights", ("compressed-tensors", "humming", "mxfp4"), MXFP4),
     (
         "MXFP4 W4A4, scaled",
         ("nvfp4", "fp-quant"),
@@ -87,6 +89,11 @@ def survey_table() -> list[list[str]]:
 
 
 def _fidelity(model: Checkpoint, adapter: Adapter) -> Fidelity:
+    """A format for one model type, or for experts alone, is asked about such a matrix."""
+    if adapter.model_types:
+        model = replace(model, config=model.config | {"model_type": adapter.model_types[0]})
+    if adapter.holds_only_experts:
+        model = replace(model, weights={_EXPERT: replace(model.weights[_MODULE], name=_EXPERT)})
     return make_plan(
         model, adapter, ConvertOptions(allow_lossy=True), "folder" not in adapter.destinations
     ).fidelity

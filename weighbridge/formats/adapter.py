@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from weighbridge.families import family_of
 from weighbridge.formats.common.settings import KnownKeys, Settings
-from weighbridge.ir.checkpoint import Checkpoint, Json, KVCache
+from weighbridge.ir.checkpoint import Checkpoint, Dialect, Json, KVCache
 from weighbridge.ir.findings import Finding, UnsupportedError
 from weighbridge.ir.scheme import Activations, Scheme
 from weighbridge.ir.tensor import Tensor
@@ -41,6 +41,7 @@ class Target:
     single_file: bool = False
     model_id: str | None = None
     sidecar: SidecarOptions = SidecarOptions()
+    dialect: Dialect | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,12 +95,17 @@ class Adapter(ABC):
     narrows: ClassVar[bool] = False
     holds_embeddings: ClassVar[bool] = False
     holds_head: ClassVar[bool] = False
+    holds_only_experts: ClassVar[bool] = False
+    # The only model types that the format is defined for. Empty: any.
+    model_types: ClassVar[tuple[str, ...]] = ()
     # Whether the format's writers pack a Conv1D as the Linear that it is, and not as it is stored.
     turns_conv1d: ClassVar[bool] = False
     # Whether global scales are stored as divisors.
     global_divides: ClassVar[bool] = False
     # The scheme that a bare --allow-lossy gives a dense model.
     default_scheme: ClassVar[str] = "w4a16-g128"
+    # Names of other schemes that mean that one here.
+    default_scheme_aliases: ClassVar[tuple[str, ...]] = ()
 
     def detect(self, source: Source, method: str | None) -> bool:
         return method in self.methods
@@ -114,6 +120,21 @@ class Adapter(ABC):
     def write(self, checkpoint: Checkpoint, target: Target) -> Output:
         """Lay out a checkpoint to which this adapter has no objection."""
         raise UnsupportedError(f"{self.name} can be read but not written")
+
+    def dialect(self, source: Checkpoint) -> Dialect | None:
+        """The spelling in which to write this model, if the format has several."""
+        return None
+
+    def model_objection(self, config: Json) -> str | None:
+        """Why the format cannot hold this model, whatever its schemes."""
+        found = config.get("model_type")
+        if not self.model_types or found in self.model_types:
+            return None
+        return f"{self.name} is a format for {' and '.join(self.model_types)} models, not for {found!r}"
+
+    def is_declared_apart(self, scheme: Scheme, target: Target) -> bool:
+        """Whether a format with one scheme for the whole model can have this one beside it."""
+        return False
 
     def objection(self, scheme: Scheme, site: Site) -> str | None:
         """Why the format cannot hold a weight of this scheme here, leaving its activations aside."""

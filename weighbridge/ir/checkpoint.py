@@ -32,6 +32,15 @@ class KVCache:
 
 
 @dataclass(frozen=True, slots=True)
+class Dialect:
+    """Which of a format's several spellings a checkpoint has. An output in the same format keeps it."""
+
+    def untranslatable(self) -> dict[str, str]:
+        """The settings that any other format loses, each with the reason."""
+        return {}
+
+
+@dataclass(frozen=True, slots=True)
 class Origin:
     """Where a checkpoint was read from. `root` is a folder, or the one file that is the checkpoint."""
 
@@ -71,6 +80,7 @@ class Checkpoint:
     aliases: dict[str, set[str]] = field(default_factory=dict)
     # By block: the stacks that its experts were cut from, which `weights` and `tensors` hold one by one.
     stacks: dict[str, tuple[Stack, ...]] = field(default_factory=dict)
+    dialect: Dialect | None = None
 
     @property
     def dtype(self) -> str:

@@ -32,6 +32,10 @@ def round_scales(wanted: Array, dtype: str) -> tuple[Array, float | None]:
     return stored, float(max(relative[~coarse].max(initial=0), beside_largest.max(initial=0)))
 
 
+def are_powers_of_two(scales: Tensor) -> bool:
+    return scales.dtype == "F8_E8M0" or bool((np.frexp(scales.read_floats())[0] == 0.5).all())
+
+
 def refines(fine: Scheme, coarse: Scheme, shape: tuple[int, int]) -> bool:
     """Whether each cell of `fine` lies within one cell of `coarse`."""
     sizes = zip(

@@ -80,7 +80,7 @@ def nearest_first(source: Scheme) -> list[Scheme]:
             replace(option, element=source.element) for option in options if option.element.bits == 8
         ] + options
     options += [MXFP4, NVFP4] if source.is_microscaled else [NVFP4, MXFP4]
-    options += [Scheme(FP8, 1, WHOLE, ANY_FLOAT), Scheme(FP8, WHOLE, WHOLE, ANY_FLOAT)]
+    options += [Scheme(FP8, *cell, ANY_FLOAT) for cell in ((1, WHOLE), (128, 128), (WHOLE, WHOLE))]
     options += [codebook_scheme(128), replace(codebook_scheme(128), input_transform=None)]
     # Evenly spaced levels need a bit more than a fitted codebook to do as well.
     needed = source.element.bits + (source.element.kind == "codebook")

@@ -1,7 +1,7 @@
 """What modules that a server runs together must have in common: a scheme, and a global scale."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from weighbridge.converters.planning.exact_moves import Reached, share_global_scale
@@ -11,14 +11,18 @@ from weighbridge.ir.findings import RefusedError
 from weighbridge.ir.scheme import Scheme
 
 
-def units(plan: Plan, modules: Iterable[str]) -> list[list[str]]:
-    """The modules, grouped by which must, or should, have one scheme."""
+def units(plan: Plan, modules: Iterable[str], schemes: Mapping[str, Scheme]) -> list[list[str]]:
+    """The modules, grouped by which must, or should, have one scheme. `schemes` are those known so far."""
     adapter, family = plan.adapter, plan.family
     if adapter.sharing == "module":
         return [[module] for module in modules]
     grouped = defaultdict(list)
     for module in modules:
-        grouped[family.serving_unit(module) if adapter.sharing == "fused" else ""].append(module)
+        if adapter.sharing == "fused":
+            grouped[family.serving_unit(module)].append(module)
+        else:
+            is_apart = module in schemes and adapter.is_declared_apart(schemes[module], plan.target)
+            grouped["apart" if is_apart else ""].append(module)
     return list(grouped.values())
 
 
@@ -58,7 +62,7 @@ def check_sharing(plan: Plan) -> None:
     schemes = {name: weight.scheme for name, weight in plan.result.weights.items()}
     schemes |= {name: recipe.scheme for name, recipe in plan.recipes.items()}
     is_fused = adapter.sharing == "fused"
-    for unit in units(plan, [*schemes, *dense_matrices(plan.result)] if is_fused else schemes):
+    for unit in units(plan, [*schemes, *dense_matrices(plan.result)] if is_fused else schemes, schemes):
         kinds = {schemes[module].without_column_factors() if module in schemes else None for module in unit}
         if len(kinds if is_fused else {kind and _model_wide_part(kind) for kind in kinds}) > 1:
             scope = "this layer and its siblings" if is_fused else "the whole model"
@@ -79,4 +83,4 @@ def share_global_scales(plan: Plan) -> None:
 
 
 def _model_wide_part(scheme: Scheme) -> Scheme:
-    return replace(scheme, input_transform=None, residual_rank=0, reordered=False)
+    return replace(scheme, scale_dtype="", input_transform=None, residual_rank=0, reordered=False)

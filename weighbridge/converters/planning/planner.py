@@ -37,6 +37,8 @@ def make_plan(source: Checkpoint, adapter: Adapter, options: ConvertOptions, sin
     missing = next((note for note in source.notes if note.code == "base-missing"), None)
     if missing and not (single_file and adapter.name == source.format):
         raise RefusedError(str(missing))
+    if objection := adapter.model_objection(source.config):
+        raise RefusedError(f"{source.origin.label}: {objection}. Convert it with --to compressed-tensors.")
     source = with_head_apart(source, options)
     target = _target(source, adapter, options, single_file)
     config = (
@@ -77,7 +79,7 @@ def _target(source: Checkpoint, adapter: Adapter, options: ConvertOptions, singl
     model_id = (
         options.model_id or source.model_id or (source.base and source.base.hub_id) or source.origin.hub_id
     )
-    return Target(dtype, single_file, model_id or None, options.sidecar)
+    return Target(dtype, single_file, model_id or None, options.sidecar, adapter.dialect(source))
 
 
 def _plan_dense(plan: Plan) -> None:
@@ -122,7 +124,7 @@ def _plan_quantized(plan: Plan) -> None:
             plan.lose(module, reason, OTHER_WAYS)
         else:
             modules.append(module)
-    for unit in units(plan, modules):
+    for unit in units(plan, modules, {module: w.scheme for module, w in source.weights.items()}):
         if request and (new := [module for module in unit if module in chosen]):
             plan_request(plan, fitter, new, request)
         members = [fitter.reachable(source.weights[module]) for module in unit if module not in chosen]
@@ -143,6 +145,8 @@ def _plan_quantized(plan: Plan) -> None:
 
 def _lack_of_room(plan: Plan, fitter: Fitter, module: str, is_chosen: bool) -> str | None:
     """Why an embedding, a head or a Conv1D must be dense."""
+    if plan.adapter.holds_only_experts and not plan.family.expert_bank(module):
+        return f"{plan.adapter.name} quantizes only the routed experts"
     is_embedding, adapter = plan.family.is_embedding(module), plan.adapter
     weight = plan.source.weights.get(module)
     if not (is_embedding or plan.family.is_head(module)):
@@ -183,6 +187,10 @@ def _plan_the_rest(plan: Plan) -> None:
         is_agreed = adapter.stores_dense_only or (plan.options.scheme and module in plan.requested)
         if f"{module}.bias" not in restored and not is_agreed:
             plan.lose(module, f"the layer {reason}")
+    if source.dialect and source.dialect != plan.target.dialect and not adapter.stores_dense_only:
+        for key, reason in source.dialect.untranslatable().items():
+            result.left_out[key] = reason
+            plan.lose(key, reason)
     for key in source.unknown_settings:
         result.left_out[key] = reason = "a quantization setting that is not understood cannot be carried over"
         plan.lose(key, reason, "remove the key if no loader acts on it")

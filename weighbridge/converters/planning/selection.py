@@ -36,7 +36,8 @@ def requested_scheme(plan: Plan) -> Scheme | None:
                 f"{plan.source.origin.label} is not quantized, so converting it to {plan.adapter.name} is "
                 f"lossy. Name a scheme, such as --scheme {name}, or pass --allow-lossy to get that one."
             )
-    scheme = parse_scheme(name)
+    is_alias = name.strip().lower() in plan.adapter.default_scheme_aliases
+    scheme = parse_scheme(plan.adapter.default_scheme if is_alias else name)
     if options.transform == "identity":
         return scheme
     if scheme.input_transform:
@@ -65,6 +66,8 @@ def chosen_modules(plan: Plan, request: Scheme) -> set[str]:
     served_dense = set(filter(plan.family.is_served_dense, linears))
     usual = source.weights.keys() | (linears - served_dense)
     usual |= {module for module in members if plan.family.role(module) is not Role.TOWER}
+    if plan.adapter.holds_only_experts:
+        usual = set(filter(plan.family.expert_bank, usual))
     matched = usual if include is None else {module for module in modules if matches(include, module)}
     if not matched:
         raise RefusedError(

@@ -89,6 +89,8 @@ def note_what_stays_dense(plan: Plan) -> None:
 
 def _objection(plan: Plan, adapter: Adapter, request: Scheme, stacks: list[DenseStack]) -> str | None:
     limits = runtime_limits(plan, adapter.name)
+    if objection := adapter.model_objection(plan.source.config):
+        return objection
     fitter = Fitter(adapter, plan.target, plan.family, False, plan.options.symmetric, limits)
     shapes = {expert_module(s.block, 0, member): s.member_shape for s in stacks for member in s.stack.members}
     sites = [fitter.site(module, shape) for module, shape in shapes.items()]

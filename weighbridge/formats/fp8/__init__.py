@@ -1,0 +1,1 @@
+"""Native FP8, as DeepSeek, Qwen, GLM, MiniMax and Mistral publish it."""

@@ -1,0 +1,1 @@
+"""The MXFP4 experts of gpt-oss."""
