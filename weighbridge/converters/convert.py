@@ -17,6 +17,7 @@ from weighbridge.converters.options import (
     parse_size,
 )
 from weighbridge.converters.plan_outcome import plan_outcome
+from weighbridge.converters.planning.like import adapter_like
 from weighbridge.converters.planning.named_schemes import parse_scheme
 from weighbridge.converters.planning.plan import Plan
 from weighbridge.converters.quantizing.nearest import NewWeights, requantize
@@ -57,6 +58,7 @@ def convert(
     tensor_parallel: int = 1,
     dtype: str | None = None,
     scheme: str | None = None,
+    like: Location | None = None,
     include: str | None = None,
     exclude: str | None = None,
     allow_lossy: bool = False,
@@ -95,7 +97,12 @@ def convert(
     """
     if runtime is None and (gpu is not None or tensor_parallel != 1):
         raise WeighbridgeError("--gpu and --tensor-parallel say where a runtime runs: name it with --runtime")
-    adapters, reports = _targets(to, runtime), report_paths(report)
+    if like is not None and (scheme or include or exclude or calibration or transform != "identity"):
+        raise WeighbridgeError(
+            "--like takes the schemes and the choice of layers from its checkpoint: "
+            "leave out --scheme, --include, --exclude, --transform and --calibration"
+        )
+    adapters, reports = _targets(to, runtime, like), report_paths(report)
     options = ConvertOptions(
         dtype=parse_dtype(dtype),
         scheme=scheme,
@@ -126,13 +133,17 @@ def convert(
             "--stream and --cluster exclude each other: a cluster reads a shared file system"
         )
     path, single_file = _destination(destination, adapters[0])
-    named = (find_local(name) for name in (source, base, calibration) if name)
+    named = (find_local(name) for name in (source, base, calibration, like) if name)
     check_destination(path, filter(None, named), overwrite)
 
     with Opener(base, base_biases) as opener:
         files = opener.streamed_source(source, path) if stream else opener.source(source)
         checkpoint = opener.read(files)
         check_destination(path, _inputs(checkpoint), overwrite)
+        if like is not None:
+            original = opener.read(opener.source(like), checkpoint)
+            check_destination(path, _inputs(original), overwrite)
+            options = replace(options, like=original)
         plan, output_files = plan_conversion(checkpoint, adapters, options, single_file)
         _check_space(path, plan, output_files)
         report_paths(reports, taken=[path / name for name in output_files.documents])
@@ -169,11 +180,16 @@ def convert(
     return save(result, reports)
 
 
-def _targets(to: str | None, runtime: str | None) -> list[Adapter]:
+def _targets(to: str | None, runtime: str | None, like: Location | None) -> list[Adapter]:
     if to is not None:
         return [target_adapter(to)]
+    if like is not None:
+        with Opener(headers_only=True) as opener:
+            return [adapter_like(opener.source(like))]
     if runtime is None:
-        raise WeighbridgeError("name a format with --to, or the runtime that is to run it with --runtime")
+        raise WeighbridgeError(
+            "name a format with --to, a runtime with --runtime, or a checkpoint with --like"
+        )
     return formats_for(runtime)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from weighbridge.formats.adapter import SidecarOptions
+from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import MODEL_DTYPES
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.runtimes.deployment import Deployment
@@ -29,6 +30,8 @@ class Calibration:
 class ConvertOptions:
     dtype: str | None = None
     scheme: str | None = None
+    # The quantized checkpoint whose schemes and choice of layers a dense source gets.
+    like: Checkpoint | None = None
     transform: str = "identity"
     calibration: Calibration | None = None
     include: re.Pattern[str] | None = None

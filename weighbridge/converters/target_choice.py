@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from weighbridge.converters.options import ConvertOptions
+from weighbridge.converters.planning.like import plan_like
 from weighbridge.converters.planning.plan import Plan
 from weighbridge.converters.planning.planner import make_plan
 from weighbridge.converters.quantizing.nearest import placeholder
@@ -69,7 +70,7 @@ def plan_conversion(
 
 
 def _planned(source: Checkpoint, adapter: Adapter, options: ConvertOptions, single_file: bool) -> Planned:
-    plan = make_plan(source, adapter, options, single_file)
+    plan = (plan_like if options.like else make_plan)(source, adapter, options, single_file)
     new = {module: placeholder(recipe, adapter, plan.target) for module, recipe in plan.recipes.items()}
     return Planned(plan, lay_out_files(plan, new))
 
@@ -124,7 +125,7 @@ def _other_ways(source: Checkpoint, tried: list[Adapter], options: ConvertOption
     adapters = formats_for(options.runtime)
     ways = [f"--to {name}" for name in _working(source, (a for a in adapters if a not in tried), options)]
     if not ways:
-        lenient = replace(options, exact=False, transform="identity")
+        lenient = replace(options, exact=False, transform="identity", like=None)
         ways = list(islice(_with_other_schemes(source, [*tried, *adapters], lenient), 1))
         plain = ConvertOptions(runtime=options.runtime, deployment=options.deployment, dtype=options.dtype)
         dense = (adapter for adapter in adapters if adapter.stores_dense_only)

@@ -73,15 +73,16 @@ def choose_parameters(
     global_multiplier: float = 1.0,
     codebook: Array | None = None,
     search: bool = True,
+    rival: CellParameters | None = None,
 ) -> CellParameters:
-    """Scales, and zero points or centers, for finite float32 cells."""
+    """Scales, and zero points or centers, for finite float32 cells. A `rival` stays unless it is beaten."""
     element = scheme.element
     trials = (
         _scale_trials(cells, scheme, global_multiplier)
         if element.kind != "codebook" or codebook is None
         else _codebook_trials(cells, scheme.scale_dtype, codebook)
     )
-    best, least = next(trials), None
+    best, least = rival or next(trials), None
     for candidate in trials if search else ():
         if least is None:
             least = _run(cells, element, best, codebook, None)

@@ -1,12 +1,12 @@
 """Round to nearest, for a whole matrix, a tile of rows at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from weighbridge.ir.dtypes import Array, round_to, round_up, to_float
+from weighbridge.ir.dtypes import Array, ceil_div, round_to, round_up, to_float
 from weighbridge.ir.findings import CheckpointError, damaged
 from weighbridge.ir.scheme import WHOLE, Scheme
 from weighbridge.ir.tensor import Tensor, spans
@@ -50,6 +50,8 @@ class Rounding:
     source: Tensor
     scheme: Scheme
     transform: Transform | None = None
+    # Parameters to keep where they are as good as new ones, for a range of the rows of cells.
+    rival: Callable[[int, int], CellParameters] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -92,11 +94,15 @@ class Rounding:
             shared = choose_parameters(
                 np.array([self.extremes()], np.float32), scheme, multiplier, search=False
             )
+            if self.rival and _serves_as_well(old := self.rival(0, 1), shared, scheme):
+                shared = old
         for start, values in self._rows():
             cells = to_cells(values, height, width)
             if np.isnan(cell_extremes(cells)[1]).any():
                 raise self._not_finite()
-            parameters = shared or choose_parameters(cells, scheme, multiplier, codebook, search)
+            cell_rows = start // height, ceil_div(start + len(values), height)
+            rival = self.rival(*cell_rows) if self.rival and not shared else None
+            parameters = shared or choose_parameters(cells, scheme, multiplier, codebook, search, rival)
             each = parameters if shared is None else _repeated(shared, len(cells))
             codes, errors = encode_cells(cells, scheme.element, each, codebook)
             codes = from_cells(codes, height, width, values.shape)
@@ -148,6 +154,13 @@ def fitted_global_scale(scheme: Scheme, peak: float) -> float:
     if scheme.scale_dtype != "F8_E4M3" or not 2.0**-100 < peak < math.inf:
         return 1.0
     return peak / (_LARGEST_E4M3 * largest_level(scheme.element))
+
+
+def _serves_as_well(old: CellParameters, new: CellParameters, scheme: Scheme) -> bool:
+    """Whether a whole tensor's old scale clips by less than half a top step, and wastes little."""
+    clipping, least = (1 / 28, 1 / 16) if scheme.element.kind == "float" else (1 / 256, 0.8)
+    has_same_zero = old.zeros is None or np.array_equal(old.zeros, new.zeros)  # type: ignore[arg-type]
+    return has_same_zero and bool(least <= new.steps[0] / old.steps[0] <= 1 + clipping)
 
 
 def _repeated(parameters: CellParameters, count: int) -> CellParameters:

@@ -23,6 +23,7 @@ from weighbridge.ir.findings import WeighbridgeError
 EXAMPLES = """\b
 Examples:
   weighbridge convert ./w4a16 ./humming --to humming
+  weighbridge convert ./tuned ./tuned-fp8 --like org/model-FP8
   weighbridge convert ./gptq ./served --runtime vllm --gpu a100 --tensor-parallel 2
   weighbridge convert org/model ./w4a16 --to compressed-tensors --scheme w4a16-g128
   weighbridge convert ./quantized.pt ./dense --to dense --base org/model
@@ -35,6 +36,8 @@ _FORMATS = (
     "rotorquant",
     "turboquant",
     "modelopt",
+    "fp8",
+    "mxfp4",
     "gptq",
     "awq",
     "dense",
@@ -61,6 +64,12 @@ def command(
     scheme: Annotated[
         str | None,
         Option(metavar="S", help="Quantize to w4a16-g64, w4a16-g128-asym, w8a16-channel, fp8, nvfp4, ..."),
+    ] = None,
+    like: Annotated[
+        str | None,
+        Option(
+            metavar="CHECKPOINT", help="Quantize a dense SRC to this checkpoint's format, schemes and layers."
+        ),
     ] = None,
     include: Annotated[str | None, Option(metavar="REGEX", help="Quantize only modules that match.")] = None,
     exclude: Annotated[
@@ -141,6 +150,7 @@ def command(
         tensor_parallel=tensor_parallel,
         dtype=dtype,
         scheme=scheme,
+        like=like,
         include=include,
         exclude=exclude,
         allow_lossy=allow_lossy,

@@ -27,6 +27,8 @@ class Recipe:
     global_scale: float | None = None
     # The source's static activation scale, where that still applies, or else an assumed one.
     input_scale: StaticScale | None = None
+    # With --like: the weight that `source` was trained from, whose transform and column order stay.
+    old: Weight | None = None
     # Set if `source` is the transpose of the model's own tensor.
     transposed: Transposed = None
 

@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 
 from weighbridge.converters.planning.plan import Plan, Recipe
+from weighbridge.converters.quantizing.old_parameters import FP4_HEADROOM, column_order, rounding_like
 from weighbridge.converters.quantizing.spool import Spool, write_rows
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import Runner
 from weighbridge.formats.adapter import Adapter, Target
-from weighbridge.ir.dtypes import Array, ceil_div, to_float
+from weighbridge.ir.dtypes import Array, ceil_div, round_to, to_float
 from weighbridge.ir.findings import Finding, RefusedError
 from weighbridge.ir.rotor import rotor
 from weighbridge.ir.tensor import InMemory, Tensor, constant, spans
@@ -64,6 +65,7 @@ def placeholder(recipe: Recipe, adapter: Adapter, target: Target) -> Weight:
         centers=constant(scheme.scale_dtype, grid, 0) if scheme.centered else None,
         codebook=InMemory("F16", GAUSSIAN_CODEBOOK) if scheme.centered else None,
         global_scale=global_factor(recipe, recipe.global_scale or _PLACEHOLDER_GLOBAL_SCALE, adapter),
+        group_index=recipe.old.group_index if recipe.old and scheme.reordered else None,
         input_transform=fixed_transform(recipe, adapter, target),
         residual=(constant("F16", (rows, rank), 0), constant("F16", (rank, columns), 0)) if rank else None,
         input_scale=recipe.input_scale,
@@ -80,6 +82,8 @@ def global_factor(recipe: Recipe, multiplier: float, adapter: Adapter) -> Factor
 
 def fixed_transform(recipe: Recipe, adapter: Adapter, target: Target) -> Transform | None:
     """The recipe's transform. One that calibration must fit has its shape here, and no meaning."""
+    if recipe.old is not None:
+        return recipe.old.input_transform
     kind = recipe.scheme.input_transform
     if kind is None:
         return None
@@ -105,12 +109,14 @@ def _round_siblings(adapter: Adapter, target: Target, spool: Spool, recipes: lis
         factor = global_factor(
             recipe, recipe.global_scale or fitted_global_scale(recipe.scheme, peak), adapter
         )
-        weight = _round(rounding, replace(placeholder(recipe, adapter, target), global_scale=factor), spool)
+        weight = _round(
+            rounding, replace(placeholder(recipe, adapter, target), global_scale=factor), spool, recipe.old
+        )
         weights.append(_with_residual(weight, recipe.source, spool) if weight.residual else weight)
     return weights
 
 
-def _round(rounding: Rounding, shell: Weight, spool: Spool) -> Weight:
+def _round(rounding: Rounding, shell: Weight, spool: Spool, old: Weight | None) -> Weight:
     scheme, name = shell.scheme, shell.name
     shapes = {
         "codes": shell.codes.tensor,
@@ -125,16 +131,20 @@ def _round(rounding: Rounding, shell: Weight, spool: Spool) -> Weight:
     }
     codebook = rounding.fit_codebook() if scheme.centered else None
     multiplier = float(shell.global_scale.multipliers()[0]) if shell.global_scale else 1.0
-    saturated = False
+    saturated, order = False, old and column_order(old)
+    if old is not None:
+        rounding = rounding_like(rounding, old, multiplier)
     for tile in rounding.tiles(multiplier, codebook):
-        write_rows(
-            files["codes"], tile.start, recode(tile.codes, shell.codes.columns, 8, scheme.element.bits, 0)
-        )
+        codes = tile.codes if order is None else tile.codes.take(np.argsort(order), axis=1)
+        write_rows(files["codes"], tile.start, recode(codes, shell.codes.columns, 8, scheme.element.bits, 0))
+        scales = to_float(tile.parameters.scales, rounding.scheme.scale_dtype)
+        parameters = tile.parameters
+        if rounding.scheme.scale_dtype != scheme.scale_dtype:
+            parameters = replace(parameters, scales=round_to(scales, scheme.scale_dtype))
         for part in files.keys() - {"codes"}:
-            write_rows(files[part], tile.first_cell_row, getattr(tile.parameters, part))
-        largest = to_float(tile.parameters.scales, scheme.scale_dtype).max()
-        saturated |= largest == _SCALE_LIMITS.get(scheme.scale_dtype)
-    if saturated and not _covers(rounding, multiplier):
+            write_rows(files[part], tile.first_cell_row, getattr(parameters, part))
+        saturated |= scales.max() == _SCALE_LIMITS.get(scheme.scale_dtype)
+    if saturated and not _covers(rounding, multiplier * (FP4_HEADROOM if old else 1)):
         raise RefusedError(f"{name}: the weights are too large for the scales that the target stores")
     return replace(
         shell,
