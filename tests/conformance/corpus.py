@@ -62,7 +62,7 @@ VARIANTS = {
     "float16": [{"dtype": "float16"}],
 }
 # Whatever its names, a model's second block stays dense: the ignore list must then name every kind of layer.
-_ONE_BLOCK_DENSE = [{"exclude": r"^\D*\.1\."}]
+_ONE_BLOCK_DENSE = [{"exclude": r"^(?:(?!\.\d+\.).)*\.1\."}]
 
 
 @dataclass(frozen=True)

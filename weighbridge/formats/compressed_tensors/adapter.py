@@ -5,9 +5,9 @@ import json
 import re
 from collections import defaultdict
 
-from weighbridge.families import Family, family_of
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
-from weighbridge.formats.common.naming import dense_matrices, fold, unquantized_linears
+from weighbridge.formats.common.naming import dense_matrices, fold, loader_names, unquantized_linears
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.formats.common.settings import Settings, find_quantization
 from weighbridge.formats.common.stacked_codes import unstack_modules
@@ -155,7 +155,7 @@ class CompressedTensors(Adapter):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision" if formats else "dense",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": _name_list(ignored, [*checkpoint.weights, *claimed], family_of(checkpoint.config)),
+            "ignore": _name_list(ignored, [*checkpoint.weights, *claimed], checkpoint),
         }
         if cache is not None:
             tensors.update(cache.tensors)
@@ -218,7 +218,7 @@ def _config_groups(checkpoint: Checkpoint) -> Json:
         by_class = len(members) == 1 and not any(map(family.is_embedding, modules))
         # In vLLM, a head is no Linear.
         named = list(filter(family.is_head, modules)) if by_class else modules
-        patterns = target_patterns(named, everything, family)
+        patterns = target_patterns(named, everything, checkpoint)
         groups[f"group_{index}"] = {
             "targets": ["Linear", *patterns] if by_class else patterns,
             **json.loads(text),
@@ -226,9 +226,9 @@ def _config_groups(checkpoint: Checkpoint) -> Json:
     return groups
 
 
-def _name_list(modules: list[str], others: list[str], family: Family) -> list[str]:
-    excluded = family.loader_names(others)
-    names = family.loader_names(modules) - excluded
+def _name_list(modules: list[str], others: list[str], checkpoint: Checkpoint) -> list[str]:
+    excluded = loader_names(checkpoint, others)
+    names = loader_names(checkpoint, modules) - excluded
     if len(names) <= _MOST_NAMES_LISTED:
         return sorted(names, key=natural_key)
     return [f"re:{pattern}" for pattern in fold(names, excluded)]

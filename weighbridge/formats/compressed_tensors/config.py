@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from weighbridge.families import Family
 from weighbridge.formats.common.matching import Patterns
-from weighbridge.formats.common.naming import fold
+from weighbridge.formats.common.naming import fold, loader_names
 from weighbridge.formats.common.settings import Settings, refuse_unstored_rotation
 from weighbridge.formats.compressed_tensors.arguments import WeightArguments, parse_group, preset
-from weighbridge.ir.checkpoint import Json
+from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.modules import natural_key
 
@@ -136,11 +136,11 @@ def parse_config(settings: Settings, family: Family) -> Config:
     return Config(settings, groups, covered, ignore, weightless, family)
 
 
-def target_patterns(modules: Collection[str], everything: set[str], family: Family) -> list[str]:
+def target_patterns(modules: Collection[str], everything: set[str], checkpoint: Checkpoint) -> list[str]:
     """Entries that match these modules under any loader's names, and no other of `everything`."""
     if not modules:
         return []
-    chosen, others = (family.loader_names(names) for names in (modules, everything - set(modules)))
+    chosen, others = (loader_names(checkpoint, names) for names in (modules, everything - set(modules)))
     return [f"re:{pattern}" for pattern in fold(chosen, others)]
 
 

@@ -153,7 +153,7 @@ def _torn(stored: Stored, layer: Layer) -> Problem:
 def _built_quantized(stored: Stored, layer: Layer, module: str) -> Problem:
     # A dense weight is cast into a parameter of 8-bit codes without complaint, and its scales stay unset.
     is_silent = any(_has_plain_codes(stored, modules[0]) for modules in stored.uses.values())
-    effect = Effect.MISREAD if is_silent and layer.kind is not Kind.EXPERTS else Effect.REJECTED
+    effect = Effect.MISREAD if is_silent else Effect.REJECTED
     if ambiguous := ambiguous_entry(stored, module):
         return Problem(effect, ambiguous)
     is_bank = layer.kind is Kind.EXPERTS

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from weighbridge.families.sizes import count
 from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Scheme
@@ -77,12 +78,8 @@ def cut_objection(use: Use, deployment: Deployment) -> str | None:
 
 def _heads(config: Json) -> tuple[int, int]:
     """Of queries, and of keys and values."""
-    heads = positive_setting(text_config(config), "num_attention_heads", "n_head")
-    return heads, positive_setting(text_config(config), "num_key_value_heads") or heads
-
-
-def positive_setting(config: Json, *keys: str) -> int:
-    return next((value for key in keys if type(value := config.get(key)) is int and value > 0), 0)
+    heads = count(text_config(config), "num_attention_heads", "n_head")
+    return heads, count(text_config(config), "num_key_value_heads") or heads
 
 
 def _obstacle(format_name: str, kind: _Kind, parts: int, kv_heads: int) -> str | None:
