@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CONSTRAINTS := torch==2.13.0
+LOADERS := .venv-loaders
 DEMO := demo-output
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Without bytecode, every start of Python compiles torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install lint test demo benchmark clean
+.PHONY: install lint test conformance demo benchmark clean
 
 install: $(VENV)/.installed
 
@@ -27,6 +28,18 @@ lint: install
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2
 
+# vLLM pins other versions than we do. Its compiled parts and their libraries are never loaded.
+$(LOADERS)/.installed: tests/conformance/requirements.txt Makefile
+	$(PYTHON) -m venv --clear $(LOADERS)
+	$(LOADERS)/bin/pip install --quiet --no-compile $(CONSTRAINTS) --requirement $<
+	$(LOADERS)/bin/pip install --quiet --no-compile --no-deps vllm==0.35.0 humming-kernels==0.1.20 triton==3.6.0
+	$(LOADERS)/bin/pip install --quiet --no-compile --no-deps --target $(LOADERS)/libraries \
+		sglang==1.0.1 humming-kernels==0.1.21.post1
+	touch $@
+
+conformance: install $(LOADERS)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m conformance tests/conformance
+
 demo: install
 	rm -rf $(DEMO)
 	$(BIN)/weighbridge convert $(MODEL) $(DEMO)/w4a16 --to compressed-tensors --scheme w4a16-g64
@@ -38,4 +51,4 @@ benchmark: install
 	$(BIN)/python -m benchmarks.speed
 
 clean:
-	rm -rf $(VENV) $(DEMO) build dist
+	rm -rf $(VENV) $(LOADERS) $(DEMO) build dist
