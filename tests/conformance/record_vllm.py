@@ -11,8 +11,8 @@ from pathlib import Path
 from scripts.tiny_models import LAYERS
 from tests.conformance import corpus, loaders
 from weighbridge.families import family_of
+from weighbridge.ir.modules import indices_of
 from weighbridge.runtimes.common.layers import EXPERT_PARTS
-from weighbridge.runtimes.stored import indices_of
 from weighbridge.runtimes.vllm import architectures
 from weighbridge.runtimes.vllm.architectures import SKIPPED, Architecture
 

@@ -14,3 +14,7 @@ def natural_key(name: str) -> str:
 def first_of_its_kind(module: str) -> str:
     """The name with each index set to 0. Modules that share it are built alike."""
     return _INDEX.sub("0", module)
+
+
+def indices_of(module: str) -> list[str]:
+    return _INDEX.findall(module)

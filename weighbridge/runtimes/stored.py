@@ -1,6 +1,5 @@
 """What rules are asked about: a whole checkpoint as its files hold it, or one use of a scheme."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,20 +12,11 @@ from weighbridge.formats.adapter import Output
 from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.common.settings import Settings, find_quantization
 from weighbridge.ir.checkpoint import Checkpoint, Json, Origin
+from weighbridge.ir.modules import first_of_its_kind
 from weighbridge.ir.scheme import Scheme
 from weighbridge.storage.source import Source
 
 T = TypeVar("T")
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
-
-
-def first_of_its_kind(module: str) -> str:
-    """The name with each index set to 0. Modules that share it are built alike."""
-    return _INDEX.sub("0", module)
-
-
-def indices_of(module: str) -> list[str]:
-    return _INDEX.findall(module)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,9 +10,9 @@ from weighbridge.converters.planning.exact_moves import Reachable, Reached, adop
 from weighbridge.converters.planning.runtime_limits import RuntimeLimits
 from weighbridge.families import Family
 from weighbridge.formats.adapter import Adapter, Site, Target
+from weighbridge.ir.modules import first_of_its_kind
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.weight import Weight
-from weighbridge.runtimes.stored import first_of_its_kind
 
 Uses = frozenset[tuple[Scheme, Site]]
 # A length that every group, block and packed word divides.

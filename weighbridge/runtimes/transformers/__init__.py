@@ -13,7 +13,7 @@ from weighbridge.runtimes.engines.interface import DryLoad, Request, Scores
 from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored
-from weighbridge.runtimes.transformers import architectures, compressed_tensors, config_reading
+from weighbridge.runtimes.transformers import architectures, compressed_tensors, config_reading, fp8
 from weighbridge.storage import inventory
 
 # The loader puts a scaled activation into every AWQ model of these types.
@@ -90,6 +90,8 @@ class Transformers(Runtime):
             rules=(_awq_activation_scales, ignore_list({"suffix", "parent", "glob"})), is_own=True
         ),
         "fp-quant": Support(is_own=True),
+        "fp8": Support((fp8.limits,), (fp8.stored_form,)),
+        "mxfp4": Support(is_own=True),
         "dense": Support(rules=(architectures.dense_split_experts,), is_own=True),
     }
 

@@ -15,6 +15,7 @@ from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.transformers import architectures
 from weighbridge.runtimes.transformers.engine import LIBRARIES
 from weighbridge.runtimes.transformers.findings import failure, key_findings
+from weighbridge.runtimes.transformers.fp8 import needs_gpu
 from weighbridge.runtimes.transformers.hollow import Hollow, NoLargeTensors
 from weighbridge.runtimes.transformers.worker import logits_of, silenced
 from weighbridge.storage.containers.torch_types import TORCH_DTYPES
@@ -65,6 +66,8 @@ def _obstacle(stored: Stored) -> str | None:
         return f"transformers has no loader for {stored.format}"
     if library not in _PURE_TORCH:
         return f"transformers loads {stored.format} through kernels that need the real weights"
+    if needs_gpu(stored):
+        return "transformers loads this form of FP8 rightly only on a GPU"
     if find_spec(library) is None:
         return f"{library.replace('_', '-')} is not installed"
     if not source.config.get("model_type"):

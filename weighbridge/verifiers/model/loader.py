@@ -8,7 +8,11 @@ from importlib.util import find_spec
 import torch
 
 from weighbridge.ir.findings import Finding, Severity
+from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.engines.interface import cause_of
+from weighbridge.runtimes.problems import Effect
+from weighbridge.runtimes.stored import Stored
+from weighbridge.runtimes.transformers import RUNTIME
 from weighbridge.runtimes.transformers.engine import LIBRARIES, score_here
 from weighbridge.verifiers.job import Job
 from weighbridge.verifiers.serve.agreement import NotFiniteError, Reference
@@ -72,6 +76,14 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
         return f"{library} is not installed"
     if not checkpoint.origin.root.is_dir():
         return "transformers loads only folders"
+    # The audit reports a known limit to whoever serves with transformers. It is no fault of the checkpoint.
+    for problem in RUNTIME.problems(Stored(job.source, checkpoint), Deployment()):
+        if (
+            problem.effect is Effect.UNAPPLIED
+            and problem.finding.code == "loader-limit"
+            and job.options.runtime != RUNTIME.name
+        ):
+            return problem.finding.message
     parameters = sum(weight.size for weight in checkpoint.weights.values())
     parameters += sum(tensor.size for tensor in checkpoint.tensors.values())
     if parameters * _BYTES_A_PARAMETER > _free_memory(device):
