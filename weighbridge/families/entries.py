@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 FOLDER = Path(__file__).parent
-_MODEL_TYPE = re.compile(r"[a-z0-9][\w-]{0,99}", re.ASCII)
+_MODEL_TYPE = re.compile(r"[a-zA-Z0-9][\w.-]{0,99}", re.ASCII)
 
 
 class Role(StrEnum):

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from weighbridge.families import family_of
+from weighbridge.families import Family, family_of
 from weighbridge.formats.common.settings import KnownKeys, Settings
 from weighbridge.ir.checkpoint import Checkpoint, Dialect, Json, KVCache
 from weighbridge.ir.findings import Finding, UnsupportedError
 from weighbridge.ir.scheme import Activations, Scheme
 from weighbridge.ir.tensor import Tensor
-from weighbridge.ir.weight import Weight
+from weighbridge.ir.weight import Transposed, Weight
 from weighbridge.storage.source import Source
 
 
@@ -100,6 +100,10 @@ class Adapter(ABC):
     model_types: ClassVar[tuple[str, ...]] = ()
     # Whether the format's writers pack a Conv1D as the Linear that it is, and not as it is stored.
     turns_conv1d: ClassVar[bool] = False
+    # Whether a loader runs such a layer, so that it is worth quantizing.
+    serves_conv1d: ClassVar[bool] = False
+    # Whether they pack an embedding as a Linear whose inputs are the tokens.
+    turns_embeddings: ClassVar[bool] = False
     # Whether global scales are stored as divisors.
     global_divides: ClassVar[bool] = False
     # The scheme that a bare --allow-lossy gives a dense model.
@@ -150,6 +154,12 @@ class Adapter(ABC):
 
     def kv_objection(self, cache: KVCache) -> str | None:
         return f"{self.name} holds no KV-cache quantization"
+
+    def transposes(self, family: Family, module: str) -> Transposed:
+        """The kind of the layer, if the format packs the transpose of its dense weight."""
+        if self.turns_conv1d and family.is_transposed(module):
+            return "conv1d"
+        return "embedding" if self.turns_embeddings and family.is_embedding(module) else None
 
     def bias_objection(self) -> str | None:
         """Why a quantized module cannot have a bias."""

@@ -1,9 +1,11 @@
 """Finding the adapter for a source or a format name."""
 
+from dataclasses import replace
 from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, ReadOptions
 from weighbridge.formats.common.companion import all_settings
 from weighbridge.formats.common.settings import find_quantization
@@ -107,5 +109,9 @@ def read_checkpoint(source: Source, options: ReadOptions | None = None) -> Check
         )
     adapter = detect(source, method)
     checkpoint = adapter.read(source, options or ReadOptions())
+    family = family_of(checkpoint.config)
+    for module, weight in checkpoint.weights.items():
+        if kind := adapter.transposes(family, module):
+            checkpoint.weights[module] = replace(weight, transposed=kind)
     adapter.known_keys.note_others(checkpoint, all_settings(source, adapter.own_files))
     return checkpoint

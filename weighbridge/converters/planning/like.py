@@ -18,6 +18,7 @@ from weighbridge.formats.registry import declared_method, detect
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import MANTISSA_BITS, Array
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
+from weighbridge.ir.rearranged import transposed
 from weighbridge.ir.scheme import Fidelity, Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
@@ -56,6 +57,7 @@ def plan_like(tuned: Checkpoint, adapter: Adapter, options: ConvertOptions, sing
     tuned = with_members_apart(split_like(tuned, original))
     old, findings = _counterparts(tuned, original)
     matrices = {module: tuned.tensors[f"{module}.weight"] for module in old}
+    matrices |= {module: transposed(matrices[module]) for module in old if old[module].transposed}
     bounds = {module: _rounding(matrices[module], weight, original.dtype) for module, weight in old.items()}
     for module, weight in old.items():
         # The model's bias has been through the output transform, which would then be applied to it again.
@@ -90,9 +92,9 @@ def _counterparts(tuned: Checkpoint, original: Checkpoint) -> tuple[dict[str, We
         if matrix is None:
             message = "the original quantizes this layer, and the model has no such matrix"
             findings.append(Finding("original-layer-absent", "warning", message, tensor=module))
-        elif matrix.shape != weight.shape:
+        elif matrix.shape != weight.dense_shape:
             raise RefusedError(
-                f"{module} is {list(matrix.shape)} in {tuned.origin.label} and {list(weight.shape)} in "
+                f"{module} is {list(matrix.shape)} in {tuned.origin.label} and {list(weight.dense_shape)} in "
                 f"{original.origin.label}. --like needs two models of one shape: name a --scheme instead."
             )
         else:
@@ -155,12 +157,12 @@ def _with_codes(tuned: Checkpoint, original: Checkpoint, old: dict[str, Weight])
 def _leave_to_the_model(plan: Plan, module: str, matrix: Tensor) -> None:
     """Where the original's codes are not written, the model's own matrix is the source."""
     name = f"{module}.weight"
-    del plan.source.weights[module]
-    plan.source.tensors[name] = matrix
+    own = transposed(matrix) if plan.source.weights.pop(module).transposed else matrix
+    plan.source.tensors[name] = own
     if module in plan.recipes:
         plan.recipes[module] = replace(plan.recipes[module], source=matrix)
     elif name in plan.result.tensors:
-        plan.result.tensors[name] = converted(matrix, plan.target.dtype)
+        plan.result.tensors[name] = converted(own, plan.target.dtype)
 
 
 def _add_recipes(plan: Plan, changed: set[str], matrices: dict[str, Tensor]) -> None:
@@ -180,7 +182,9 @@ def _add_recipes(plan: Plan, changed: set[str], matrices: dict[str, Tensor]) -> 
                     f"{module} has changed, and cannot get new codes like its old ones: {objection}"
                 )
             multiplier = old.global_scale and float(old.global_scale.multipliers().max()) * growth
-            plan.recipes[module] = Recipe(module, matrices[module], scheme, multiplier, old.input_scale, old)
+            plan.recipes[module] = Recipe(
+                module, matrices[module], scheme, multiplier, old.input_scale, old, old.transposed
+            )
             plan.steps[module] = Step(str(scheme), Fidelity.LOSSY, note="gets new codes")
             _leave_to_the_model(plan, module, matrices[module])
 

@@ -11,7 +11,9 @@ from weighbridge.converters.planning.plan import OTHER_WAYS, Plan, Recipe, Step
 from weighbridge.converters.planning.scheme_choice import Fitter, reach_exactly
 from weighbridge.formats.adapter import Site
 from weighbridge.ir.findings import Finding, RefusedError
+from weighbridge.ir.rearranged import transposed
 from weighbridge.ir.scheme import Fidelity, Scheme
+from weighbridge.ir.tensor import Tensor
 from weighbridge.kernels.decode import Decoded
 
 
@@ -19,7 +21,7 @@ def plan_request(plan: Plan, fitter: Fitter, modules: list[str], request: Scheme
     """Give one unit's modules the requested scheme."""
     source = plan.source
     sites = {
-        module: fitter.site(module, (source.weights.get(module) or source.tensors[f"{module}.weight"]).shape)
+        module: fitter.site(module, (source.weights.get(module) or _as_linear(plan, module)).shape)
         for module in modules
     }
     scheme = fitter.spell(request, sites.values())
@@ -38,6 +40,12 @@ def plan_request(plan: Plan, fitter: Fitter, modules: list[str], request: Scheme
     for module in sites:
         if module not in kept:
             _add_recipe(plan, fitter, module, scheme, request)
+
+
+def _as_linear(plan: Plan, module: str) -> Tensor:
+    """A dense weight, the way round that the target packs it."""
+    tensor = plan.source.tensors[f"{module}.weight"]
+    return transposed(tensor) if plan.adapter.transposes(plan.family, module) else tensor
 
 
 def _without_misfits(plan: Plan, fitter: Fitter, sites: dict[str, Site], default: Scheme) -> dict[str, Site]:
@@ -141,9 +149,12 @@ def _add_recipe(
     choice = choose_activations(plan, fitter, module, scheme, request, mixed, same_codes=False)
     if weight is not None:
         fold_bias(plan, weight)
-    dense = Decoded(weight) if weight else plan.result.tensors.pop(f"{module}.weight")
+    else:
+        del plan.result.tensors[f"{module}.weight"]
+    dense = Decoded(weight) if weight else _as_linear(plan, module)
     fixed = plan.adapter.fixed_global_scale(choice.scheme, plan.target)
-    plan.recipes[module] = Recipe(module, dense, choice.scheme, fixed, choice.input_scale)
+    kind = plan.adapter.transposes(plan.family, module)
+    plan.recipes[module] = Recipe(module, dense, choice.scheme, fixed, choice.input_scale, transposed=kind)
     plan.steps[module] = Step(str(choice.scheme), Fidelity.LOSSY, note="gets new codes")
     if choice.loss:
         plan.lose(module, choice.loss)

@@ -149,6 +149,8 @@ def _lack_of_room(plan: Plan, fitter: Fitter, module: str, is_chosen: bool) -> s
         return f"{plan.adapter.name} quantizes only the routed experts"
     is_embedding, adapter = plan.family.is_embedding(module), plan.adapter
     weight = plan.source.weights.get(module)
+    if weight is not None and weight.transposed != adapter.transposes(plan.family, module):
+        return f"{adapter.name} packs this layer the other way round"
     if not (is_embedding or plan.family.is_head(module)):
         return None
     if not (adapter.holds_embeddings if is_embedding else adapter.holds_head):

@@ -10,6 +10,7 @@ from weighbridge.converters.planning.stacked_experts import split_chosen, stack_
 from weighbridge.families import Role, family_of
 from weighbridge.formats.common.base_model import embedding_name, untied
 from weighbridge.formats.common.naming import dense_matrices
+from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding, RefusedError, Severity, WeighbridgeError
 from weighbridge.ir.modules import natural_key
@@ -101,8 +102,14 @@ def chosen_modules(plan: Plan, request: Scheme) -> set[str]:
 
 
 def _refuse_conv1d(plan: Plan, chosen: set[str]) -> None:
-    if module := min(filter(plan.family.is_transposed, chosen), default=None):
-        raise RefusedError(f"{module} is stored transposed (Conv1D), which no quantized loader reads")
+    if not plan.adapter.serves_conv1d and (
+        module := min(filter(plan.family.is_transposed, chosen), default=None)
+    ):
+        others = " or ".join(f"--to {name}" for name, adapter in ADAPTERS.items() if adapter.serves_conv1d)
+        raise RefusedError(
+            f"{module} is stored transposed (Conv1D), and no loader reads such a layer from "
+            f"{plan.adapter.name}. Use {others}."
+        )
 
 
 def note_unknown_family(plan: Plan) -> None:

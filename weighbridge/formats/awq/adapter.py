@@ -40,6 +40,7 @@ class Awq(Adapter):
     own_files = (_COMPANION, _GPTQMODEL_COMPANION)
     known_keys = GPTQ_KEYS | KnownKeys("w_bit q_group_size zero_point version modules_to_not_convert")
     sharing = "model"
+    turns_conv1d = serves_conv1d = True
     sharing_required = True
 
     def detect(self, source: Source, method: str | None) -> bool:

@@ -29,6 +29,7 @@ class BitsAndBytes(Adapter):
         llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight"""
     )
     writable = False
+    turns_conv1d = True
 
     def recognizes(self, settings: Settings) -> bool:
         return settings.has("load_in_4bit") or settings.has("load_in_8bit")

@@ -21,6 +21,7 @@ class Gptq(Adapter):
     own_files = (COMPANION, "quant_log.csv")
     known_keys = GPTQ_KEYS
     sharing = "fused"
+    turns_conv1d = serves_conv1d = turns_embeddings = True
     holds_head = True
 
     def detect(self, source: Source, method: str | None) -> bool:

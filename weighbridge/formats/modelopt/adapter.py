@@ -35,6 +35,7 @@ class ModelOpt(Adapter):
     own_files = (COMPANION,)
     known_keys = KEYS
     sharing = "fused"
+    turns_conv1d = True
     sharing_required = True
     shares_global_scale = True
     holds_head = True
