@@ -20,15 +20,16 @@ FLOAT64_NOISE = 1e-12
 def holds(adapter, scheme):
     """What each format can hold, stated apart from its adapter. Only a source beyond this may be refused."""
     element, transform = scheme.element, scheme.input_transform and scheme.input_transform.name
-    is_int, is_fp4 = element.kind == "int", element.kind == "float" and element.bits == 4
+    is_int, is_float = element.kind == "int", element.kind == "float"
+    is_fp4 = is_float and element.bits == 4
     plain = not (transform or scheme.output_transform or scheme.reordered or scheme.residual_rank)
     return {
         "dense": True,
         "turboquant": True,
         "compressed-tensors": plain
-        and not scheme.centered
+        and (is_int or is_float)
         and not (scheme.activations and scheme.activations.peak),
-        "humming": plain and not scheme.centered and not scheme.activations,
+        "humming": plain and (is_int or is_float) and not scheme.activations,
         "gptq": is_int and not transform and not scheme.activations,
         "awq": is_int and plain and element.bits <= 4 and not scheme.activations,
         "modelopt": is_fp4 and plain and not (scheme.activations and scheme.is_microscaled),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -10,6 +11,8 @@ from weighbridge.families.experts import expert_layout
 from weighbridge.formats.common.matching import Patterns
 from weighbridge.formats.compressed_tensors.arguments import storage_format
 from weighbridge.formats.compressed_tensors.config import parse_config
+from weighbridge.formats.modelopt.algorithms import written_as
+from weighbridge.formats.modelopt.config import Config as ModelOptConfig
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.scheme import FP4, FP8, WHOLE, Scheme, integer
 from weighbridge.runtimes.common import builders, config_groups, files, fused, humming_format, weights
@@ -34,6 +37,7 @@ from weighbridge.runtimes.stored import Stored, Use
 
 _NO_METHOD = "the loader has no method for these weights with these activations"
 _MARLIN_GROUPS = (WHOLE, 32, 64, 128)
+_AUTO_ROUND_PACKINGS = ("auto_round:auto_gptq", "auto_round:auto_awq", "auto_round:llm_compressor")
 _MARLIN_ROWS, _MARLIN_COLUMNS = 64, 128
 
 
@@ -106,6 +110,17 @@ def _modelopt(use: Use, deployment: Deployment) -> Iterator[Problem]:
     scheme = use.scheme
     if scheme.element == FP8 and scheme.granularity in ("channel", "block"):
         yield limit("of ModelOpt's FP8, the loader knows only one scale a matrix, and MXFP8", found=scheme)
+    elif scheme.residual_rank or written_as(scheme) is None:
+        yield limit("the loader has no method for this ModelOpt algorithm", found=scheme)
+
+
+def _auto_round(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    packing = stored.settings and stored.settings.text("packing_format", _AUTO_ROUND_PACKINGS[0])
+    if packing not in _AUTO_ROUND_PACKINGS:
+        yield limit(f"the loader reads auto-round only as {', '.join(_AUTO_ROUND_PACKINGS)}", found=packing)
+    for use, modules in stored.uses.items():
+        if use.scheme.element.bits not in (2, 3, 4, 8) or use.scheme.is_nvfp4:
+            yield limit(_NO_METHOD, found=use.scheme).at(modules)
 
 
 def _humming_groups(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -172,10 +187,12 @@ def _modelopt_layers(stored: Stored) -> Building:
     def is_excluded(name: str) -> bool:
         return any(map(patterns.match, (name, name.removeprefix("language_model."), *name.split("."))))
 
+    config = ModelOptConfig(replace(stored.source, notes=[]))
+
     def build(layer: Layer) -> Fits | None:
-        return (
-            None if builders.is_listed(layer, partial(_under_any_name, stored, is_excluded)) else any_scheme
-        )
+        has_algorithm = any(map(config.algorithm, layer.parts or (layer.name,)))
+        is_listed = builders.is_listed(layer, partial(_under_any_name, stored, is_excluded))
+        return any_scheme if has_algorithm and not is_listed else None
 
     return build
 
@@ -218,6 +235,8 @@ class SGLang(Runtime):
         ),
         "awq": Support((_awq,), (_look_up(_awq_layers),)),
         "gptq": Support((_gptq,), (_look_up(_gptq_layers, reads_dtypes=True),)),
+        "auto-round": Support(rules=(_auto_round,)),
+        "bitsandbytes": Support(),
         "dense": Support(),
     }
 

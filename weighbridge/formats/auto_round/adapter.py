@@ -22,13 +22,13 @@ class AutoRound(Adapter):
     own_files = (COMPANION,)
     known_keys = KEYS
     writable = False
+    turns_conv1d = True
 
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
         config, reader = Config(source), Reader(source, self.name, self.own_files)
-        family = family_of(source.config)
 
         def read_module(module: Module) -> Weight:
-            declared = config.declared([module.name, *sorted(family.loader_names([module.name]))])
+            declared = config.declared(module.name)
             if "qweight" not in module.tensors:
                 return read_floats(module, declared, config)
             if config.packing == MINIFLOATS:
@@ -62,7 +62,7 @@ def _check_dense_layers(checkpoint: Checkpoint, config: Config, reader: Reader) 
     """auto-round itself writes entries for layers that it then leaves dense, so this is only a warning."""
     family = family_of(checkpoint.config)
     for module in dense_matrices(checkpoint):
-        declared = config.declared([module, *sorted(family.loader_names([module]))])
+        declared = config.declared(module)
         is_covered = declared.origin == "name" or (family.is_block_linear(module) and config.covers(module))
         if is_covered and not declared.is_dense:
             message = "the config calls this layer quantized, but it is stored dense"

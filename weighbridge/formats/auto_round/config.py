@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from weighbridge.families import family_of
 from weighbridge.formats.common.companion import read_companion
 from weighbridge.formats.common.gptq_keys import TOOL_RECORDS
 from weighbridge.formats.common.matching import Patterns
@@ -76,6 +77,7 @@ class Config:
         if settings.has("static_attention_dtype"):
             raise self.unsupported("static_attention_dtype")
         self.packing = self._packing()
+        self._family = family_of(source.config)
         self.default = Declared(settings, "default")
         self._expressions = [key for key in self._extra.values if not _MODULE_NAME.fullmatch(key)]
         self._patterns = Patterns((f".*?(?:{key})" for key in self._expressions), settings.file)
@@ -90,8 +92,9 @@ class Config:
                 Finding("config-conflict", "warning", message, settings.file, found=found, fix=fix)
             )
 
-    def declared(self, names: list[str]) -> Declared:
-        """For a module with these names: the entry of that name, else the first pattern found in it."""
+    def declared(self, module: str) -> Declared:
+        """The entry with the module's name, or else the first pattern that is found in it."""
+        names = [module, *sorted(self._family.loader_names([module]))]
         if key := next((name for name in names if name in self._extra.values), None):
             return Declared(self._overridden(key), "name")
         index = min((i for i in map(self._patterns.first, names) if i is not None), default=None)
@@ -100,10 +103,11 @@ class Config:
         )
 
     def covers(self, module: str) -> bool:
-        """Whether the module lies in a block that was to be quantized. Without a list, all were."""
+        """Whether the module lies in a block that was to be quantized."""
         listed = self.settings.values.get("block_name_to_quantize") or ""
         blocks = listed.split(",") if isinstance(listed, str) else listed if isinstance(listed, list) else []
-        return any(isinstance(block, str) and module.startswith(block.strip()) for block in blocks)
+        starts = tuple(block.strip() for block in blocks if isinstance(block, str))
+        return any(name.startswith(starts) for name in self._family.loader_names([module]))
 
     def unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(

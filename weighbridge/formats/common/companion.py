@@ -19,6 +19,13 @@ def read_companion(source: Source, name: str) -> Settings | None:
     return Settings(read_json(source.files[found]), str(source.files[found]), "settings")
 
 
+def lists_algorithms(source: Source) -> bool:
+    """Whether ModelOpt has been over the model. It leaves the `quant_method` of a native FP8 model alone."""
+    return any(
+        part.has("quantized_layers") for part in quantization_sections(source.config, source.config_file)
+    )
+
+
 def all_settings(source: Source, own_files: Iterable[str]) -> Iterator[Settings]:
     """Every place with quantization settings that a conversion writes anew or leaves out."""
     with source.surviving_damage():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
-from weighbridge.formats.common.companion import read_companion
+from weighbridge.formats.common.companion import lists_algorithms, read_companion
 from weighbridge.formats.common.reading import Reader
 from weighbridge.formats.common.settings import find_quantization
 from weighbridge.formats.common.skip_lists import SkipList
@@ -38,7 +38,7 @@ class Fp8(Adapter):
                 f"{source.origin.label}: FP8 in Mistral's own layout ({_MISTRAL_CONFIG} and "
                 "consolidated.safetensors) is not supported. Use the same model's files for transformers."
             )
-        return method in self.methods
+        return method in self.methods and not (method == "fp8" and lists_algorithms(source))
 
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
         settings = find_quantization(source.config, source.config_file)

@@ -4,12 +4,17 @@ from collections.abc import Iterable
 
 from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
-from weighbridge.formats.common.companion import has_companion
+from weighbridge.formats.common.companion import has_companion, lists_algorithms
 from weighbridge.formats.common.reading import Module, Reader
 from weighbridge.formats.common.settings import Settings
 from weighbridge.formats.common.stacked_codes import unstack_modules, unstack_parameters
-from weighbridge.formats.modelopt.algorithms import SMOOTHING, written_as, written_with_cells
-from weighbridge.formats.modelopt.config import COMPANION, Config, write_config
+from weighbridge.formats.modelopt.algorithms import (
+    SMOOTHING,
+    native_algorithm,
+    written_as,
+    written_with_cells,
+)
+from weighbridge.formats.modelopt.config import COMPANION, NATIVE_FP8, Config, write_config
 from weighbridge.formats.modelopt.keys import KEYS
 from weighbridge.formats.modelopt.kv_cache import cache_tensors, holds_cache, read_kv_cache
 from weighbridge.formats.modelopt.stacks import needs_one_scale, restack
@@ -42,6 +47,8 @@ class ModelOpt(Adapter):
     default_scheme = "nvfp4a16"
 
     def detect(self, source: Source, method: str | None) -> bool:
+        if method == NATIVE_FP8:
+            return lists_algorithms(source)
         return method in self.methods or (method is None and has_companion(source, COMPANION))
 
     def recognizes(self, settings: Settings) -> bool:
@@ -59,7 +66,9 @@ class ModelOpt(Adapter):
         if not config.algorithm_names.isdisjoint(SMOOTHING):
             message = "scales may be folded into norms and neighbours, so single layers differ from the base"
             reader.note("scales-folded", "info", message, None, None)
-        checkpoint = reader.finish(lambda module: config.quantizes(module, reader.stacked_as.get(module)))
+        checkpoint = reader.finish(
+            None if config.is_hybrid else lambda m: config.quantizes(m, reader.stacked_as.get(m))
+        )
         checkpoint.kv_cache = cache
         return checkpoint
 
@@ -127,6 +136,8 @@ def _is_quantized(parts: dict[str, Tensor]) -> bool:
 def _read_module(module: Module, config: Config, reader: Reader) -> Weight:
     stacked_as = reader.stacked_as.get(module.name)
     algorithm = config.algorithm(module.name, stacked_as)
+    if algorithm is None and config.is_hybrid and "weight" in module.tensors:
+        algorithm = native_algorithm(module.tensors["weight"].dtype == "F8_E4M3")
     if algorithm is None:
         raise module.fault("module-untargeted", "", "it is quantized, but the config gives it no algorithm")
     stacks = reader.stacks.get(module.name.rpartition(".experts.")[0], ()) if stacked_as else ()

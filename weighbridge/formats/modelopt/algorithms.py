@@ -74,6 +74,12 @@ def parse_algorithm(settings: Settings) -> Algorithm:
     return name, replace(scheme, cell_rows=height, cell_columns=size, activations=inputs)
 
 
+def native_algorithm(is_fp8: bool) -> Algorithm:
+    """What a hybrid's unlisted modules amount to: block FP8, or DeepSeek V4's FP4 experts."""
+    name = "FP8_PB_WO" if is_fp8 else "W4A16_MXFP4"
+    return name, _READ[name]
+
+
 def written_with_cells(scheme: Scheme) -> dict[str, Scheme]:
     """The written algorithms whose weights have this scheme's element and cells."""
     cells = (scheme.element, scheme.cell_rows, scheme.cell_columns)

@@ -9,6 +9,7 @@ from functools import cache
 from weighbridge.families import family_of
 from weighbridge.formats.common.companion import read_companion
 from weighbridge.formats.common.exclusions import dense_names
+from weighbridge.formats.common.naming import loader_names
 from weighbridge.formats.common.settings import Settings, find_quantization
 from weighbridge.formats.common.substrings import Substrings
 from weighbridge.formats.modelopt.algorithms import (
@@ -17,6 +18,7 @@ from weighbridge.formats.modelopt.algorithms import (
     WRITTEN,
     Algorithm,
     parse_algorithm,
+    unsupported,
     written_as,
 )
 from weighbridge.formats.modelopt.kv_cache import cache_settings
@@ -29,6 +31,7 @@ from weighbridge.storage.source import Source
 COMPANION = "hf_quant_config.json"
 # Loaders know the format by this name. The version is that of the release whose layout is written.
 _PRODUCER = {"name": "modelopt", "version": "0.49.0"}
+NATIVE_FP8 = "fp8"
 _WEIGHT_ONLY = "W4A16_NVFP4"
 
 
@@ -43,12 +46,15 @@ class Config:
         main, other = named[0], named[-1]
         present = {key: value for key, value in main.values.items() if value is not None}
         settings = Settings({**other.values, **present}, main.file, main.where)
-        self._layers: dict[str, Algorithm] = {}
+        # Of a mixed model, by the keys of `quantized_layers`.
+        self.layers: dict[str, Algorithm] = {}
         self._uniform: Algorithm | None = None
         labels = [section.text("quant_algo", "").upper() for section in (main, other)]
-        if labels[0] == MIXED:
-            self._layers = _layers(settings)
-            if other is not main and other.has("quantized_layers") and _layers(other) != self._layers:
+        # A hybrid lists only what was quantized anew. The rest is as in the native FP8 model.
+        self.is_hybrid = _is_hybrid(self.sections[0])
+        if labels[0] == MIXED or self.is_hybrid:
+            self.layers = _layers(settings)
+            if other is not main and other.has("quantized_layers") and _layers(other) != self.layers:
                 raise _conflict(source, "quantized_layers")
         elif labels[0] or not any(key.startswith("kv_cache") for key in present):
             self._uniform = parse_algorithm(_relabelled(settings, source))
@@ -61,12 +67,12 @@ class Config:
 
     @property
     def algorithm_names(self) -> set[str]:
-        return {name for name, _ in filter(None, (self._uniform, *self._layers.values()))}
+        return {name for name, _ in filter(None, (self._uniform, *self.layers.values()))}
 
     def algorithm(self, module: str, stacked_as: str | None = None) -> Algorithm | None:
-        if self._uniform is not None or module in self._layers:
-            return self._uniform or self._layers[module]
-        return next(filter(None, map(self._layers.get, self._keys_for(module, stacked_as))), None)
+        if self._uniform is not None or module in self.layers:
+            return self._uniform or self.layers[module]
+        return next(filter(None, map(self.layers.get, self._keys_for(module, stacked_as))), None)
 
     def quantizes(self, module: str, stacked_as: str | None = None) -> bool:
         """As vLLM decides it: an exclusion is a substring, or a shell wildcard."""
@@ -129,7 +135,9 @@ def _layer_keys(checkpoint: Checkpoint, members: dict[str, list[str]]) -> dict[s
     """A layer's experts are listed as one, which is how servers look them up."""
     family = family_of(checkpoint.config)
     return {
-        algorithm: sorted(family.loader_names({family.expert_bank(m) or m for m in modules}), key=natural_key)
+        algorithm: sorted(
+            loader_names(checkpoint, {family.expert_bank(m) or m for m in modules}), key=natural_key
+        )
         for algorithm, modules in members.items()
     }
 
@@ -167,6 +175,17 @@ def _sections(source: Source) -> list[Settings]:
     if not sections:
         raise damaged("file-missing", "the file is missing", file=COMPANION, fix="Download it again.")
     return sections
+
+
+def _is_hybrid(settings: Settings) -> bool:
+    if settings.text("quant_method", "") != NATIVE_FP8:
+        if settings.has("moe_quant_algo"):
+            raise unsupported(settings, "moe_quant_algo", "experts that quantized_layers lists")
+        return False
+    sides = settings.values.get("weight_block_size")
+    if sides != [128, 128]:
+        raise unsupported(settings, f"hybrid with FP8 blocks of {str(sides)[:80]}", "blocks of 128 x 128")
+    return True
 
 
 def _layers(settings: Settings) -> dict[str, Algorithm]:

@@ -2,7 +2,7 @@
 
 from weighbridge.families.experts import expert_layout
 from weighbridge.formats.common.experts import expert_module, split_blocks
-from weighbridge.ir.checkpoint import Checkpoint, Json
+from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.dtypes import same_bytes
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.rearranged import Concatenated
@@ -17,6 +17,9 @@ def exported_stacks(config: Json) -> tuple[Stack, ...]:
     """Bare transposed parameters, as in Llama 4 and gpt-oss, or a module a member, as in Step 3.5."""
     stacks = expert_layout(config).saved
     is_bare = all(s.transposed and s.name == s.module and s.name.startswith("experts.") for s in stacks)
+    if is_bare and text_config(config) is config:
+        # Only the whole of Llama 4 was published. Of its decoder alone, vLLM takes split experts only.
+        return stacks if any(stack.interleaved for stack in stacks) else ()
     return stacks if is_bare or all(s.name == f"{s.members[0]}.weight" for s in stacks) else ()
 
 

@@ -111,6 +111,8 @@ def write_weight(weight: Weight) -> dict[str, Tensor]:
 def _take_codes(module: Module, scheme: Scheme) -> Codes:
     element = scheme.element
     if element == FP4 and scheme.cell_rows == 1:
+        if (stored := module.tensors.get("weight")) and stored.dtype == "I8" and "scale" in module.tensors:
+            module.tensors["weight"] = stored.view("U8")
         return take_codes(module, "weight", scheme.cell_columns)
     if element.bits == 8:
         dtype, packing = ("F8_E4M3", Packing.STREAM) if element == FP8 else ("I8", Packing.SIGNED_BYTES)
@@ -138,6 +140,11 @@ def _unpair_rows(paired: Tensor, element: Element, start: int, stop: int) -> Arr
 
 
 def _take_scales(module: Module, scheme: Scheme, grid: tuple[int, int]) -> Tensor:
+    # Layers that were taken over from a native FP8 model keep its names. These scales multiply too.
+    native = next((part for part in ("weight_scale_inv", "scale") if part in module.tensors), None)
+    if native and "weight_scale" not in module.tensors and scheme.cell_columns and not scheme.global_scale:
+        scales = module.take(native, (*FLOATS, "U8", "F8_E8M0"), grid)
+        return scales.view("F8_E8M0") if scales.dtype == "U8" else scales
     stored = module.tensors.get("weight_scale")
     # Block scales have four axes, of which the exporter squeezes some out.
     if stored is not None and [n for n in stored.shape if n != 1] == [n for n in grid if n != 1]:

@@ -52,8 +52,8 @@ def _unknown_method(stored: Stored, deployment: Deployment) -> Iterator[Problem]
     """The loader takes a model whose quantization it does not know for a dense one."""
     if stored.format == "turboquant":
         yield from architectures.dense_split_experts(stored, deployment)
-    if stored.format == "modelopt" and any(use.scheme.element == FP8 for use in stored.uses):
-        message = "transformers does not know ModelOpt, and loads FP8 codes without their scales"
+    if stored.format == "modelopt" and any(use.scheme.element.bits == 8 for use in stored.uses):
+        message = "transformers does not know ModelOpt, and loads 8-bit codes without their scales"
         yield limit(message, "For transformers, convert with --to compressed-tensors.", Effect.CAVEAT)
     if stored.format == "nvfp4" and stored.source.package is None:
         message = "transformers does not know WUSH, and loads this folder with random weights in its Linears"
@@ -90,6 +90,8 @@ class Transformers(Runtime):
             rules=(_awq_activation_scales, ignore_list({"suffix", "parent", "glob"})), is_own=True
         ),
         "fp-quant": Support(is_own=True),
+        "auto-round": Support(is_own=True),
+        "bitsandbytes": Support(is_own=True),
         "fp8": Support((fp8.limits,), (fp8.stored_form,)),
         "mxfp4": Support(is_own=True),
         "dense": Support(rules=(architectures.dense_split_experts,), is_own=True),

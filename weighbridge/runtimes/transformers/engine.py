@@ -16,6 +16,8 @@ LIBRARIES = {
     "gptq": "gptqmodel",
     "awq": "gptqmodel",
     "fp-quant": "fp_quant",
+    "auto-round": "auto_round",
+    "bitsandbytes": "bitsandbytes",
     "fp8": "transformers",
     "mxfp4": "transformers",
 }

@@ -12,7 +12,15 @@ from weighbridge.runtimes.engines.interface import Request, Scores
 from weighbridge.runtimes.problems import Problem
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored
-from weighbridge.runtimes.vllm import compressed_tensors, engine, lookups, models, other_formats
+from weighbridge.runtimes.vllm import (
+    auto_round,
+    compressed_tensors,
+    engine,
+    lookups,
+    modelopt,
+    models,
+    other_formats,
+)
 from weighbridge.runtimes.vllm.lookups import look_up
 
 
@@ -52,7 +60,9 @@ class Vllm(Runtime):
             is_own=True,
         ),
         "modelopt": Support(
-            (other_formats.modelopt,), (fused.one_global_scale, look_up(lookups.modelopt)), is_own=True
+            (modelopt.limits,),
+            (modelopt.settings, modelopt.stacks, fused.one_global_scale, look_up(modelopt.layers)),
+            is_own=True,
         ),
         "humming": Support(
             (humming_format.kernel_limits, humming_format.server_limits, other_formats.humming),
@@ -69,6 +79,7 @@ class Vllm(Runtime):
             (other_formats.needed_keys, other_formats.gptq_settings, look_up(lookups.gptq)),
             is_own=True,
         ),
+        "auto-round": Support(rules=(auto_round.settings, look_up(auto_round.layers, reads_dtypes=True))),
         "dense": Support(),
     }
 

@@ -1,15 +1,14 @@
-"""The schemes and settings of GPTQ, AWQ, ModelOpt and Humming that vLLM has a method for."""
+"""The schemes and settings of GPTQ, AWQ and Humming that vLLM has a method for."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from weighbridge.formats.gptq.config import Config
-from weighbridge.ir.scheme import FP8, WHOLE
-from weighbridge.runtimes.deployment import AMPERE, Deployment
+from weighbridge.ir.scheme import WHOLE
+from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Problem, limit
 from weighbridge.runtimes.stored import Stored, Use
 from weighbridge.runtimes.vllm.experts import MARLIN_GROUPS, fits_marlin, prefers_humming
-from weighbridge.runtimes.vllm.lookups import MODELOPT_TOWERS
 from weighbridge.runtimes.vllm.models import is_merged
 
 _USE_COMPRESSED_TENSORS = "For vLLM, convert with --to compressed-tensors."
@@ -64,20 +63,6 @@ def awq(use: Use, deployment: Deployment) -> Iterator[Problem]:
         yield limit("the loader cannot build AWQ experts with one group a row", found=use.scheme)
     elif use.scheme.cell_columns % 32 and not use.is_expert:
         yield limit("the loader's AWQ kernels need groups of a multiple of 32 columns", found=use.scheme)
-
-
-def modelopt(use: Use, deployment: Deployment) -> Iterator[Problem]:
-    scheme = use.scheme
-    if scheme.input_transform:
-        yield limit("the loader rejects NVFP4_AWQ", found=scheme)
-    if any(part in use.module for part in MODELOPT_TOWERS):
-        message = "vLLM takes a ModelOpt model's vision tower to be dense, whatever the config says"
-        yield limit(message, _USE_COMPRESSED_TENSORS)
-    if use.is_expert and scheme.element == FP8 and scheme.granularity in ("channel", "block"):
-        message = "the loader holds one scale a matrix for ModelOpt's FP8 experts"
-        yield limit(message, _USE_COMPRESSED_TENSORS, found=scheme)
-    if scheme.element == FP8 and deployment.gpu.capability < AMPERE:
-        yield limit("the loader runs ModelOpt's FP8 only from sm_80 on", found=deployment.gpu)
 
 
 def humming(use: Use, deployment: Deployment) -> Iterator[Problem]:
