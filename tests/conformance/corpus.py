@@ -1,12 +1,14 @@
 """The conversions that the rules are held against: every scheme on a few models, and a few on every model."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import weighbridge
-from scripts.tiny_models import VOCABULARY, save_tiny_model
+from scripts.tiny_models import VOCABULARY, model_types, save_tiny_model
 from tests.conformance.published import as_published
+from weighbridge.families.experts import expert_layout
 
 CT = "compressed-tensors"
 _WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 2}
@@ -95,6 +97,9 @@ def architecture_cases(model_type):
     yield Case(model_type, CT, "fp8")
     for to, scheme in USUAL.items():
         yield Case(model_type, to, scheme, "one-block-dense", _ONE_BLOCK_DENSE)
+        # By default, stacked experts are split only where the rules say that they load.
+        if expert_layout({"model_type": model_type}).saved:
+            yield Case(model_type, to, scheme, "split", [{"include": r"experts\.\d"}])
 
 
 def source_of(model, folder):
@@ -104,6 +109,13 @@ def source_of(model, folder):
         model_type, settings = SCHEME_MODELS.get(model, (model, _SIZES_FOR_VLLM.get(model, {})))
         as_published(save_tiny_model(model_type, path, **settings))
     return path
+
+
+def dense_models(folder):
+    """Every architecture that transformers builds small."""
+    for model_type in model_types():
+        with suppress(Exception):  # each of the others fails in its own way
+            yield source_of(model_type, folder)
 
 
 def convert(case, source, folder):

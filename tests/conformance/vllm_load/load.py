@@ -15,7 +15,9 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from tests.conformance.workers import describe
 
 # Parameters that have a default, or that the forward pass does not use, where the checkpoint lacks them.
-_OPTIONAL = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$|\.w(13|2)_bias$|input_(global_)?scale$")
+_OPTIONAL = re.compile(
+    r"\.pooler\.|\.(q|k|v|prob)_(scale|zero_point)$|\.w(13|2)_bias$|input_(global_)?scale$"
+)
 _SCALES = re.compile(r"[._](weight_scale\w*|weight_global_scale|scales|weight_zero_point|zero_point)$")
 
 

@@ -18,8 +18,7 @@ _CUTLASS_FROM = {
 # Layers look these up as they are built, and call them only in a forward pass.
 _FORWARD_OPS = """silu_and_mul mul_and_silu gelu_and_mul gelu_tanh_and_mul gelu_new gelu_fast gelu_quick
     fatrelu_and_mul silu_and_mul_with_clamp relu_squared swigluoai_and_mul rotary_embedding
-    rms_norm fused_add_rms_norm static_scaled_fp8_quant
-    dynamic_scaled_fp8_quant dynamic_per_token_scaled_fp8_quant"""
+    rms_norm fused_add_rms_norm"""
 
 
 def pretend(gpu):
@@ -30,6 +29,7 @@ def pretend(gpu):
 
     stand_in_for(
         *("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "humming.ops.bench"),
+        "vllm.compilation.passes.pass_manager",
         *("vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C"),
         *("xgrammar", "llguidance", "torchvision", "torchaudio", "torchcodec", "mistral_common"),
     )
