@@ -23,7 +23,15 @@ _LINEAR = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num
 MODELS = {
     "llama": _WIDE | {"head_dim": 64},
     "qwen3_moe": _EXPERTS | {"head_dim": 64, "norm_topk_prob": True, "num_experts": 4},
-    "deepseek_v3": _EXPERTS | _LATENT | {"v_head_dim": 128, "head_dim": 64, "num_nextn_predict_layers": 0},
+    "deepseek_v3": _EXPERTS
+    | _LATENT
+    | {
+        "v_head_dim": 128,
+        "head_dim": 64,
+        "num_nextn_predict_layers": 0,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+    },
     "qwen3_next": _EXPERTS
     | _LINEAR
     | {
@@ -60,7 +68,7 @@ def serve(tmp_path):
     wrapper.chmod(0o755)
 
     def run(path):
-        options = {"runtime": "vllm", "runtime_path": wrapper, "max_tokens": 256}
+        options = {"runtime": "vllm", "runtime_path": wrapper, "max_tokens": 512}
         return weighbridge.verify(path, checks="audit,serve", report=tmp_path / "report.json", **options)
 
     return run
@@ -125,9 +133,26 @@ def test_kv_scales_that_clip_fail(serve, tmp_path):
     assert "serve-disagrees" in errors(serve(path))
 
 
-def test_an_ignored_transform_fails(serve, tmp_path):
-    path = written(tmp_path, "qwen3_moe", CT, "w4a16-g64", transform="hadamard")
-    assert "serve-disagrees" in errors(serve(path))
+def without_stored_transforms(path):
+    """A Hadamard matrix follows from its size, so a checkpoint need not hold it."""
+    tensors = load_file(path / "model.safetensors")
+    kept = {name: tensor for name, tensor in tensors.items() if not name.endswith("_input.weight")}
+    assert len(kept) < len(tensors)
+    save_file(kept, path / "model.safetensors", {"format": "pt"})
+    return path
+
+
+@pytest.mark.parametrize(("model", "include"), [("qwen3_moe", "_proj"), ("llama", "lm_head")])
+def test_an_ignored_transform_fails(model, include, serve, tmp_path):
+    path = written(tmp_path, model, CT, "w4a16-g64", transform="hadamard", include=include)
+    assert "serve-disagrees" in errors(serve(without_stored_transforms(path)))
+
+
+def test_transformers_is_served_on_the_gpu_too(tmp_path):
+    report = weighbridge.verify(
+        written(tmp_path, "qwen3_moe", CT, "fp8"), checks="serve", runtime="transformers"
+    )
+    assert_served(report)
 
 
 def test_activations_that_the_runtime_adds_fail(serve, tmp_path):

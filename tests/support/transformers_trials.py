@@ -35,6 +35,8 @@ _OTHER_VALUES = {
     "strategy": ["tensor", "channel", "group", "tensor_group", "token"],
     "type": ["int", "float"],
 }
+# By the bits of the activations, which a dense twin does not round. Garbage is near 1.
+_TOLERANCES = {16: 0.08, 8: 0.2, 4: 0.6}
 _CALIBRATED = ("fp8-static", "nvfp4")
 
 
@@ -47,15 +49,12 @@ class Trial:
     written_rules: list[str]
 
 
-def trial(path, wanted=None, like=None):
-    """`wanted` are the logits that `path` should give. By default, those of its dense twin.
-
-    `like` is the sound checkpoint that `path` was made from, if it may be unreadable itself.
-    """
+def trial(path, original=None):
+    """`original` are logits that would be right too. Meeting them saves making a dense twin."""
     audit = _errors(path)
     with patch.object(Transformers, "dry_load", lambda *_: None):
         written = _errors(path)
-    return Trial(real_fault(path, wanted, _tolerance(like or path)), audit, written)
+    return Trial(real_fault(path, original), audit, written)
 
 
 def _errors(path):
@@ -81,7 +80,7 @@ def convert(source, destination, to, scheme, **options):
     return True
 
 
-def real_fault(path, wanted, tolerance):
+def real_fault(path, original=None):
     """What goes wrong when transformers loads and runs `path`. Empty if nothing does."""
     try:
         found, missing = real_run(path)
@@ -89,13 +88,23 @@ def real_fault(path, wanted, tolerance):
         return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     if missing:
         return f"{min(missing)} is left random"
-    if wanted is None:
-        with tempfile.TemporaryDirectory() as folder:
-            convert(path, Path(folder) / "twin", "dense", None, allow_lossy=True)
-            wanted, _ = real_run(Path(folder) / "twin")
-    # The median over positions, since a router may flip at one.
-    error = float(((found - wanted).std(-1) / wanted.std(-1)).nan_to_num(1).median())
+    if original is not None and _error(found, original) <= _TOLERANCES[16]:
+        return ""
+    with tempfile.TemporaryDirectory() as folder:
+        twin = Path(folder) / "twin"
+        try:
+            convert(path, twin, "dense", None, allow_lossy=True)
+        except weighbridge.CheckpointError:
+            return "the logits are not the original's"
+        error = _error(found, real_run(twin)[0])
+    rounded = {weight.scheme.activations for weight in weighbridge.open(path).weights.values()} - {None}
+    tolerance = _TOLERANCES[min((each.element.bits for each in rounded), default=16)]
     return "" if error <= tolerance else f"the logits are off by {error:.0%}"
+
+
+def _error(found, wanted):
+    """The median over positions, since a router may flip at one."""
+    return float(((found - wanted).std(-1) / wanted.std(-1)).nan_to_num(1).median())
 
 
 def real_run(path):
@@ -108,12 +117,6 @@ def real_run(path):
         found = logits(model)
     # Some models rule tokens out.
     return found.masked_fill(found < -1e4, 0), keys["missing_keys"]
-
-
-def _tolerance(path):
-    """As a share of the logits' spread: garbage is near 1. The twin does not round activations."""
-    rounded = {weight.scheme.activations for weight in weighbridge.open(path).weights.values()} - {None}
-    return {16: 0.08, 8: 0.2, 4: 0.6}[min((each.element.bits for each in rounded), default=16)]
 
 
 def config_edits(path):
@@ -130,4 +133,16 @@ def edited_trial(path, edit, wanted):
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(path, Path(folder) / "edited")
         edit.apply(copy)
-        return trial(copy, wanted, like=path)
+        return trial(copy, wanted)
+
+
+def architecture_trials(source, folder, schemes=("w8a16-channel", "fp8a16")):
+    """By scheme: one that packs its codes, and one that does not. A model that fails dense has only that."""
+    try:
+        original, missing = real_run(source)
+    except Exception:
+        original, missing = None, ()
+    if original is None or missing:
+        return {"dense": trial(source)}
+    written = (scheme for scheme in schemes if convert(source, folder / scheme, CT, scheme))
+    return {scheme: trial(folder / scheme, original) for scheme in written}
