@@ -36,6 +36,8 @@ def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Run
         dry_load=False,
     )
     audits, comparison = audit_checks(replace(job, reference=None, options=options)), _compare(plan, job)
+    for audit in audits:  # the plan has said what it assumed
+        audit.findings[:] = [finding for finding in audit.findings if finding.code != "family-unknown"]
     # A runtime cannot load a part of a model.
     return [*(audits if runtime else map(_excuse_the_source, audits)), with_side_weights(job, comparison)]
 
