@@ -7,11 +7,10 @@ import torch
 
 import weighbridge
 from scripts.tiny_models import auto_class, logits, save_tiny_model
-from tests.support.models import typical_error
 
 SCHEME = "w8a16-g8"
-# Eight bits move a token's logits by about 1%. One transposed or swapped matrix moves them by far more.
-CLOSE = 0.05
+# Eight bits move a matrix by 0.4%, and a token's logits by a few times that.
+EIGHT_BITS, CLOSE = 0.01, 0.05
 
 
 def built_small(model_type, folder):
@@ -49,7 +48,11 @@ def round_trip(source, scratch):
 
     (model, missing), (original, _) = loaded(dense), loaded(source)
     assert not missing
-    assert typical_error(logits(model), logits(original)) < CLOSE
+    for (name, found), wanted in zip(model.named_parameters(), original.parameters(), strict=True):
+        assert not (found - wanted).norm() > EIGHT_BITS * wanted.norm(), name
+    # A token that a router sends elsewhere changes all that follow it. A wrong matrix changes every token.
+    found, wanted = logits(model), logits(original)
+    assert ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).quantile(0.25) < CLOSE
     stacks = [
         name
         for name, tensor in weighbridge.open(quantized).tensors.items()
