@@ -116,7 +116,12 @@ def resharded(reference):
 
 def observe_model(folder):
     """Logits, tensors that were not loaded, and whether generation still stops at token 2."""
-    transformers.AutoConfig.from_pretrained(folder)  # the dtype given below would hide a wrong one
+    config = transformers.AutoConfig.from_pretrained(folder)
+    # A lost size falls back on that of a full model, which transformers would fill with random numbers.
+    with torch.device("meta"):
+        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    if size > 10 * sum(file.stat().st_size for file in folder.glob("*.safetensors")):
+        raise ValueError("the config describes a far larger model than the files hold")
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )

@@ -141,6 +141,15 @@ def test_generation_must_stop_where_it_did(tmp_path, stops, errors):
     assert codes_of(weighbridge.verify(copy, reference)) == errors
 
 
+@pytest.mark.parametrize(("section", "errors"), [("image_processor", set()), ("other", {"side-file-lost"})])
+def test_an_image_processor_may_move_into_the_processors_config(tmp_path, section, errors):
+    reference = dense_llama(tmp_path / "reference", layers=1)
+    copy = changed(reference)
+    (reference / "preprocessor_config.json").write_text('{"size": 224}')
+    (copy / "processor_config.json").write_text(f'{{"{section}": {{"size": 224}}}}')
+    assert codes_of(weighbridge.audit(copy, against=reference)) == errors
+
+
 def test_biases_are_held_against_the_config(tmp_path):
     folder = dense_llama(tmp_path / "dense", layers=1, bias=True)
     unknown = changed(folder, attention_bias=False)

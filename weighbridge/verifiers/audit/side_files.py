@@ -17,6 +17,11 @@ from weighbridge.verifiers.configs.custom_code import parsed_code
 from weighbridge.verifiers.tokenizers import TokenizerFiles, compare_tokenizers, is_tokenizer_file
 
 _IN_TOKENIZER_JSON = ("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model")
+# transformers 5 saves these files as sections of `processor_config.json`.
+_PROCESSOR_SECTIONS = {
+    "preprocessor_config.json": ("image_processor", "feature_extractor"),
+    "video_preprocessor_config.json": ("video_processor",),
+}
 _COPY_IT = "Copy it from the reference."
 
 
@@ -42,12 +47,19 @@ def check_beside_weights(checkpoint: Checkpoint, reference: Checkpoint, dropped:
             is_elsewhere = (name in _IN_TOKENIZER_JSON and "tokenizer.json" in ours.files) or (
                 name.startswith("chat_template.") and ours.has_template
             )
-            if is_needed and not is_elsewhere:
+            if is_needed and not is_elsewhere and not _is_in_processor_config(name, checkpoint):
                 message = "a file that loaders read was not carried over"
                 yield Finding("side-file-lost", "error", message, name, fix=_COPY_IT)
             else:
                 message = "a file of the reference was not carried over"
                 yield Finding("side-file-lost", "warning", message, name, fix=_COPY_IT)
+
+
+def _is_in_processor_config(name: str, checkpoint: Checkpoint) -> bool:
+    path = checkpoint.side_files.get("processor_config.json")
+    with suppress(CheckpointError):
+        return path is not None and any(map(read_json(path).get, _PROCESSOR_SECTIONS.get(name, ())))
+    return False
 
 
 def _check_encodings(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:

@@ -65,6 +65,8 @@ def _class_changes(found: Json, wanted: Json) -> Iterator[Change]:
     ours, theirs = found.get("architectures"), wanted.get("architectures")
     if theirs and str(ours).lower() != str(theirs).lower():
         yield Change("architectures", theirs, ours or ABSENT, moves_logits=bool(ours))
+    if found.get("auto_map") and not wanted.get("auto_map"):
+        yield Change("auto_map", ABSENT, found["auto_map"], moves_logits=False)
     for key in ("attn_implementation", "experts_implementation"):
         if found.get(key) not in (wanted.get(key), *_BUILT_IN_KERNELS):
             yield Change(key, wanted.get(key, ABSENT), found[key])

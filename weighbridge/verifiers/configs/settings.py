@@ -24,8 +24,8 @@ _INCIDENTAL = re.compile(
     |\w*no_repeat_ngram_size|forced_(bos|eos)_token_id|remove_invalid_values|\w*suppress_tokens""",
     re.VERBOSE,
 )
-# The model types in which such a setting does reach the logits. The conformance tests hold this table
-# against transformers.
+# The model types in which such a setting does reach the logits. They were found by changing each setting
+# in a tiny model of every generating type, and by reading the code of the other types.
 _MATTERS_IN = {
     # Positions are counted from the padding token, or the model masks or zeroes it by itself.
     "pad_token_id": """altclip_text_model bridgetower_text_model camembert clap_text_model data2vec-text dpr
