@@ -58,6 +58,8 @@ def _compressed_tensors(use: Use, deployment: Deployment) -> Iterator[Problem]:
         yield limit(f"{_NO_METHOD} in experts" if use.is_expert else _NO_METHOD, found=use.scheme)
     elif use.is_head and use.scheme.granularity == "block":
         yield limit("the loader refuses a head with block scales", found=use.scheme)
+    elif use.scheme.granularity == "block" and use.is_fused and use.rows % use.scheme.cell_rows:
+        yield limit("the parts of a fused layer must hold whole blocks of rows", found=use.rows)
 
 
 def _runs_linear(scheme: Scheme, capability: int) -> bool:
@@ -86,17 +88,14 @@ def _runs_experts(scheme: Scheme, capability: int) -> bool:
 
 
 def _is_marlin_integer(scheme: Scheme) -> bool:
-    has_bits = scheme.element.bits in ((4,) if scheme.zero else (4, 8))
-    return has_bits and scheme.cell_rows == 1 and scheme.cell_columns in _MARLIN_GROUPS
+    return scheme.element.bits in (4, 8) and scheme.cell_rows == 1 and scheme.cell_columns in _MARLIN_GROUPS
 
 
 def _gptq(use: Use, deployment: Deployment) -> Iterator[Problem]:
     if use.scheme.zero or not _is_marlin_integer(use.scheme):
         message = "the loader runs only symmetric GPTQ of 4 or 8 bits, in groups of 32, 64 or 128 or by row"
         yield limit(message, found=use.scheme)
-    elif not use.is_expert and (
-        use.columns % _MARLIN_COLUMNS or (use.rows % _MARLIN_ROWS and not use.is_fused)
-    ):
+    elif not (use.is_expert or _fits_marlin(use)):
         message = f"Marlin needs multiples of {_MARLIN_ROWS} rows and {_MARLIN_COLUMNS} columns"
         yield limit(message, found=f"{use.rows} x {use.columns}")
 
@@ -104,12 +103,20 @@ def _gptq(use: Use, deployment: Deployment) -> Iterator[Problem]:
 def _awq(use: Use, deployment: Deployment) -> Iterator[Problem]:
     if use.scheme.cell_columns not in _MARLIN_GROUPS and (use.is_expert or use.dtype != "F16"):
         yield limit("outside Marlin's groups, the loader runs AWQ only in float16 Linears", found=use.scheme)
+    elif use.scheme.cell_columns == WHOLE and (use.is_expert or not _fits_marlin(use)):
+        yield limit("the loader runs AWQ with one group a row only in Linears that fit Marlin's tiles")
+
+
+def _fits_marlin(use: Use) -> bool:
+    return use.columns % _MARLIN_COLUMNS == 0 and (use.is_fused or use.rows % _MARLIN_ROWS == 0)
 
 
 def _modelopt(use: Use, deployment: Deployment) -> Iterator[Problem]:
     scheme = use.scheme
     if scheme.element == FP8 and scheme.granularity in ("channel", "block"):
         yield limit("of ModelOpt's FP8, the loader knows only one scale a matrix, and MXFP8", found=scheme)
+    elif scheme.element == FP8 and scheme.is_microscaled and deployment.gpu.capability < BLACKWELL:
+        yield limit("the loader runs MXFP8 only from sm_100 on", found=deployment.gpu)
     elif scheme.residual_rank or written_as(scheme) is None:
         yield limit("the loader has no method for this ModelOpt algorithm", found=scheme)
 
@@ -202,9 +209,9 @@ def _awq_layers(stored: Stored) -> Building:
 
 
 def _gptq_layers(stored: Stored) -> Building:
-    """Linears that are stored dense are found by their tensors. Experts are quantized in any case."""
+    """Linears that are stored dense are found by their tensors. Experts get the top-level scheme in any case."""
     build = builders.gptq(stored, lambda layer: True)
-    return lambda layer: build(layer) or (any_scheme if layer.kind is Kind.EXPERTS else None)
+    return lambda layer: build(Layer(layer.kind, "") if layer.kind is Kind.EXPERTS else layer)
 
 
 class SGLang(Runtime):
