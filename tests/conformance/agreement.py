@@ -16,7 +16,7 @@ EXPECTED_ALARMS = {
         r"^(dense|odd)\+awq\+w4a16-g16": f"the AWQ kernel needs groups of 32: {_AFTER_THE_LOAD}",
     },
     "sglang": {
-        r"experts\+humming\+.*asym": "the experts' weight loader refuses zero points, and the dispatch ends before it",
+        r"experts\+humming\+.*asym": "the experts' loader refuses zero points, after the dispatch",
         r"\+router": "the model classes build a dense router, and the dispatch builds none",
         r"\+hadamard": "the loader takes the codes and leaves out their rotation",
         r"compressed-tensors\+w4a16-g(16|256)": f"Marlin has no such groups: {_AFTER_THE_LOAD}",

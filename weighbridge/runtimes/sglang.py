@@ -209,7 +209,7 @@ def _awq_layers(stored: Stored) -> Building:
 
 
 def _gptq_layers(stored: Stored) -> Building:
-    """Linears that are stored dense are found by their tensors. Experts get the top-level scheme in any case."""
+    """Dense Linears are found by their tensors. Experts get the top-level scheme in any case."""
     build = builders.gptq(stored, lambda layer: True)
     return lambda layer: build(Layer(layer.kind, "") if layer.kind is Kind.EXPERTS else layer)
 

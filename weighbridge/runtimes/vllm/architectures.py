@@ -98,8 +98,10 @@ def architecture_of(config: Json) -> Architecture:
 
 @lru_cache(maxsize=64)
 def _architecture(name: str | None, model_type: str, depth: int) -> Architecture:
-    rows = (row for row in _rows() if (name in row["classes"] if name else model_type in row["model_types"]))
-    row = next(rows, {})
+    rows = [row for row in _rows() if (name in row["classes"] if name else model_type in row["model_types"])]
+    row = min(
+        rows, key=lambda row: (model_type not in row["model_types"], -len(row["model_types"])), default={}
+    )
     facts = {key: value for key, value in row.items() if key not in ("classes", "model_types")}
     return Architecture(**facts, depth=depth)
 
