@@ -113,9 +113,9 @@ def tiny_model(model_type: str, seed: int = 0, **settings: Any) -> Any:
     return model
 
 
-def logits(model: Any) -> torch.Tensor:
-    """For a fixed text, without images."""
-    tokens = torch.randint(16, 256, (1, 24), generator=torch.Generator().manual_seed(0))
+def logits(model: Any, texts: int = 1) -> torch.Tensor:
+    """For fixed texts, without images."""
+    tokens = torch.randint(16, 256, (texts, 24), generator=torch.Generator().manual_seed(0))
     decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
         return model(input_ids=tokens, use_cache=False, **decoder).logits.float()

@@ -51,7 +51,7 @@ def round_trip(source, scratch):
     for (name, found), wanted in zip(model.named_parameters(), original.parameters(), strict=True):
         assert not (found - wanted).norm() > EIGHT_BITS * wanted.norm(), name
     # A token that a router sends elsewhere changes all that follow it. A wrong matrix changes every token.
-    found, wanted = logits(model), logits(original)
+    found, wanted = logits(model, texts=4), logits(original, texts=4)
     assert ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).quantile(0.25) < CLOSE
     stacks = [
         name
