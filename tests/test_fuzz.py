@@ -39,6 +39,9 @@ MODELS = [
     "gptq-awq/awq-gemm-w4-g128",
     "nvfp4/modelopt-nvfp4",
     "nvfp4/fpquant-nvfp4-hadamard",
+    "vendor/fp8-autofp8-static-kv",
+    "vendor/fp8-deepseek-v4-published-names",
+    "vendor/mxfp4-gpt-oss",
 ]
 
 

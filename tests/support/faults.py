@@ -8,11 +8,11 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-CODES = ("weight_packed", "qweight", "e2m1", "packed_indices", "weight")
-SCALES = ("weight_scale", "scales", "scale_quant")
+CODES = ("weight_packed", "qweight", "e2m1", "packed_indices", "blocks", "weight")
+SCALES = ("weight_scale", "scales", "scale_quant", "weight_scale_inv", "scale_inv", "scale")
 ZEROS = ("weight_zero_point", "zero_point", "qzeros")
 GLOBALS = ("weight_global_scale", "weight_scale_2", "global_scale")
-INPUT_SCALES = ("input_scale", "input_global_scale")
+INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
 TRANSFORMS = ("transform", "forward_hadamard_matrix", "pre_quant_scale")
 GROUP_KEYS = ("group_size", "weight_scale_group_size", "block_size")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -47,7 +47,14 @@ class Files:
                 for name in holder
                 if name.rpartition(".")[0] == module
             }
-        return found
+        return found or self._stacked_parts(module)
+
+    def _stacked_parts(self, module):
+        """For one matrix of an expert, the tensors of the whole stack that holds it."""
+        stack = re.sub(r"experts\.\d+\.(gate|up)_", "experts.gate_up_", module)
+        stack = re.sub(r"experts\.\d+\.", "experts.", stack)
+        names = [name for name in self.content if stack != module and name.startswith(stack)]
+        return {name[len(stack) + 1 :] or "weight": (self.content, name) for name in names}
 
     def find(self, module, names):
         parts = self.parts(module)
@@ -173,6 +180,11 @@ def wrong_group_size(files, module, rng):
     def change(section):
         keys = [key for key in GROUP_KEYS if isinstance(section.get(key), int) and section[key] > 0]
         section.update({key: int(section[key] * factor) for key in keys})
+        if section.get("weight_block_size"):
+            keys.append("weight_block_size")
+            section["weight_block_size"] = [
+                max(int(size * factor), 1) for size in section["weight_block_size"]
+            ]
         return sum(change(child) for child in section.values() if isinstance(child, dict)) + len(keys)
 
     return bool(change(files.documents) or (files.path.is_file() and change(files.content)))

@@ -16,7 +16,10 @@ _QUANTIZED = (
     "nvfp4/*",
     "vendor/auto-round-*",
     "vendor/bnb-*",
+    "vendor/fbgemm-*",
+    "vendor/fp8-*",
     "vendor/modelopt-*",
+    "vendor/mxfp4-*",
 )
 
 

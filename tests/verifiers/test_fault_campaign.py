@@ -17,6 +17,7 @@ MADE = {
     "gptq": {"scheme": "w2a16-g32-asym"},
     "awq": {"scheme": "w4a16-g64-asym"},
     "modelopt": {"scheme": "nvfp4"},
+    "fp8": {"scheme": "fp8-block"},
     "nvfp4": {"scheme": "mxfp4", "transform": "hadamard", "allow_lossy": True},
     "rotorquant": {"scheme": "rotorquant-rank2", "model_id": "org/base"},
     "dense": {},
@@ -56,7 +57,8 @@ def run_campaign(path, reference, base, folder, count):
         if not plant(faulty, module, rng):
             continue
         saved = faulty.save(folder)
-        changed = changed_modules(saved, clean, base, [module] if plant in ONE_MODULE else modules)
+        is_local = plant in ONE_MODULE and not clean.stacks
+        changed = changed_modules(saved, clean, base, [module] if is_local else modules)
         tally["harmless" if changed == set() else plant.__name__] += 1
         if changed == set():
             continue
@@ -82,7 +84,7 @@ def test_no_fault_in_what_we_write_is_missed(tmp_path, format_name, record_prope
     assert weighbridge.convert(base, path, format_name, **MADE[format_name]).passed
     # Against the same weights in another format, where there is one, so that bytes alone settle nothing.
     reference = path
-    if format_name in ("gptq", "awq", "modelopt", "humming"):
+    if format_name in ("gptq", "awq", "modelopt", "humming", "fp8"):
         reference = tmp_path / "reference"
         assert weighbridge.convert(path, reference, "compressed-tensors").passed
     elif format_name == "compressed-tensors":

@@ -151,6 +151,7 @@ def _with_codes(tuned: Checkpoint, original: Checkpoint, old: dict[str, Weight])
         unknown_settings=original.unknown_settings,
         stacks=tuned.stacks | original.stacks,
         dialect=original.dialect,
+        model_id=tuned.model_id or tuned.origin.hub_id or original.model_id,
     )
 
 

@@ -270,7 +270,7 @@ def write_transforms(checkpoint: Checkpoint, other_modules: list[str]) -> tuple[
         keys, name = list(pool.values()), f"t{index}"
         transform, side = matrices[keys[0]][0], keys[0][0]
         modules = [module for key in keys for module in users[key]]
-        targets = target_patterns(modules, everything, family)
+        targets = target_patterns(modules, everything, checkpoint)
         groups[name] = {
             "type": "hadamard" if transform.kind.name == "hadamard" else "random-hadamard",
             "head_dim": transform.size if len(pool) == 1 else None,

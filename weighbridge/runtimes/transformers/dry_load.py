@@ -13,7 +13,7 @@ from weighbridge.ir.findings import Finding, UnsupportedError, WeighbridgeError
 from weighbridge.runtimes.engines.interface import DryLoad, cause_of
 from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.transformers import architectures
-from weighbridge.runtimes.transformers.engine import LIBRARIES
+from weighbridge.runtimes.transformers.engine import LIBRARIES, config_to_load
 from weighbridge.runtimes.transformers.findings import failure, key_findings
 from weighbridge.runtimes.transformers.fp8 import needs_gpu
 from weighbridge.runtimes.transformers.hollow import Hollow, NoLargeTensors
@@ -27,12 +27,12 @@ _TOKENS = 4
 
 
 def dry_load(stored: Stored) -> DryLoad:
-    source, release = stored.source, f"transformers {transformers.__version__}"
+    release = f"transformers {transformers.__version__}"
     if obstacle := _obstacle(stored):
         return DryLoad.untried(obstacle)
     try:
         with silenced():
-            config = model_config(source.config, "its config")
+            config = model_config(config_to_load(stored), "its config")
             architecture = model_class(config, "its config")
     except UnsupportedError as error:
         return DryLoad.untried(str(error).removeprefix("its config: "))

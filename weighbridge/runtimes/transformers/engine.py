@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from weighbridge.inference.architecture import model_class, model_config, without_code
+from weighbridge.ir.checkpoint import Json
 from weighbridge.runtimes.engines.interface import Request, Scores
 from weighbridge.runtimes.engines.process import ask_worker, worker_request
+from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.transformers import worker
 from weighbridge.runtimes.transformers.findings import key_findings
 
@@ -35,11 +37,19 @@ def score_here(request: Request) -> Scores:
     return _scores(answer)
 
 
+def config_to_load(stored: Stored) -> Json:
+    """Unless it is told to dequantize MXFP4, transformers downloads kernels from the Hub and runs them."""
+    config = stored.source.config
+    if stored.format != "mxfp4" or stored.settings is None:
+        return config
+    return config | {"quantization_config": {**stored.settings.values, "dequantize": True}}
+
+
 def _settings(request: Request) -> dict[str, Any]:
     source = request.stored.source
     label = source.origin.label
     architecture = model_class(model_config(source.config, label), label)
-    return {"architecture": architecture.__name__, "config": without_code(source.config)}
+    return {"architecture": architecture.__name__, "config": without_code(config_to_load(request.stored))}
 
 
 def _scores(answer: Mapping[str, Any]) -> Scores:

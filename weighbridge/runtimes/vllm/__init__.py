@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import ClassVar
 
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.runtimes.common import config_groups, files, fused, humming_format, weights
+from weighbridge.runtimes.common import config_groups, files, fp8_format, fused, humming_format, weights
 from weighbridge.runtimes.common.parallel import check_parallel
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.engines.interface import Request, Scores
@@ -16,6 +16,7 @@ from weighbridge.runtimes.vllm import (
     auto_round,
     compressed_tensors,
     engine,
+    fp8,
     lookups,
     modelopt,
     models,
@@ -80,6 +81,12 @@ class Vllm(Runtime):
             is_own=True,
         ),
         "auto-round": Support(rules=(auto_round.settings, look_up(auto_round.layers, reads_dtypes=True))),
+        "fp8": Support(
+            (fp8_format.server_limits,),
+            (fp8_format.server_settings, fp8.names, fp8.fp4_experts, look_up(fp8.building)),
+            is_own=True,
+        ),
+        "mxfp4": Support(rules=(fp8_format.all_experts_in_mxfp4,), is_own=True),
         "dense": Support(),
     }
 
