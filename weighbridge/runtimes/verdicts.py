@@ -91,7 +91,7 @@ def looked_up_names(model: Checkpoint) -> dict[str, set[str]]:
     """For a stored module, the other names under which any runtime that reads the format asks its config."""
     names: dict[str, set[str]] = defaultdict(set)
     for runtime in all_runtimes().values():
-        if model.format in runtime.formats:
+        if model.weights and model.format in runtime.formats:
             for module, own in runtime.looked_up_names(model).items():
                 names[module].update(own)
     return dict(names)

@@ -6,7 +6,7 @@
 import json
 import re
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -15,7 +15,7 @@ from weighbridge.families.sizes import count
 from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.ir.modules import first_of_its_kind, indices_of
 from weighbridge.runtimes.common.layers import EXPERT_PARTS, Kind, Layer, bank_layer, usual_layer
-from weighbridge.runtimes.vllm.renames import Mapper, renamed
+from weighbridge.runtimes.vllm.renames import Mapper, renamed, touched_names
 
 SKIPPED = "skipped"
 
@@ -62,7 +62,16 @@ class Architecture:
         return self.key(module) in self.layers
 
     def _renamed(self, module: str) -> str:
-        return renamed(f"{module}.weight", self.mappers[:1]).removesuffix(".weight")
+        tensor = f"{module}.weight"
+        return (
+            renamed(tensor, self.mappers[:1]).removesuffix(".weight")
+            if self._touched.search(tensor)
+            else module
+        )
+
+    @cached_property
+    def _touched(self) -> re.Pattern[str]:
+        return touched_names(self.mappers[0] if self.mappers else ())
 
     def _layer(self, kind: Kind, name: str) -> Layer:
         leaf = name.rpartition(".")[2]

@@ -19,6 +19,12 @@ def renamed(name: str, mappers: Iterable[Mapper]) -> str:
     return name
 
 
+def touched_names(mapper: Mapper) -> re.Pattern[str]:
+    """One search that passes over the names that no step would change."""
+    olds = (old if kind in ("renaming", "regex") else re.escape(old) for kind, old, _ in mapper)
+    return re.compile("|".join(f"(?:{old})" for old in olds))
+
+
 def renamed_target(entry: str, mappers: Iterable[Mapper]) -> str:
     """An entry of compressed-tensors. A class keeps its name, and in a pattern only literal text changes."""
     if not entry.startswith("re:"):
