@@ -8,6 +8,7 @@ import transformers
 import weighbridge
 from tests.support.checkpoints import dense_llama
 from tests.support.comparing import compare
+from tests.support.fixtures import fixture, writable_copy
 from tests.support.models import ARCHITECTURES, edit_config, save_model, save_tokenizer
 from tests.support.planting import codes_of, edited_json, edited_tensors, only, remove
 
@@ -95,6 +96,13 @@ def test_a_model_with_its_own_code_keeps_every_setting(tmp_path, model_type, cha
     }
     edit_config(reference, model_type=model_type, **own)
     assert compare(changed(reference, **changes), reference).passed == passes
+
+
+def test_a_quantization_config_must_keep_its_method(tmp_path):
+    reference = fixture("compressed-tensors/w4a16-asym-g32")
+    with edited_json(copy := writable_copy(reference, tmp_path)) as config:
+        del config["quantization_config"]["quant_method"]
+    assert codes_of(weighbridge.audit(copy, against=reference)) == {"config-rejected"}
 
 
 def test_an_absurd_depth_fails_at_once(tmp_path):

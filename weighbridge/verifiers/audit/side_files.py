@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint, Json
-from weighbridge.ir.findings import CheckpointError, Finding, Severity
+from weighbridge.ir.findings import CheckpointError, Finding, Severity, WeighbridgeError
 from weighbridge.storage.inventory import CONFIG, is_loaders_json, is_read_by_loaders
 from weighbridge.storage.text import is_plain_utf8, read_json, read_text
 from weighbridge.verifiers.audit.files import PARSED_JSON_BYTES
@@ -31,6 +32,7 @@ def check_beside_weights(checkpoint: Checkpoint, reference: Checkpoint, dropped:
     if not checkpoint.origin.root.is_dir():
         return  # a single file takes its side files from a base model
     yield from _check_encodings(checkpoint, reference)
+    yield from _check_method(checkpoint, reference)
     yield from check_stop_tokens(checkpoint, reference)
     ours, theirs = (TokenizerFiles(side.side_files, side.config) for side in (checkpoint, reference))
     findings = compare_tokenizers(ours, theirs)
@@ -60,6 +62,20 @@ def _is_in_processor_config(name: str, checkpoint: Checkpoint) -> bool:
     with suppress(CheckpointError):
         return path is not None and any(map(read_json(path).get, _PROCESSOR_SECTIONS.get(name, ())))
     return False
+
+
+def _check_method(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:
+    """We know a format by its other keys too. Loaders go by `quant_method` alone."""
+    if checkpoint.format != reference.format or not reference.weights:
+        return
+    with suppress(WeighbridgeError):  # other rules report a config that is lost or damaged
+        ours, theirs = (
+            find_quantization(read_json(side.origin.root / CONFIG), CONFIG)
+            for side in (checkpoint, reference)
+        )
+        if ours and theirs and theirs.has("quant_method") and not ours.has("quant_method"):
+            message = "the reference's config names its quant_method, and loaders reject this one without it"
+            yield Finding("config-rejected", "error", message, CONFIG, ours.where, fix="Restore the key.")
 
 
 def _check_encodings(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:

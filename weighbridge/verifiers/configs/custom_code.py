@@ -48,7 +48,8 @@ def stated_changes(found: Json, wanted: Json, files: Mapping[str, Path]) -> Iter
 
 
 def _section_changes(found: Json, wanted: Json, prefix: str, defaults: Json) -> Iterator[Change]:
-    yield from rope_changes(*(_with_rope_defaults(side, defaults) for side in (found, wanted)), prefix)
+    usual = {key: defaults[key] for key in ROPE_KEYS if key in defaults}
+    yield from rope_changes(usual | found, usual | wanted, prefix)
     for key in wanted | found:
         is_judged_elsewhere = key in (*ROPE_KEYS, "architectures") or (key == "model_type" and not prefix)
         if is_judged_elsewhere or is_incidental(key, None):
@@ -61,10 +62,6 @@ def _section_changes(found: Json, wanted: Json, prefix: str, defaults: Json) -> 
             # Saving spells out the values that a class derives, and quantizers choose a padding token.
             is_filled_in = theirs is ABSENT or (theirs is None and key in _FILLED_IN)
             yield Change(prefix + key, theirs, ours, moves_logits=not is_filled_in)
-
-
-def _with_rope_defaults(section: Json, defaults: Json) -> Json:
-    return {key: defaults[key] for key in ROPE_KEYS if key in defaults} | section
 
 
 def _classes(config: Json) -> dict[str, str]:
