@@ -4,13 +4,16 @@ import numpy as np
 import pytest
 
 import weighbridge
-from tests.support.checkpoints import DOWN, QKV, codes_of, dense_llama
+from tests.support.checkpoints import DOWN, QKV, codes_of, dense_llama, save_tensors
 from tests.support.comparing import compare, edited, quantized
 from tests.support.fixtures import fixture
+from weighbridge.ir.tensor import InMemory
+from weighbridge.verifiers.weights.rescaled import RESCALED
 
 NORM = "model.layers.0.input_layernorm.weight"
 OTHER_NORM = "model.layers.0.post_attention_layernorm.weight"
 OUT, UP = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.up_proj"
+GATE = "model.layers.0.mlp.gate_proj"
 FACTORS = np.exp(np.random.default_rng(1).normal(0, 0.7, 512))
 
 
@@ -42,23 +45,80 @@ def after(dense, *changes, **options):
     return compare(quantized(scaled, dense.with_name("w4")), dense, **options)
 
 
+def rescaled(report):
+    return {layer.module for layer in report.check("weights").layers if layer.note == RESCALED}
+
+
 def with_status(report, status):
     return {layer.module for layer in report.check("weights").layers if layer.status == status}
 
 
 @pytest.mark.parametrize(
-    ("changes", "skipped"),
+    ("changes", "undone"),
     [
         ([norm_into_qkv, values_into_out], {NORM, *QKV, f"{QKV[2]}.bias", OUT}),
         ([up_into_down], {UP, DOWN}),
     ],
 )
-def test_a_rescaled_model_is_sent_to_the_model_check(dense, changes, skipped):
+def test_a_rescaled_model_is_judged_with_its_factors_undone(dense, changes, undone):
     report = after(dense, *changes)
-    assert report.passed and with_status(report, "skipped") == skipped
-    assert [(f.code, f.fix) for f in report.findings] == [
-        ("weights-rescaled", "Use --checks model for this checkpoint.")
-    ]
+    assert report.passed and rescaled(report) == undone and not with_status(report, "skipped")
+    assert [f.code for f in report.findings] == ["weights-rescaled"]
+
+
+def test_a_sound_smoothed_release_passes_the_gate(tmp_path, dense):
+    release = quantized(edited(dense, tmp_path / "scaled", norm_into_qkv), tmp_path / "w4")
+    weighbridge.verify(release, dense, checks="audit,weights", report=tmp_path / "report.json")
+    (tmp_path / "policy.toml").write_text('min_fidelity = "lossy"')
+    gate = weighbridge.gate(tmp_path / "report.json", checkpoint=release, policy=tmp_path / "policy.toml")
+    assert gate.passed
+
+
+def test_one_wrong_cell_of_a_rescaled_layer_is_named(dense):
+    def spoil(arrays):
+        arrays[f"{QKV[0]}.weight"][9, 64:] *= 1.5
+
+    (error,) = (f for f in after(dense, norm_into_qkv, spoil).findings if f.severity == "error")
+    assert error.tensor == QKV[0] and "row 9, columns 64 to 127" in error.found
+
+
+def test_factors_do_not_pass_through_a_gate(dense):
+    def gate_into_down(arrays):
+        arrays[f"{GATE}.weight"] /= FACTORS[256:, None]
+        arrays[f"{DOWN}.weight"] *= FACTORS[256:]
+
+    assert with_status(after(dense, gate_into_down), "failed") == {GATE, DOWN}
+
+
+@pytest.mark.parametrize(("model_type", "own"), [("llama", 0), ("gemma", 1)])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_norm_is_rescaled_as_its_family_uses_it(dense, model_type, own, offset):
+    def smooth(arrays):
+        weight = arrays[NORM].copy()
+        norm_into_qkv(arrays)
+        arrays[NORM] = (weight + offset) / FACTORS[:128] - offset
+
+    config = dense / "config.json"
+    config.write_text(config.read_text().replace('"llama"', f'"{model_type}"'))
+    errors = [(f.code, f.tensor) for f in after(dense, smooth).findings if f.severity == "error"]
+    assert errors == ([] if offset == own else [("norm-rescaled-wrongly", NORM)])
+
+
+@pytest.mark.parametrize("forgotten", [None, "gate", "experts.1.up_proj"])
+def test_the_norm_of_a_mixture_feeds_the_router_and_every_expert(tmp_path, forgotten):
+    rng, mixture = np.random.default_rng(0), "model.layers.0.mlp"
+    readers = {"gate": 2} | {f"experts.{n}.{leaf}": 64 for n in (0, 1) for leaf in ("gate_proj", "up_proj")}
+    tensors = {f"{mixture}.{name}.weight": rng.normal(0, 0.05, (rows, 128)) for name, rows in readers.items()}
+    tensors[OTHER_NORM] = np.ones(128)
+    tensors = {name: InMemory("BF16", values) for name, values in tensors.items()}
+
+    def smooth(arrays):
+        arrays[OTHER_NORM] /= FACTORS[:128]
+        for name in readers.keys() - {forgotten}:
+            arrays[f"{mixture}.{name}.weight"] *= FACTORS[:128]
+
+    report = after(save_tensors(tmp_path / "dense", tensors, {}), smooth)
+    assert with_status(report, "failed") == ({f"{mixture}.{forgotten}"} if forgotten else set())
 
 
 def test_query_heads_may_share_rescaled_values(tmp_path, dense):
@@ -69,12 +129,12 @@ def test_query_heads_may_share_rescaled_values(tmp_path, dense):
     config = dense / "config.json"
     config.write_text(config.read_text().replace('_heads": 2', '_heads": 4, "num_key_value_heads": 2'))
     report = after(edited(dense, tmp_path / "grouped", halve_heads), values_into_out)
-    assert report.passed and OUT in with_status(report, "skipped")
+    assert report.passed and OUT in rescaled(report)
 
 
-def test_layers_of_a_rescaled_model_are_neither_failed_nor_passed(dense):
-    with pytest.raises(weighbridge.WeighbridgeError, match="use --checks model"):
-        after(dense, norm_into_qkv, layers="q_proj$")
+def test_a_selected_layer_is_judged_with_its_unselected_norm(dense):
+    report = after(dense, norm_into_qkv, layers="q_proj$")
+    assert report.passed and rescaled(report) == {QKV[0]}
 
 
 @pytest.mark.parametrize(

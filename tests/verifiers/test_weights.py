@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -148,15 +149,51 @@ def test_against_a_dequantized_copy_one_code_counts(tmp_path):
     assert codes_of(compare(faulty, tmp_path / "dense")) == {"weight-differs"}
 
 
+def with_weights_of(model, folder):
+    save_weights(folder, model.format, model.weights.values(), model.tensors)
+    shutil.copy(model.origin.root / "config.json", folder)
+    return folder
+
+
 def test_a_fault_in_a_whole_layer_does_not_turn_a_copy_into_an_original(tmp_path, dense):
     weighbridge.convert(quantized(dense, tmp_path / "w4"), tmp_path / "copy", "dense")
     model = weighbridge.open(tmp_path / "w4")
     weight = model.weights[DOWN]
     model.weights[DOWN] = replace(weight, scales=InMemory("BF16", weight.scales.read_floats() * 1.02))
-    faulty = save_weights(tmp_path / "faulty", "compressed-tensors", model.weights.values(), model.tensors)
+    faulty = with_weights_of(model, tmp_path / "faulty")
     for layers in (None, DOWN):
         report = compare(faulty, tmp_path / "copy", layers=layers)
         assert [(f.code, f.tensor, f.count) for f in report.findings] == [("weight-differs", DOWN, 1)]
+
+
+def ternary(values):
+    return 0.03 * np.sign(values) * (np.abs(values) > 0.5 * values.std())
+
+
+def nearly_constant(values):
+    return np.where(np.abs(values) > 3 * values.std(), values, 0.25)
+
+
+def nearly_zero(values):
+    return values * (np.abs(values) > 2.9 * values.std())
+
+
+@pytest.mark.parametrize("scheme", ["w4a16-g64-asym", "w8a16-g64", "fp8a16", "nvfp4a16"])
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        ("BF16", ternary),
+        ("BF16", nearly_constant),
+        ("BF16", nearly_zero),
+        ("F16", lambda values: values / 2e4),
+    ],
+)
+def test_an_original_of_few_values_is_not_taken_for_a_copy(tmp_path, scheme, dtype, shape):
+    values = InMemory(dtype, shape(np.random.default_rng(0).normal(0, 0.02, (128, 256))))
+    dense = save_tensors(tmp_path / "dense", {f"{DOWN}.weight": values}, {})
+    assert weighbridge.convert(dense, tmp_path / "out", "humming", scheme=scheme).passed
+    report = compare(tmp_path / "out", dense)
+    assert report.passed and not report.findings
 
 
 @pytest.mark.parametrize(("working", "stored"), [("BF16", "BF16"), ("F16", "BF16"), ("BF16", "F32")])
@@ -307,7 +344,7 @@ def test_zero_points_that_are_all_off_by_one_fail_against_the_original(tmp_path,
     zeros = model.weights[DOWN].zeros
     lower = InMemory(zeros.dtype, np.maximum(zeros.read_floats() - 1, 0))
     model.weights[DOWN] = replace(model.weights[DOWN], zeros=lower)
-    faulty = save_weights(tmp_path / "faulty", "humming", model.weights.values(), model.tensors)
+    faulty = with_weights_of(model, tmp_path / "faulty")
     (finding,) = compare(faulty, dense).findings
     assert finding.tensor == DOWN and "wrong zero points" in finding.found
 

@@ -143,7 +143,7 @@ class Decoded(Tensor):
     def _decode(self, start: int, stop: int, tile_rows: int) -> Iterator[Array]:
         weight = self.weight
         block = weight.output_transform.size if weight.output_transform else 1
-        finish = None if weight.is_plain else Finisher(weight)
+        finish = None if weight.is_plain else _Finisher(weight)
         for first, last in spans(
             start - start % block, round_up(stop, block), round_up(band_rows(weight.codes), block)
         ):
@@ -156,7 +156,7 @@ class Decoded(Tensor):
                     yield convert(values[max(start - top, 0) : stop - top], "F32", self.dtype)
 
 
-class Finisher:
+class _Finisher:
     """Takes rows of Q to rows of W."""
 
     def __init__(self, weight: Weight) -> None:

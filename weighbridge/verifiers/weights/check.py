@@ -15,13 +15,14 @@ from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
-from weighbridge.reports.model import Check, Layer, Status
+from weighbridge.reports.model import Check, Layer
 from weighbridge.verifiers.alignment import Items, aligned_items
 from weighbridge.verifiers.job import Job, Outcome, skipped
 from weighbridge.verifiers.weights.borrowed import judge_borrowed
 from weighbridge.verifiers.weights.configs import compare_configs
 from weighbridge.verifiers.weights.copies import is_dequantized_copy
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge_all
+from weighbridge.verifiers.weights.peers import against_peers, name_swaps
 from weighbridge.verifiers.weights.rescaled import RESCALED, rejudge_rescaled
 from weighbridge.verifiers.weights.settings import compare_kv_caches, with_activations
 
@@ -49,10 +50,8 @@ def check_weights(job: Job) -> Outcome:
     pairs, has_new_codes = _pairs(job, reference, ours, theirs)
     chosen = [pairs[name] for name in names if name in pairs]
     verdicts |= _judge(chosen, job)
-    if has_new_codes and not all(verdict.fidelity for verdict in verdicts.values()):
-        verdicts |= rejudge_rescaled(
-            family_of(job.checkpoint.config), list(pairs.values()), verdicts, job.runner
-        )
+    if has_new_codes:
+        verdicts |= _in_company(job, pairs, verdicts)
     for pair in chosen:
         verdicts[pair.name] = with_activations(pair, verdicts[pair.name], not checkpoint.weights)
     for name, reason in (reference.altered | checkpoint.altered).items():
@@ -114,6 +113,17 @@ def _judge(pairs: list[Pair], job: Job) -> dict[str, Verdict]:
     return verdicts
 
 
+def _in_company(job: Job, pairs: dict[str, Pair], alone: dict[str, Verdict]) -> dict[str, Verdict]:
+    """The verdicts once factors that moved between layers are undone, and peers are compared."""
+    family = family_of(job.checkpoint.config)
+    verdicts = alone | against_peers(family, pairs, alone)
+    if failed := {name for name, verdict in verdicts.items() if not verdict.fidelity}:
+        undone = rejudge_rescaled(family, list(pairs.values()), failed, job.runner)
+        verdicts = {name: undone.get(name, verdict) for name, verdict in alone.items()}
+        verdicts |= against_peers(family, pairs, verdicts)
+    return verdicts | dict(name_swaps(pairs, verdicts))
+
+
 def _stored_bytes(pair: Pair) -> int:
     return (
         pair.found.codes.rows * pair.found.codes.stream_bytes
@@ -144,13 +154,11 @@ def _unpaired(name: str, item: Weight | Tensor, lacking: Checkpoint, job: Job) -
 
 
 def _layer(name: str, item: Weight | Tensor, verdict: Verdict) -> Layer:
-    rescaled = verdict.note == RESCALED and verdict.fidelity is not None
-    status: Status = "skipped" if rescaled else "passed" if verdict.fidelity else "failed"
     return Layer(
         module=name,
         scheme=str(item.scheme) if isinstance(item, Weight) else item.dtype.lower(),
-        status=status,
-        fidelity=None if rescaled else verdict.fidelity,
+        status="passed" if verdict.fidelity else "failed",
+        fidelity=verdict.fidelity,
         figures={key: value if math.isfinite(value) else None for key, value in verdict.figures.items()},
         note=verdict.note,
     )
@@ -169,7 +177,7 @@ def _summarize(
     judged = not layers or any(layer.status != "skipped" for layer in layers)
     summary = summary_of(layers, other_tensors)
     if not (failed or judged):
-        summary = "the selected layers were all rescaled: use --checks model"
+        summary = "the selected layers were all taken from the reference"
     return Check(
         name="weights",
         status="failed" if failed else "passed" if judged else "skipped",

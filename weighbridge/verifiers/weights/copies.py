@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
+import ml_dtypes
 import numpy as np
 
+from weighbridge.ir.dtypes import NUMPY, to_float
 from weighbridge.ir.findings import CheckpointError
 from weighbridge.ir.tensor import InMemory, Tensor
 from weighbridge.ir.weight import Weight
@@ -18,13 +20,16 @@ ARITHMETIC_NOISE = 2.0**-19
 # A few roundings to bfloat16.
 SHORT_NOISE = 2.0**-6
 _COPY_SHARE = 0.99
+# A row is varied unless this many values make up this share of it.
+_FEW_VALUES, _MOSTLY = 3, 0.9
 _SAMPLED_LAYERS, _SAMPLED_ROWS = 9, 16
 
 
-def resembles_copy(difference: Difference) -> bool:
+def is_copy(dense: Tensor, difference: Difference) -> bool:
     """Whether a dense matrix matches a quantized one too well to be its original."""
     mostly_equal = difference.not_nearest <= (1 - _COPY_SHARE) * difference.count
-    return mostly_equal or difference.max_error <= ARITHMETIC_NOISE
+    is_noise = max(difference.max_error, difference.relative_error) <= ARITHMETIC_NOISE
+    return (mostly_equal or is_noise) and _is_varied(dense)
 
 
 def is_dequantized_copy(layers: Sequence[tuple[Weight, Tensor]]) -> bool:
@@ -40,12 +45,22 @@ def is_rounded_twice(copy: Tensor, source: Weight | Tensor, difference: Differen
     )
 
 
+def _is_varied(dense: Tensor) -> bool:
+    """Any quantizer reproduces most of a ternary or nearly constant matrix, or of one whose values are so
+    tiny that its own dtype has only a few of them. A match with those proves nothing.
+    """
+    rows = to_float(dense.read_rows(0, min(dense.row_count, _SAMPLED_ROWS)), dense.dtype)
+    rows = np.where(np.abs(rows) < ml_dtypes.finfo(NUMPY[dense.dtype]).smallest_normal, 0, rows)
+    commonest = [np.sort(np.unique(row, return_counts=True)[1])[-_FEW_VALUES:].sum() for row in rows]
+    return bool(np.median(commonest) < _MOSTLY * rows.shape[1])
+
+
 def _starts_as_copy(weight: Weight, dense: Tensor) -> bool:
     rows = min(weight.shape[0], _SAMPLED_ROWS)
     candidates = chain([Decoded(weight)], _in_short_arithmetic(weight))
     try:
         opening = dense.slice_rows(0, rows)
-        return any(resembles_copy(measure(opening, values.slice_rows(0, rows))) for values in candidates)
+        return any(is_copy(opening, measure(opening, values.slice_rows(0, rows))) for values in candidates)
     except CheckpointError:  # reported with the layer
         return False
 

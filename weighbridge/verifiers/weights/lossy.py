@@ -1,37 +1,93 @@
-"""Judging new codes: how much error a scheme explains, and of what kind."""
+"""Judging new codes against the dense original, by the noise that the layer itself shows."""
 
 import math
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 import numpy as np
 
-from weighbridge.ir.findings import CheckpointError
-from weighbridge.ir.scheme import Scheme
+from weighbridge.ir.dtypes import Array
 from weighbridge.ir.tensor import Tensor
-from weighbridge.ir.transform import hadamard
+from weighbridge.ir.weight import Weight
+from weighbridge.kernels.decode import Decoded
 from weighbridge.kernels.dense import Difference
-from weighbridge.kernels.quantize import Rounding
-from weighbridge.verifiers.weights.values import Sums, locate, measure_sums
+from weighbridge.kernels.deviations import Comparison, Fit
+from weighbridge.verifiers.weights.causes import describe, holds_another_column, place_of
+from weighbridge.verifiers.weights.evidence import FEW_BITS, Evidence, Region, rounding_error, trends
+from weighbridge.verifiers.weights.values import locate, measure
 
 # Calibrated methods trade weight error for output error: GPTQ reaches 2.8 times that of rounding.
 _MARGIN, _CODEBOOK_MARGIN = 4.0, 2.0
 _LEAST_ERROR, _MOST_ERROR = 2.0**-8, 1.25
-# What the signs alone leave of a normal distribution.
-_ONE_BIT_ERROR = 0.6
 # No quantizer moves a weight by much more than the layer's largest.
 _LARGEST_MOVE = 1.25
-# Clipping shrinks a layer. But zeros, or another layer's weights, keep nothing of it.
-_SHRINK_MARGIN, _MOST_SHRINKAGE = 1.5, 0.6
-_ROW_MARGIN, _COLUMN_MARGIN = 6.0, 3.0
-# Quantizers zero single columns that calibration never reached, so columns are judged in runs.
-_FEWEST_COLUMNS = 32
-_ROWS_EXAMINED = 8
-# Weights on NVFP4's grid leave it under another global scale, by the rounding of their E4M3 scales.
-_E4M3_ERROR = 0.026
-_MIXED_COLUMNS = 32
+# Of a row's squared size, and over the squared error of rounding the row or its layer.
+_LOST_ROW, _ROW_MARGIN = 0.6, 36.0
+_RESIDUAL_MARGIN = 1.5
+# In smallest scales: the error that a layer has whose weights are too small for its scales.
+_UNDERFLOW = 4
+# A whole layer may change size by this, and by this share of its squared error: noise meets the clipping.
+_LEAST_GROWTH, _GROWTH_OF_NOISE, _STANDARD_ERRORS = 0.005, 0.25, 7.0
+# A whole layer's mean deviation, over its noise.
+_MOST_OFFSET = 0.4
+# Where columns have this noise, a few of them must be this far past their limit.
+_NOISY_COLUMN, _FEW_COLUMNS, _CERTAIN_COLUMN = 0.1, 8, 2.0
+# In steps past the nearest code: what no arithmetic explains, and what no tuning of the rounding does.
+_STRAY, _UNTUNED = 0.25, 1.25
+# The share of rows and of columns with deviations, beyond which they lie throughout the layer.
+_SPREAD = 0.25
+# GPTQ's first column has nothing to make up for. It has at most this share of a typical one's deviations.
+_QUIET = 0.02
+# Where a typical column has this many, none is spared by chance.
+_MANY_MISSES = 12
+_MANY_CELLS, _RARE = 0.05, 8
+_FEWEST_CELLS = 20
+_CHANCE, _SHORTEST_RUN = 1e-4, 4
+_WITHIN_NOISE = "the reference's values, to within the layer's own noise"
 
-# What the scheme explains, and what was found in its place.
-Objection = tuple[str, str]
+
+class Kind(Enum):
+    """What a layer is faulted for, or doubted for."""
+
+    UNEXPLAINED = "the layer is further from the reference than its scheme can explain"
+    UNLIKE_PEERS = "the codes stray from the reference, and those of the layer's peers do not"
+    OTHER_WEIGHTS = "the codes were chosen for other weights than the reference's, such as a fine-tune's"
+    ZEROED = "whole columns are zero, which is sound only if their inputs are never active"
+    UNSETTLED = "the weights cannot tell whether calibration or a fault moved these codes"
+
+
+@dataclass(frozen=True, slots=True)
+class Objection:
+    kind: Kind
+    expected: str
+    found: str
+    is_certain: bool = True
+
+
+class Habit(Enum):
+    """Where a layer's codes are not the nearest ones."""
+
+    NOWHERE = auto()
+    # Too few, and too near, to prove anything.
+    BARELY = auto()
+    # In few rows or few columns.
+    IN_PLACES = auto()
+    # Throughout, but so thinly that a column may be spared by chance.
+    THINLY = auto()
+    # Throughout but for a column, as GPTQ leaves them.
+    AFTER_A_COLUMN = auto()
+    # In every column, as auto-round leaves them.
+    EVERYWHERE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Straying:
+    """The codes that are not the nearest. Only a layer's peers can say if they are its quantizer's work."""
+
+    habit: Habit
+    found: str = ""
+    # Whether some lie further off than any tuning of the rounding moves them.
+    is_far: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,90 +95,243 @@ class Assessment:
     difference: Difference
     limit: float
     objection: Objection | None
+    straying: Straying | None = None
 
 
-def assess(scheme: Scheme, found: Tensor, wanted: Tensor) -> Assessment:
-    difference, sums = measure_sums(found, wanted)
-    rounding = _rounding_error(scheme, wanted, difference.squared_size)
-    margin = _CODEBOOK_MARGIN if scheme.element.kind == "codebook" else _MARGIN
-    limit = min(margin * rounding + _LEAST_ERROR, _MOST_ERROR)
-    objection = None
-    if not (difference.relative_error <= limit and difference.max_error <= _LARGEST_MOVE + limit):
-        worst = f"{difference.relative_error:.3g}; the worst is {locate(found, wanted)}"
-        objection = f"a relative error up to {limit:.3g}", worst
-    elif difference.worst:
+def assess(weight: Weight, original: Tensor, doubt: float = 0.0) -> Assessment:
+    """`doubt` is the share by which the original's values may themselves be off."""
+    evidence, harmed = _beside_residual(Evidence(Comparison(weight, original, doubt)))
+    is_whole = weight.is_plain and not evidence.zeroed.any()
+    difference = evidence.difference if is_whole else measure(Decoded(weight), original)
+    margin = _CODEBOOK_MARGIN if weight.scheme.element.kind == "codebook" else _MARGIN
+    with np.errstate(all="ignore"):
+        rounding = _relative_rounding(evidence)
+        limit = min(margin * rounding + _LEAST_ERROR + doubt, _MOST_ERROR)
+        if not math.isfinite(difference.squared_error + evidence.difference.squared_error):
+            found = str(locate(Decoded(weight), original))
+            return Assessment(difference, limit, Objection(Kind.UNEXPLAINED, "finite values", found))
         objection = (
-            _bias(difference, sums, rounding)
-            or _ruined_columns(scheme, sums, rounding)
-            or _ruined_row(scheme, wanted, sums, rounding)
+            _stuck_columns(evidence)
+            or _outliers(evidence)
+            or _too_far(evidence, evidence.difference if weight.is_plain else difference, limit)
+            or _bias(evidence)
+            or _lost_rows(evidence, rounding)
+            or harmed
         )
-    return Assessment(difference, limit, objection)
+        if objection:
+            return Assessment(difference, limit, objection)
+        straying = _straying(evidence)
+        doubts = _zeroed_columns(evidence), _other_weights(evidence, straying), _noisy_columns(evidence)
+    gravest = max(filter(None, doubts), key=lambda each: each.is_certain, default=None)
+    return Assessment(difference, limit, gravest, straying)
 
 
-def _rounding_error(scheme: Scheme, wanted: Tensor, squared_size: float) -> float:
-    """The relative error of rounding `wanted` to the nearest levels of `scheme`."""
-    element = scheme.element
-    if element.kind == "int" and element.bits == 1:
-        return _ONE_BIT_ERROR
-    scale_dtype = scheme.scale_dtype if scheme.is_nvfp4 or scheme.is_microscaled else "F32"
-    plain = Scheme(element, scheme.cell_rows, scheme.cell_columns, scale_dtype, scheme.zero and "int")
-    if element.kind == "float" and element.exponent_bits == 0:
-        plain = replace(plain, element=replace(element, kind="int"))
-    roundings = [Rounding("", wanted, plain)]
-    if (scheme.input_transform or scheme.output_transform) and element.kind != "codebook":
-        # Weights that were quantized before lie on the grid until a transform mixes them.
-        roundings.append(Rounding("", wanted, plain, hadamard(math.gcd(wanted.shape[1], _MIXED_COLUMNS))))
-    try:
-        squared_error = max(rounding.nearest_error() for rounding in roundings)
-    except CheckpointError:
-        return 0.0
-    error = math.sqrt(squared_error / squared_size) if squared_size > 0 else 0.0
-    return max(error, _E4M3_ERROR) if plain.is_nvfp4 else error
+def _beside_residual(evidence: Evidence) -> tuple[Evidence, Objection | None]:
+    """Codes are chosen either for what a residual leaves, or first, and then it must lessen their errors."""
+    comparison, weight = evidence.comparison, evidence.comparison.weight
+    if weight.residual is None:
+        return evidence, None
+    bare = replace(weight, scheme=replace(weight.scheme, residual_rank=0), residual=None)
+    alone = Evidence(Comparison(bare, comparison.original, comparison.doubt))
+    if alone.row_misses.sum() > evidence.row_misses.sum():
+        return evidence, None
+    usual = alone.row_errors + _LEAST_ERROR**2 * alone.row_sizes.mean()
+    usual += weight.used_columns * (_UNDERFLOW * comparison.least_scale) ** 2
+    scores = evidence.row_errors / (_RESIDUAL_MARGIN * usual)
+    rows = _lines(scores, scores, weight.used_columns)
+    found = rows and f"a larger error with it than without, in {place_of(comparison, rows)}"
+    return alone, Objection(Kind.UNEXPLAINED, "a residual that lessens the error", found) if found else None
 
 
-def _bias(difference: Difference, sums: Sums, rounding: float) -> Objection | None:
-    """A quantizer's errors cancel on the whole. Those of wrong scales or zero points do not."""
-    most = min(max(_SHRINK_MARGIN * rounding, (2 * rounding) ** 2) + _LEAST_ERROR, _MOST_SHRINKAGE)
-    growth = sums.errors_times_values.sum() / difference.squared_size
+def _relative_rounding(evidence: Evidence) -> float:
+    weight, sizes = evidence.comparison.weight, evidence.row_sizes
+    errors = evidence.row_roundings
+    if weight.scheme.cell_rows != 1:
+        errors = rounding_error(weight.scheme, sizes, evidence.largest, weight.shape[1])
+    return math.sqrt(errors.sum() / sizes.sum()) if 0 < sizes.sum() < math.inf else 0.0
+
+
+def _stuck_columns(evidence: Evidence) -> Objection | None:
+    if not evidence.stuck.any():
+        return None
+    region = Region(np.ones(len(evidence.row_errors), bool), evidence.stuck, 0, int(evidence.stuck.argmax()))
+    return Objection(Kind.UNEXPLAINED, _WITHIN_NOISE, describe(evidence.comparison, region))
+
+
+def _outliers(evidence: Evidence) -> Objection | None:
+    """Cells, rows or columns. One fault often shows in all three, and the one that fits it best is named."""
+    width, by_column = len(evidence.zeroed), _trending_columns(evidence)
+    by_row = _lines(*trends(Fit(*evidence.row_fits), width), width)
+    if by_column and _may_be_noise(evidence, by_column):
+        by_column = None
+    regions = [evidence.trending, evidence.noisy, by_row, by_column]
+    failed = [region for region in regions if region and region.weight]
+    if evidence.clipped.cells > max(evidence.trending.cells, evidence.noisy.cells):
+        failed = [evidence.clipped]
+    if not failed:
+        return None
+    return Objection(
+        Kind.UNEXPLAINED, _WITHIN_NOISE, describe(evidence.comparison, max(failed, key=_aptness))
+    )
+
+
+def _aptness(region: Region) -> float:
+    """Cells can follow any fault, and so can the whole layer. A few lines that come near them say more."""
+    is_vague = region.cells > 1 or region.rows.mean() * region.columns.mean() > 1 - _SPREAD
+    return region.weight / 2 if is_vague else region.weight
+
+
+def _trending_columns(evidence: Evidence) -> Region | None:
+    rows = len(evidence.row_errors)
+    # A column's own deviations gave its noise, so that noise is no floor here.
+    lines = _lines(*trends(evidence.column_fits, rows, 1 / (1 + evidence.column_noise)), rows)
+    return lines and replace(lines, rows=lines.columns, columns=lines.rows, row=0, column=lines.row)
+
+
+def _noisy_columns(evidence: Evidence) -> Objection | None:
+    region = _trending_columns(evidence)
+    if region is None:
+        return None
+    return Objection(Kind.UNSETTLED, _WITHIN_NOISE, describe(evidence.comparison, region), is_certain=False)
+
+
+def _lines(scores: Array, explained: Array, length: int) -> Region | None:
+    failed = scores > 1
+    if not failed.any():
+        return None
+    worst = int(np.where(failed, scores, 0).argmax())
+    return Region(
+        failed,
+        np.ones(length, bool),
+        worst,
+        worst=float(scores[worst]),
+        weight=float(explained[failed].sum()),
+    )
+
+
+def _may_be_noise(evidence: Evidence, region: Region) -> bool:
+    """GPTQ moves a column by the errors of others, which may resemble it, and with few levels such noise
+    can fill its range. But that leaves all columns noisy, and it befalls only a few, far apart.
+    """
+    has_few_levels = evidence.comparison.weight.scheme.element.bits <= FEW_BITS
+    return (
+        bool(np.median(evidence.column_noise) > _NOISY_COLUMN)
+        and region.worst < _CERTAIN_COLUMN * (2 if has_few_levels else 1)
+        and region.columns.sum() < max(_FEW_COLUMNS, len(region.columns) / 100)
+        and _longest_run(region.columns) < _SHORTEST_RUN
+        and not holds_another_column(evidence.comparison, region)
+    )
+
+
+def _longest_run(marks: Array) -> int:
+    edges = np.flatnonzero(np.diff(marks, prepend=False, append=False))
+    return int((edges[1::2] - edges[::2]).max())
+
+
+def _too_far(evidence: Evidence, difference: Difference, limit: float) -> Objection | None:
+    if difference.relative_error <= limit and difference.max_error <= _LARGEST_MOVE + limit:
+        return None
+    if difference.worst <= _UNDERFLOW * evidence.comparison.least_scale:
+        return None
+    rows, width = np.ones(len(evidence.row_errors), bool), np.ones(len(evidence.zeroed), bool)
+    found = describe(evidence.comparison, Region(rows, width, int(evidence.row_errors.argmax())))
+    return Objection(
+        Kind.UNEXPLAINED, f"a relative error up to {limit:.3g}", f"{difference.relative_error:.3g}: {found}"
+    )
+
+
+def _bias(evidence: Evidence) -> Objection | None:
+    """A quantizer's deviations cancel on the whole. Those of wrong scales or zero points do not."""
+    fit = Fit(*evidence.row_fits.sum(axis=1, dtype=np.float64))
+    if not fit.energy:
+        return None
+    # Rows without deviations were not summed, and are as large as the others.
+    summed = np.count_nonzero(evidence.row_fits[Fit._fields.index("total")]) / evidence.row_fits.shape[1]
+    noise = math.sqrt(max(float(fit.energy) / (summed * evidence.comparison.weight.size), 1))
+    growth, error = float(fit.along / fit.size) * summed, evidence.difference.relative_error
+    chance = _STANDARD_ERRORS * noise / math.sqrt(fit.size) if fit.size else math.inf
+    most = max(_LEAST_GROWTH + _GROWTH_OF_NOISE * error**2 + evidence.comparison.doubt, chance)
     if abs(growth) > most:
-        return f"the reference's size, to within {most:.1%}", f"{1 + growth:.3g} times its size"
-    offset = sums.errors.sum() / math.sqrt(difference.count * difference.squared_size)
-    if abs(offset) > most:
-        return (
-            f"a mean error within {most:.3g} of a typical weight",
-            f"{offset:.3g}, as from wrong zero points",
-        )
+        found = f"about {1 + growth:.3g} times its size in the whole layer, as from wrong scales"
+        return Objection(Kind.UNEXPLAINED, f"the reference's size, to within {most:.1%}", found)
+    offset = abs(float(fit.offset)) / math.sqrt(fit.total)
+    if offset > noise * max(_STANDARD_ERRORS, _MOST_OFFSET * math.sqrt(evidence.comparison.weight.size)):
+        found = f"a mean error of {fit.offset / fit.total:.3g} in the whole layer, as from wrong zero points"
+        return Objection(Kind.UNEXPLAINED, "errors that cancel", found)
     return None
 
 
-def _ruined_columns(scheme: Scheme, sums: Sums, rounding: float) -> Objection | None:
-    """One group with wrong scales in every row, such as the last, hides in the error of a wide layer."""
-    width, count = max(scheme.cell_columns, _FEWEST_COLUMNS), len(sums.column_squared_sizes)
-    starts = np.arange(0, count, width)
-    sizes = np.add.reduceat(sums.column_squared_sizes, starts)
-    growth = np.add.reduceat(sums.column_errors_times_values, starts) / np.maximum(sizes, sizes.mean())
-    worst, most = int(np.abs(growth).argmax()), max(_MOST_SHRINKAGE, _COLUMN_MARGIN * rounding)
-    if abs(growth[worst]) <= most:
+def _lost_rows(evidence: Evidence, rounding: float) -> Objection | None:
+    """Under a scale that is far too large, the nearest codes are zeros."""
+    usual = np.maximum(evidence.row_roundings, rounding**2 * evidence.row_sizes.mean())
+    usual += len(evidence.zeroed) * evidence.comparison.least_scale**2
+    scores = evidence.row_errors / np.maximum(_ROW_MARGIN * usual, _LOST_ROW * evidence.row_sizes)
+    # Noise adds to a row. It never cancels it.
+    scores *= evidence.row_misses < _SPREAD / 2 * len(evidence.zeroed)
+    region = _lines(scores, scores, len(evidence.zeroed))
+    expected = "rows that keep most of the reference's"
+    return Objection(Kind.UNEXPLAINED, expected, describe(evidence.comparison, region)) if region else None
+
+
+def _zeroed_columns(evidence: Evidence) -> Objection | None:
+    """GPTQ zeroes a column whose input was zero throughout its calibration. Those lie scattered."""
+    zeroed = evidence.zeroed
+    if not zeroed.any():
         return None
-    first = int(starts[worst])
-    found = f"a change of {growth[worst]:+.0%} in columns {first} to {min(first + width, count) - 1}"
-    return f"the reference's size in each run of columns, to within {most:.0%}", found
+    longest = _longest_run(zeroed)
+    share = (zeroed.sum() - longest + 1) / (len(zeroed) - longest + 1)
+    is_run = longest >= _SHORTEST_RUN and len(zeroed) * share**longest < _CHANCE
+    region = Region(np.ones(len(evidence.row_errors), bool), zeroed, 0, int(zeroed.argmax()))
+    found = f"only zeros in {place_of(evidence.comparison, region)}"
+    is_certain = is_run or zeroed.mean() > 1 - _SPREAD / 2
+    return Objection(
+        Kind.UNEXPLAINED if is_certain else Kind.ZEROED, "the reference's values", found, is_certain
+    )
 
 
-def _ruined_row(scheme: Scheme, wanted: Tensor, sums: Sums, rounding: float) -> Objection | None:
-    """A few rows that have little to do with the reference's hide in the error of a large layer."""
-    # A small row may share its scales with larger ones.
-    yardsticks = np.maximum(sums.squared_sizes, sums.squared_sizes.mean())
-    is_unlike = np.abs(sums.errors_times_values) >= _MOST_SHRINKAGE * sums.squared_sizes
-    relative = np.sqrt(sums.squared_errors / yardsticks) * is_unlike
-    for row in map(int, np.argsort(-relative)[:_ROWS_EXAMINED]):
-        if relative[row] <= _ROW_MARGIN * (rounding + _LEAST_ERROR):
-            break
-        # Only rounding the row's own cells shows whether an outlier in them is to blame.
-        height = scheme.cell_rows or len(relative)
-        first = row - row % height
-        cells = wanted.slice_rows(first, min(first + height, len(relative)))
-        own = _rounding_error(scheme, cells, float(yardsticks[row]) * cells.shape[0])
-        if relative[row] > (most := _ROW_MARGIN * max(own, rounding)):
-            return f"a relative error up to {most:.3g} in each row", f"{relative[row]:.3g} in row {row}"
+def _straying(evidence: Evidence) -> Straying:
+    by_row, by_column, worst = evidence.row_misses, evidence.column_misses, evidence.straying
+    rows, columns = by_row > 0, by_column > 0
+    if min(rows.mean(), columns.mean()) <= _SPREAD:
+        if worst.worst > _STRAY:
+            return Straying(
+                Habit.IN_PLACES, describe(evidence.comparison, replace(worst, rows=rows, columns=columns))
+            )
+        if zeroed := _zeroed_columns(evidence):
+            return Straying(Habit.IN_PLACES, zeroed.found)
+        return Straying(Habit.BARELY if rows.any() else Habit.NOWHERE)
+    typical, habit = np.median(by_column), Habit.EVERYWHERE
+    if by_column[~evidence.zeroed].min(initial=np.inf) <= _QUIET * typical:
+        habit = Habit.AFTER_A_COLUMN if typical >= _MANY_MISSES else Habit.THINLY
+    cell = place_of(evidence.comparison, _worst_cell(evidence))
+    share = by_row.sum() / evidence.comparison.weight.size
+    found = f"{share:.2%} of the codes not the nearest, by up to {worst.worst:.2g} steps in {cell}"
+    return Straying(habit, found, worst.worst > _UNTUNED)
+
+
+def _worst_cell(evidence: Evidence) -> Region:
+    worst, cells = evidence.straying, evidence.comparison.cell_of_column
+    rows = np.arange(len(evidence.row_errors)) == worst.row
+    return replace(worst, rows=rows, columns=cells == cells[worst.column], cells=1)
+
+
+def _other_weights(evidence: Evidence, straying: Straying) -> Objection | None:
+    """GPTQ leaves a column alone, and tuned rounding moves no weight by more than a step, under scales no
+    larger than the original needs. Weights that were trained on do neither.
+    """
+    if straying.habit is not Habit.EVERYWHERE:
+        return None
+    comparison = evidence.comparison
+    # With few levels, some methods train the codes on purpose.
+    is_certain = comparison.weight.scheme.element.bits > FEW_BITS
+    if straying.is_far:
+        expected = "codes within a step of the nearest, or a column that has only the nearest"
+        if np.count_nonzero(evidence.row_excess > _UNTUNED) > 1:
+            return Objection(Kind.OTHER_WEIGHTS, expected, straying.found, is_certain)
+        found = describe(comparison, _worst_cell(evidence))
+        return Objection(Kind.UNEXPLAINED if is_certain else Kind.UNSETTLED, expected, found, is_certain)
+    cells, over = comparison.weight.scales.size, evidence.slightly_over
+    if not comparison.doubt and over >= max(_MANY_CELLS * cells, _RARE * evidence.far_over, _FEWEST_CELLS):
+        found = f"{over / cells:.0%} of them slightly larger, and {straying.found}"
+        return Objection(Kind.OTHER_WEIGHTS, "scales no larger than the reference needs", found, is_certain)
     return None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from weighbridge.ir.dtypes import DENSE_FLOATS
-from weighbridge.ir.findings import CheckpointError, Finding
+from weighbridge.ir.findings import CheckpointError, Finding, Severity
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
@@ -12,15 +12,32 @@ from weighbridge.kernels.dense import Difference
 from weighbridge.verifiers.weights.copies import (
     ARITHMETIC_NOISE,
     SHORT_NOISE,
+    is_copy,
     is_rounded_twice,
-    resembles_copy,
 )
-from weighbridge.verifiers.weights.lossy import assess
+from weighbridge.verifiers.weights.lossy import Kind, Objection, Straying, assess
 from weighbridge.verifiers.weights.packed import comparable, same_levels, scale_rounding
 from weighbridge.verifiers.weights.values import Place, as_values, identical, locate, measure
 
 CONVERT_AGAIN = "Convert it again from the reference."
 _OR_ALLOW_LOSSY = f"{CONVERT_AGAIN} If it was quantized anew on purpose, pass --allow-lossy."
+_RIGHT_REFERENCE = "Check that this is the right reference."
+_USE_OUTPUTS = "Judge the model by its outputs, with --checks model."
+# A finding's code and its fix.
+_FINDINGS = {
+    Kind.UNEXPLAINED: ("error-unexplained", f"{_RIGHT_REFERENCE} For a rotated model, use --checks model."),
+    Kind.UNLIKE_PEERS: ("layer-unlike-peers", f"{_RIGHT_REFERENCE} If so, quantize the model again."),
+    Kind.OTHER_WEIGHTS: (
+        "quantized-from-other-weights",
+        f"{_RIGHT_REFERENCE} If the codes were trained, or quantized twice, pass --allow-lossy.",
+    ),
+    Kind.ZEROED: ("columns-zeroed", _USE_OUTPUTS),
+    Kind.UNSETTLED: ("error-unsettled", _USE_OUTPUTS),
+}
+# Rounding to bfloat16 leaves less, so a dense tensor that is further off is no copy.
+_COPY_ERROR = 2.0**-8
+# A quantized reference is itself a little smaller than the original of both.
+_QUANTIZED_DOUBT = 2.0**-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +52,8 @@ class Pair:
     computed: bool = False
     # Whether a dense reference is known to be a dequantized copy, and not the original.
     against_copy: bool = False
+    # The share by which the reference's values may themselves be off, once fitted factors are in them.
+    doubt: float = 0.0
 
     @property
     def size(self) -> int:
@@ -49,6 +68,8 @@ class Verdict:
     figures: dict[str, float] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     note: str | None = None
+    # For new codes that passed on their own.
+    straying: Straying | None = None
 
 
 _EXACT = Verdict(Fidelity.EXACT, {"relative_error": 0.0, "max_error": 0.0})
@@ -96,7 +117,7 @@ def _both_quantized(pair: Pair, found: Weight, wanted: Weight) -> Verdict:
     if difference.max_error <= noise and locate(ours, theirs, noise) is None:
         return Verdict(Fidelity.ROUNDED, _figures(difference))
     if pair.allow_lossy:
-        return _new_codes(pair, found, theirs)
+        return judge_new_codes(replace(pair, doubt=_QUANTIZED_DOUBT), found, theirs)
     return _differs(pair, locate(ours, theirs), difference, _OR_ALLOW_LOSSY)
 
 
@@ -104,16 +125,19 @@ def _quantized_against_dense(pair: Pair, found: Weight, wanted: Tensor) -> Verdi
     if wanted.dtype not in DENSE_FLOATS:
         message = "the dtype differs from the reference"
         return _failed(pair, "dtype-differs", message, wanted.dtype, found.scheme)
+    as_original = None if pair.against_copy else judge_new_codes(pair, found, wanted)
+    if as_original and not as_original.figures["relative_error"] <= _COPY_ERROR:
+        return as_original
     ours = Decoded(found)
     backwards = measure(wanted, ours)
-    if not (pair.against_copy or resembles_copy(backwards)):
-        return _new_codes(pair, found, wanted)
+    if as_original and backwards.not_nearest and not is_copy(wanted, backwards):
+        return as_original
     difference = measure(ours, wanted)
     noise = 0.0 if decodes_exactly(found) else ARITHMETIC_NOISE
     place = locate(wanted, ours, noise) if backwards.not_nearest else None
     if place and not is_rounded_twice(wanted, found, backwards):
         if pair.allow_lossy:
-            return _new_codes(pair, found, wanted)
+            return as_original or judge_new_codes(pair, found, wanted)
         return _differs(
             pair, replace(place, found=place.wanted, wanted=place.found), difference, _OR_ALLOW_LOSSY
         )
@@ -147,16 +171,28 @@ def _dense(pair: Pair, found: Tensor, wanted: Weight | Tensor) -> Verdict:
     return Verdict(Fidelity.EXACT if same else Fidelity.ROUNDED, _figures(difference))
 
 
-def _new_codes(pair: Pair, found: Weight, wanted: Tensor) -> Verdict:
-    assessment = assess(found.scheme, Decoded(found), wanted)
+def judge_new_codes(pair: Pair, found: Weight, wanted: Tensor) -> Verdict:
+    assessment = assess(found, wanted, pair.doubt)
     figures = _figures(assessment.difference) | {"error_limit": assessment.limit}
-    if assessment.objection is None:
-        return Verdict(Fidelity.LOSSY, figures)
-    message = "the layer is further from the reference than its scheme can explain"
-    fix = "Check that this is the right reference. For a rotated model, use --checks model."
-    file = found.codes.tensor.file
-    finding = Finding("error-unexplained", "error", message, file, pair.name, *assessment.objection, fix)
-    return Verdict(None, figures, (finding,))
+    verdict, objection = Verdict(Fidelity.LOSSY, figures, straying=assessment.straying), assessment.objection
+    if objection and objection.kind is Kind.OTHER_WEIGHTS and pair.allow_lossy:
+        objection = replace(objection, is_certain=False)
+    return objected(pair, verdict, objection) if objection else verdict
+
+
+def objected(pair: Pair, verdict: Verdict, objection: Objection) -> Verdict:
+    """The verdict with one more finding. A certain objection fails it."""
+    (code, fix), message = _FINDINGS[objection.kind], objection.kind.value
+    severity: Severity = "error" if objection.is_certain else "warning"
+    details = objection.expected, objection.found, fix
+    findings = (*verdict.findings, Finding(code, severity, message, _file(pair), pair.name, *details))
+    if objection.is_certain:
+        return Verdict(None, verdict.figures, findings, objection.found)
+    return replace(verdict, findings=findings)
+
+
+def _file(pair: Pair) -> str | None:
+    return (pair.found.codes.tensor if isinstance(pair.found, Weight) else pair.found).file
 
 
 def _figures(difference: Difference) -> dict[str, float]:
@@ -172,13 +208,12 @@ def _differs(pair: Pair, place: Place | None, difference: Difference | None, fix
 def _failed(
     pair: Pair, code: str, message: str, expected: object, found: object, fix: str = CONVERT_AGAIN
 ) -> Verdict:
-    file = (pair.found.codes.tensor if isinstance(pair.found, Weight) else pair.found).file
     shown = [
         None if value is None else str(list(value) if isinstance(value, tuple) else value)
         for value in (expected, found)
     ]
     return Verdict(
         None,
-        findings=(Finding(code, "error", message, file, pair.name, shown[0], shown[1], fix),),
+        findings=(Finding(code, "error", message, _file(pair), pair.name, shown[0], shown[1], fix),),
         note=shown[1],
     )

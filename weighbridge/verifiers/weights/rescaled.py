@@ -4,7 +4,6 @@ No such layer matches the original alone. It is excused only if it matches once 
 and if what one tensor lost, another gained.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,25 +13,26 @@ from typing import NamedTuple
 import numpy as np
 
 from weighbridge.execution.runner import Runner
-from weighbridge.families import Family
+from weighbridge.families import Family, Role
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import CheckpointError, Finding
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Computed, Tensor
 from weighbridge.ir.weight import Weight
-from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge
+from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge, judge_new_codes
+from weighbridge.verifiers.weights.peers import block_of
 from weighbridge.verifiers.weights.values import as_values, float_tiles, measure
 
-RESCALED = "rescaled with its neighbours, as by AWQ or SmoothQuant, so it cannot be judged alone"
+RESCALED = "rescaled with its neighbours, as by AWQ or SmoothQuant, and judged with the factors undone"
 
-_BLOCK = re.compile(r".*?\.\d+\.")
 _SAMPLED_ROWS = 256
-# Factors are known only from rounded norms and quantized rows.
-_DENSE_ERROR, _UNSCALED_BIAS_ERROR = 2.0**-4, 2.0**-2
+# Factors are known only from rounded norms and quantized rows, and what they scaled was rounded too.
+_ROUNDING, _MOST_DOUBT, _UNSCALED_BIAS_ERROR = 2.0**-8, 2.0**-3, 2.0**-2
 _STANDARD_ERRORS = 4
 # Mild factors hide in a quantizer's own error. They get the benefit of the doubt if they vary throughout.
 _UNDECIDED, _SPREAD = 1.25, 2.0**-8
 _SMALLEST_HEAD = 16
+_LOSSY = Verdict(Fidelity.LOSSY)
 
 
 class _Change(NamedTuple):
@@ -44,6 +44,16 @@ class _Change(NamedTuple):
     is_worse: bool
 
 
+class _Norm(NamedTuple):
+    """The factors by which a changed norm shrank, and the share by which its rounding may have moved them."""
+
+    name: str
+    ratio: Array
+    doubt: float
+    # False if the factors take the norm's weight otherwise than the model does.
+    is_sound: bool
+
+
 @dataclass(slots=True)
 class _Linear:
     pair: Pair
@@ -53,7 +63,9 @@ class _Linear:
     # The factors that the checkpoint has and the reference has not.
     columns: Array = field(default_factory=lambda: np.ones(1, np.float32))
     rows: Array = field(default_factory=lambda: np.ones(1, np.float32))
-    norm: str | None = None
+    norm: _Norm | None = None
+    row_doubt: float = 0.0
+    column_doubt: float = 0.0
     # Whether only its siblings have that norm's factors.
     was_left_out: bool = False
 
@@ -61,6 +73,14 @@ class _Linear:
         """The reference under these column factors and the best row factors."""
         scaled = self.wanted * columns
         return np.asarray(scaled * _row_factors(self.found, scaled)[:, None])
+
+    def doubt_of_rows(self) -> float:
+        """How far a fitted row factor may be off: by chance, and since some rows are clipped more."""
+        fitted = self.fitted(self.columns)
+        error = np.sqrt(
+            np.nanmean(np.square(self.found - fitted).sum(axis=1) / np.square(fitted).sum(axis=1))
+        )
+        return float(_STANDARD_ERRORS * error / np.sqrt(fitted.shape[1]) + error**2)
 
     def change_with(self, columns: Array) -> _Change:
         old, new = self.fitted(self.columns), self.fitted(columns)
@@ -72,22 +92,17 @@ class _Linear:
 
 
 def rejudge_rescaled(
-    family: Family, pairs: list[Pair], verdicts: dict[str, Verdict], runner: Runner
+    family: Family, pairs: list[Pair], failed: set[str], runner: Runner
 ) -> dict[str, Verdict]:
     """The verdicts that a rescaling changes. `pairs` also holds the neighbours of those that were judged."""
     blocks: dict[str, list[Pair]] = defaultdict(list)
     for pair in pairs:
         floats = all(as_values(side).dtype in DENSE_FLOATS for side in (pair.found, pair.wanted))
-        if floats and (block := _BLOCK.match(pair.name)) and pair.found.shape == pair.wanted.shape:
-            blocks[block[0]].append(pair)
-    failed = {name for name, verdict in verdicts.items() if verdict.fidelity is None}
+        if floats and (block := block_of(pair.name)) and pair.found.shape == pair.wanted.shape:
+            blocks[block].append(pair)
     suspects = [members for members in blocks.values() if any(pair.name in failed for pair in members)]
-    return {
-        name: verdict
-        for results in runner.map(partial(_explain_block, family), suspects)
-        for name, verdict in results.items()
-        if name in verdicts and (name in failed) != (verdict.fidelity is None)
-    }
+    explained = runner.map(partial(_explain_block, family), suspects)
+    return {name: verdict for verdicts in explained for name, verdict in verdicts.items()}
 
 
 def _explain_block(family: Family, pairs: list[Pair]) -> dict[str, Verdict]:
@@ -97,48 +112,73 @@ def _explain_block(family: Family, pairs: list[Pair]) -> dict[str, Verdict]:
         if len(pair.found.shape) == 2 and pair.size:
             parents[pair.name.rpartition(".")[0]].append(pair)
     results: dict[str, Verdict] = {}
+    readers: dict[str, _Norm] = {}
 
-    def undo(name: str, rows: Array, columns: Array | None = None) -> None:
+    def undo(name: str, doubt: float, rows: Array, columns: Array | None = None) -> None:
         pair = by_name.get(name)
-        if pair and rows.size in (1, pair.found.shape[0]) and (verdict := _judge_with(pair, rows, columns)):
+        fits = pair and rows.size in (1, pair.found.shape[0])
+        if pair and fits and (verdict := _judge_with(replace(pair, doubt=doubt + _ROUNDING), rows, columns)):
             results[name] = verdict
 
     try:
         with np.errstate(all="ignore"):
-            ratios = list(_norm_ratios(pairs))
-            for members in parents.values():
-                for linear in _fit(family, members, ratios):
-                    if linear.was_left_out:
-                        results[linear.pair.name] = _left_out(linear.pair.name)
-                    elif linear.rows.size > 1 or linear.columns.size > 1:
-                        undo(linear.pair.name, linear.rows, linear.columns)
-                        undo(f"{linear.pair.name}.bias", linear.rows)
-                    # The fit ignores a factor common to all columns, and only the verdict shows one.
-                    is_undone = linear.pair.name in results and not linear.was_left_out
-                    if linear.norm and is_undone and linear.norm not in results:
-                        results[linear.norm] = _excused(linear.norm)
-                        undo(f"{linear.norm.removesuffix('.weight')}.bias", 1 / linear.columns)
+            norms = list(_changed_norms(family, pairs))
+            for linear in (each for members in parents.values() for each in _fit(family, members, norms)):
+                name, norm = linear.pair.name, linear.norm
+                if linear.was_left_out:
+                    results[name] = _left_out(name)
+                elif linear.rows.size > 1 or linear.columns.size > 1:
+                    undo(name, linear.row_doubt + linear.column_doubt, linear.rows, linear.columns)
+                    if linear.rows.size > 1:
+                        undo(f"{name}.bias", linear.row_doubt, linear.rows)
+                # The fit ignores a factor common to all columns, and only the verdict shows one.
+                if norm and name in results and results[name].fidelity:
+                    readers[name] = norm
+            for norm in {norm.name: norm for norm in readers.values()}.values():
+                results[norm.name] = _excused(norm.name) if norm.is_sound else _wrong_convention(family, norm)
+                undo(f"{norm.name.removesuffix('.weight')}.bias", norm.doubt, 1 / norm.ratio)
     except CheckpointError:  # reported with its layer
         return {}
-    return results
+    return results | {name: _left_out(name) for name in _forgotten(family, by_name, readers, results)}
 
 
-def _norm_ratios(pairs: list[Pair]) -> Iterator[tuple[str, Array]]:
-    """The factors by which each changed norm shrank."""
+def _changed_norms(family: Family, pairs: list[Pair]) -> Iterator[_Norm]:
     for pair in pairs:
         if len(pair.found.shape) == 1 and pair.name.endswith(".weight") and not judge(pair).fidelity:
             found, wanted = (as_values(side).read_floats() for side in (pair.found, pair.wanted))
-            for offset in (0, 1):  # Gemma's norms multiply by one plus their weight
+            own = family.norm_offset(pair.name)
+            # Gemma's norms multiply by one plus their weight. The model's own convention wins a tie.
+            for offset in (1, 0) if own else (0, 1):
                 ratio = np.where(found == wanted, 1, (wanted + offset) / (found + offset))
+                doubt = min(_ROUNDING * np.fmax.reduce(np.abs(found / (found + offset))), _MOST_DOUBT)
                 if np.isfinite(ratio).all():
-                    yield pair.name, ratio
+                    yield _Norm(pair.name, ratio, float(doubt), own in (None, offset))
 
 
-def _fit(family: Family, members: list[Pair], ratios: list[tuple[str, Array]]) -> list[_Linear]:
+def _forgotten(
+    family: Family, pairs: dict[str, Pair], readers: dict[str, _Norm], results: dict[str, Verdict]
+) -> Iterator[str]:
+    """The norm of a mixture of experts feeds its router and every expert, so all need its factors."""
+    mixtures = {
+        (bank.rpartition(".")[0], name.rpartition(".")[2], norm.ratio.size)
+        for name, norm in readers.items()
+        if (bank := family.expert_bank(name))
+    }
+    for mixture, leaf, width in mixtures:
+        # Directly in a block, a router has a norm of its own.
+        is_part = f"{mixture}." != block_of(f"{mixture}.")
+        for name, pair in pairs.items():
+            reads = name.endswith(f".{leaf}") or family.role(name) is Role.ROUTER
+            is_inside = is_part and name.startswith(f"{mixture}.") and pair.found.shape[1:] == (width,)
+            if is_inside and reads and name not in results:
+                yield name
+
+
+def _fit(family: Family, members: list[Pair], norms: list[_Norm]) -> list[_Linear]:
     """The factors of the Linears of one attention or MLP."""
     linears = {pair.name: _Linear(pair, _opening(pair.found), _opening(pair.wanted)) for pair in members}
     for names in family.fused_sets(linears):
-        _fit_norm([linears[name] for name in names], ratios)
+        _fit_norm([linears[name] for name in names], norms)
     row_factors = {}
     for name, linear in linears.items():
         tiles = float_tiles(as_values(linear.pair.found), as_values(linear.pair.wanted))
@@ -148,27 +188,33 @@ def _fit(family: Family, members: list[Pair], ratios: list[tuple[str, Array]]) -
     for name, consumer in linears.items():
         # Linears that share their input read a norm, never another Linear.
         if family.fused_name(name) is None:
-            _fit_handover(
-                consumer, [(linears[other], row_factors[other]) for other in linears if other != name]
-            )
+            others = [other for other in linears if other != name and _hands_over(family, other)]
+            _fit_handover(consumer, [(linears[other], row_factors[other]) for other in others])
     return list(linears.values())
 
 
-def _fit_norm(siblings: list[_Linear], ratios: list[tuple[str, Array]]) -> None:
+def _hands_over(family: Family, name: str) -> bool:
+    """The values and `up` come last in their sets. Factors in keys, queries or a gate would not cancel."""
+    fused = family.fused_name(name)
+    return fused is None or family.fused_parts(fused)[-1] == name
+
+
+def _fit_norm(siblings: list[_Linear], norms: list[_Norm]) -> None:
     """What reads the same input has the same factors, or the model is broken."""
     best, chosen = _UNDECIDED, None
-    for norm, ratio in ratios:
-        if all(each.found.shape[1] == ratio.size for each in siblings):
-            changes = [linear.change_with(ratio) for linear in siblings]
-            varies = np.abs(ratio / np.median(ratio) - 1).mean() > _SPREAD
-            is_possible = varies and not any(change.is_worse for change in changes)
+    for norm in norms:
+        if all(each.found.shape[1] == norm.ratio.size for each in siblings):
+            changes = [linear.change_with(norm.ratio) for linear in siblings]
+            varies = np.abs(norm.ratio / np.median(norm.ratio) - 1).mean() > _SPREAD
+            is_possible = norm.is_sound and varies and not any(change.is_worse for change in changes)
             for change in changes:
-                if change.share < best and (change.is_better or is_possible):
-                    best, chosen = change.share, (norm, ratio)
+                share = change.share * (1 if norm.is_sound else _UNDECIDED)
+                if share < best and (change.is_better or is_possible):
+                    best, chosen = share, norm
     if chosen:
         for linear in siblings:
-            linear.was_left_out = linear.change_with(chosen[1]).is_worse
-            linear.norm, linear.columns = chosen
+            linear.was_left_out = linear.change_with(chosen.ratio).is_worse
+            linear.norm, linear.columns, linear.column_doubt = chosen, chosen.ratio, chosen.doubt
 
 
 def _fit_handover(consumer: _Linear, producers: list[tuple[_Linear, Array]]) -> None:
@@ -185,6 +231,7 @@ def _fit_handover(consumer: _Linear, producers: list[tuple[_Linear, Array]]) -> 
         shrinkage = np.sqrt(np.vdot(consumer.found, scaled) / np.vdot(scaled, scaled))
         producer.rows = np.where(rows == 1, rows, rows / shrinkage)
         consumer.norm, consumer.columns = None, columns * shrinkage
+        producer.row_doubt = consumer.column_doubt = producer.doubt_of_rows()
 
 
 def _handovers(rows: Array, width: int) -> Iterator[tuple[Array, Array]]:
@@ -215,11 +262,13 @@ def _judge_with(pair: Pair, rows: Array, columns: Array | None) -> Verdict | Non
     factors = np.broadcast_to(rows, wanted.shape[:1])
     scaled = Computed("F32", wanted.shape, partial(_read_scaled, wanted, factors, columns))
     if isinstance(pair.found, Weight):
-        return _excused(pair.name) if judge(replace(pair, wanted=scaled, allow_lossy=True)).fidelity else None
-    error = measure(pair.found, scaled).relative_error
-    if columns is None and error > _UNSCALED_BIAS_ERROR:
+        verdict = judge_new_codes(pair, pair.found, scaled)
+        return _excused(pair.name, verdict) if verdict.fidelity else verdict
+    difference = measure(pair.found, scaled)
+    if columns is None and difference.relative_error > max(_UNSCALED_BIAS_ERROR, pair.doubt):
         return _left_out(pair.name)
-    return _excused(pair.name) if error <= _DENSE_ERROR else None
+    is_close = difference.relative_error <= pair.doubt and difference.max_error <= 2 * pair.doubt
+    return _excused(pair.name) if is_close else None
 
 
 def _read_scaled(source: Tensor, rows: Array, columns: Array | None, start: int, stop: int) -> Array:
@@ -227,10 +276,19 @@ def _read_scaled(source: Tensor, rows: Array, columns: Array | None, start: int,
     return np.asarray(values * (rows[start:stop] if columns is None else rows[start:stop, None] * columns))
 
 
-def _excused(name: str) -> Verdict:
-    fix = "Use --checks model for this checkpoint."
+def _excused(name: str, verdict: Verdict = _LOSSY) -> Verdict:
+    fix = "To see what the rescaling does to the outputs, add --checks model."
     finding = Finding("weights-rescaled", "warning", RESCALED, tensor=name, fix=fix)
-    return Verdict(Fidelity.LOSSY, findings=(finding,), note=RESCALED)
+    return replace(verdict, findings=(*verdict.findings, finding), note=RESCALED)
+
+
+def _wrong_convention(family: Family, norm: _Norm) -> Verdict:
+    message = "the norm was rescaled as if the model used its weight in another way"
+    ways = "factors taken out of the weight", "factors taken out of one plus the weight"
+    expected, found = reversed(ways) if family.norm_offset(norm.name) else ways
+    fix = "Quantize the model again, with a release of the quantizer that knows this model's norms."
+    finding = Finding("norm-rescaled-wrongly", "error", message, None, norm.name, expected, found, fix)
+    return Verdict(None, findings=(finding,))
 
 
 def _left_out(name: str) -> Verdict:

@@ -32,18 +32,6 @@ class Place:
         return f"{self.found:.9g} at {where}{others}"
 
 
-@dataclass(frozen=True, slots=True)
-class Sums:
-    """One sum for each row of a matrix, and then for each column."""
-
-    squared_errors: Array
-    squared_sizes: Array
-    errors_times_values: Array
-    errors: Array
-    column_squared_sizes: Array
-    column_errors_times_values: Array
-
-
 def as_values(side: Weight | Tensor) -> Tensor:
     return Decoded(side) if isinstance(side, Weight) else side
 
@@ -65,20 +53,6 @@ def measure(found: Tensor, wanted: Tensor) -> Difference:
     for _, ours, theirs in _paired_tiles(found, wanted):
         total += difference(ours, found.dtype, _widened(theirs, wanted.dtype))
     return total
-
-
-def measure_sums(found: Tensor, wanted: Tensor) -> tuple[Difference, Sums]:
-    total, parts, columns = Difference(), [], np.zeros((2, found.shape[1]))
-    for ours, theirs in float_tiles(found, wanted):
-        total += difference(ours, "F32", theirs)
-        with np.errstate(all="ignore"):
-            gaps = ours - theirs
-            products = (
-                np.einsum("ij,ij->i", *pair) for pair in ((gaps, gaps), (theirs, theirs), (gaps, theirs))
-            )
-            parts.append([*products, np.einsum("ij->i", gaps)])
-            columns += [np.einsum("ij,ij->j", side, theirs) for side in (theirs, gaps)]
-    return total, Sums(*np.concatenate(parts, axis=1, dtype=np.float64), *columns)
 
 
 def float_tiles(found: Tensor, wanted: Tensor) -> Iterator[tuple[Array, Array]]:
@@ -121,7 +95,8 @@ def locate(found: Tensor, wanted: Tensor, noise: float = 0.0) -> Place | None:
 
 def _paired_tiles(found: Tensor, wanted: Tensor) -> Iterator[tuple[int, Array, Array]]:
     """The same rows of both. Each side is read in the tiles that suit it."""
-    if len(found.shape) != 2:
+    found, wanted = found.in_short_rows(), wanted.in_short_rows()
+    if found.shape != wanted.shape:  # rows of the narrower dtype may fit a tile where the other's do not
         found, wanted = found.reshape(found.size), wanted.reshape(wanted.size)
     ours, theirs = found.tiles(), wanted.tiles()
     left = right = np.empty(0)

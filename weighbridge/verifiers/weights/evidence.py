@@ -1,0 +1,226 @@
+"""One pass over a layer with new codes: its noise, and the cells, rows and columns that stand out of it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from weighbridge.ir.dtypes import Array
+from weighbridge.ir.scheme import Scheme
+from weighbridge.kernels.dense import Difference
+from weighbridge.kernels.deviations import Comparison, Fit, Tile, TileSums, column_sums
+from weighbridge.kernels.encode import largest_level
+
+# The first rows show how noisy each column is. GPTQ leaves some a hundred times as noisy as others.
+_OPENING_ROWS = 128
+# A trend counts if it is this many standard errors, and this share of the noise that it leaves. The second
+# matters in long rows and columns, where GPTQ's moves are far from independent.
+_STANDARD_ERRORS, _SHARE_OF_NOISE = 7.0, 0.55
+# A layer has thousands of cells, and GPTQ's noise has longer tails than a normal distribution. So their
+# limit is higher, and rises with their number, and where they have few weights or few levels.
+_CELL_ERRORS, _USUAL_CELLS, _GROWTH_WITH_CELLS, _COARSE_CELLS = 10.0, 1e4, 0.05, 1.25
+_FULL_CELL, FEW_BITS = 64, 3
+# Noise seldom changes a cell's size by much, so a change counts for more, up to this factor.
+_LARGE_CHANGE = 1.5
+# Over the noise of the rest of the row: that of a cell that lost its original, and that of any cell. The
+# errors of minifloats have long tails, and so do the moves that make up for them.
+_MOST_NOISE = {"int": (8.0, 15.0), "codebook": (8.0, 15.0), "float": (20.0, math.inf)}
+_LOST_SLOPE = -0.5
+# With fewer codes that are not the nearest, a column may be zero, or constant, by chance.
+_FEWEST_ZEROED, _FEWEST_STUCK = 4, 24
+# Of a cell's squared size. No search for a scale gives up so much.
+_MOST_CLIPPED = 0.7
+# As shares of a typical weight. Scales underflow below these, and nothing depends on such weights.
+_NEGLIGIBLE_STEP, _NEGLIGIBLE_CELL, _SMALLEST_STEP = 2.0**-10, 2.0**-7, 1e-15
+# Over the scale that just covers a cell: more than rounding adds, and what a fine-tune adds.
+_SCALE_ROUNDING, _SLIGHTLY_OVER, _FAR_OVER = 0.01, 0.05, 0.1
+
+
+@dataclass(slots=True)
+class Region:
+    """The rows and columns in which a test failed. `row` and `column` are where it failed worst."""
+
+    rows: Array
+    columns: Array
+    row: int = 0
+    column: int = 0
+    # Whether it is made of cells, and of how many.
+    cells: int = 0
+    worst: float = 0.0
+    # How much of the layer's deviations it accounts for.
+    weight: float = 0.0
+
+
+def trends(fit: Fit, count: int, least_noise: Array | float = 1.0) -> tuple[Array, Array]:
+    """Each line's change of size, or its offset, over the limit. And the squares that it explains."""
+    explained = np.fmax(np.square(fit.along) / fit.size, np.square(fit.offset) / fit.total)
+    explained = np.where(explained > 0, explained, 0)
+    left = np.maximum((fit.energy - explained) / max(count - 1, 1), least_noise)
+    limit = max(_STANDARD_ERRORS**2, _SHARE_OF_NOISE**2 * count)
+    return np.sqrt(explained / (left * limit)), explained
+
+
+class Evidence:
+    """Memory grows with a layer's sides, never with its cells."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self.comparison = comparison
+        rows, width = comparison.weight.shape[0], comparison.weight.used_columns
+        self.row_fits = np.zeros((len(Fit._fields), rows), np.float32)
+        self.row_errors, self.row_sizes, self.row_misses, self.row_excess = np.zeros((4, rows))
+        # The squared error that rounding each row's cells would leave, if each has scales of its own.
+        self.row_roundings = np.zeros(rows)
+        self.trending, self.noisy, self.clipped, self.straying = (
+            Region(np.zeros(rows, bool), np.zeros(width, bool)) for _ in range(4)
+        )
+        self.worst = self.largest = 0.0
+        # Counts of cells whose scales are larger than the original needs.
+        self.slightly_over = self.far_over = 0
+        self.column_noise = np.zeros(width, np.float32)
+        # Columns that are zero where the original is not. The other tests expect zeros there.
+        self.zeroed = np.zeros(width, bool)
+        # Columns with one other code throughout the first rows, which is seldom the nearest.
+        self.stuck = np.zeros(width, bool)
+        self._counts = comparison.counts[:, None].astype(np.float32)
+        self._caution = max(rows * len(self._counts) / _USUAL_CELLS, 1) ** _GROWTH_WITH_CELLS
+        is_coarse = (self._counts < _FULL_CELL) | (comparison.weight.scheme.element.bits <= FEW_BITS)
+        errors = np.where(is_coarse, _COARSE_CELLS, 1) * _CELL_ERRORS * self._caution
+        self._cell_limits = np.maximum(errors**2, 2 * _SHARE_OF_NOISE**2 * self._counts).astype(np.float32)
+        self._totals = comparison.column_totals()
+        with np.errstate(all="ignore"):
+            self._gather()
+        self.column_fits, self.column_misses, _ = column_sums(self._totals)
+
+    @property
+    def difference(self) -> Difference:
+        """In the basis of the codes, and without the zeroed columns."""
+        sums = (self.row_errors.sum(), self.row_sizes.sum(), self.worst, self.largest)
+        return Difference(
+            self.comparison.weight.size, 0, *(math.inf if math.isnan(x) else float(x) for x in sums)
+        )
+
+    def _gather(self) -> None:
+        comparison = self.comparison
+        opening, rest = _split(comparison.tiles(0, comparison.weight.shape[0]), _OPENING_ROWS)
+        typical = float(np.median(np.abs(opening[0].wanted[:, ::7][:32])))
+        least = max(comparison.least_scale, _SMALLEST_STEP)
+        self._least_step = max(_NEGLIGIBLE_STEP * typical, least)
+        self._least_sizes = self._counts * max(_NEGLIGIBLE_CELL * typical, 4 * least) ** 2
+        first = [self._sums(tile) for tile in opening]
+        if any(sums.misses.any() or self._clipping(sums).max() > 1 for sums in first):
+            self._learn_columns(opening, first)
+            self._totals[:] = 0
+            first = [self._sums(tile) for tile in opening]
+        for tile, sums in chain(zip(opening, first, strict=True), ((t, self._sums(t)) for t in rest)):
+            self._add(tile, sums)
+
+    def _learn_columns(self, opening: list[Tile], first: list[TileSums]) -> None:
+        _, misses, noise = column_sums(self._totals)
+        rows = sum(len(tile.levels) for tile in opening)
+        self.column_noise = np.ascontiguousarray(noise / rows)
+        suspects = np.flatnonzero(misses >= max(rows / 2, _FEWEST_STUCK))
+        levels = np.concatenate([tile.levels[:, suspects] for tile in opening])
+        self.stuck[suspects] = (levels == levels[0]).all(axis=0)
+        if self.comparison.values(opening[0].cut(0, 16)).any(axis=0).all():
+            return
+        is_zero = ~np.any([self.comparison.values(tile).any(axis=0) for tile in opening], axis=0)
+        is_clipped = np.any([(self._clipping(sums) > 1).any(axis=1) for sums in first], axis=0)
+        self.zeroed = is_zero & ((misses >= _FEWEST_ZEROED) | is_clipped[self.comparison.cell_of_column])
+        self.column_noise[self.zeroed], self.stuck[self.zeroed] = 0, False
+
+    def _sums(self, tile: Tile) -> TileSums:
+        if self.zeroed.any():
+            is_gone = self.zeroed & (self.comparison.values(tile) == 0)
+            tile = tile._replace(wanted=np.where(is_gone, np.float32(0), tile.wanted))
+        return self.comparison.sums(tile, self.column_noise, self._least_step, self._totals)
+
+    def _clipping(self, sums: TileSums) -> Array:
+        # A calibrated method may have moved a small cell's weights before it chose their scale.
+        moved = _STANDARD_ERRORS * self._counts * (sums.noise * self.column_noise.mean())
+        return np.asarray(sums.clipped / np.maximum(_MOST_CLIPPED * sums.size, self._least_sizes + moved))
+
+    def _add(self, tile: Tile, sums: TileSums) -> None:
+        scheme, rows = self.comparison.weight.scheme, slice(tile.start, tile.start + len(tile.levels))
+        peaks = np.maximum(sums.most, -sums.least)
+        self.row_errors[rows], self.row_sizes[rows] = sums.error, sums.size.sum(axis=0)
+        self.row_roundings[rows] = rounding_error(scheme, sums.size, peaks, self._counts).sum(axis=0)
+        self.worst, self.largest = max(self.worst, sums.worst.max()), max(self.largest, peaks.max())
+        self._mark(self.clipped, tile, self._clipping(sums), sums.clipped)
+        if not sums.misses.any():
+            return
+        fit = sums.fit
+        self.row_misses[rows], self.row_excess[rows] = sums.misses, sums.excess.max(axis=0)
+        self.row_fits[:, rows] = [part.sum(axis=0) for part in fit]
+        self._note_worst(self.straying, tile, sums.excess)
+        # A row of one cell is judged as a row.
+        if len(self._counts) > 1:
+            self._judge_cells(tile, fit)
+        if scheme.element.kind == "int" and scheme.cell_rows == 1:
+            self._count_large_scales(tile, sums.most - sums.least if scheme.zero else 2 * peaks)
+
+    def _judge_cells(self, tile: Tile, fit: Fit) -> None:
+        """Each cell against the noise that the rest of its row shows."""
+        scheme, counts = self.comparison.weight.scheme, self._counts
+        others = (fit.energy.sum(axis=0) - fit.energy) / (counts.sum() - counts)
+        slope = fit.along / fit.size
+        explained = slope * fit.along
+        emphasis = np.square(np.minimum(np.maximum(1 + slope, 1 / np.abs(1 + slope)), _LARGE_CHANGE))
+        if scheme.zero or scheme.centered:
+            by_offset = np.square(fit.offset) / fit.total
+            emphasis, explained = np.where(by_offset > explained, 1, emphasis), np.fmax(explained, by_offset)
+        noise = np.maximum(np.maximum(others, 0.5), (fit.energy - explained) / (2 * counts))
+        self._mark(
+            self.trending, tile, np.sqrt(explained * emphasis / (noise * self._cell_limits)), explained
+        )
+        limit = np.where(slope < _LOST_SLOPE, *map(np.float32, _MOST_NOISE[scheme.element.kind]))
+        allowed = np.maximum(counts, _FULL_CELL / 2) * np.maximum(others, 1) * limit * self._caution
+        self._mark(self.noisy, tile, fit.energy / allowed, fit.energy)
+
+    def _count_large_scales(self, tile: Tile, ranges: Array) -> None:
+        scheme = self.comparison.weight.scheme
+        steps = (1 << scheme.element.bits) - 1
+        over = np.abs(tile.grid[0].T) * steps / ranges - 1
+        # Some quantizers leave the lowest code unused.
+        is_usual = np.abs(over - 1 / max(steps - 1, 1)) < (0 if scheme.zero else _SCALE_ROUNDING)
+        self.slightly_over += int(((over > _SCALE_ROUNDING) & (over < _SLIGHTLY_OVER) & ~is_usual).sum())
+        self.far_over += int(((over > _FAR_OVER) & ~is_usual).sum())
+
+    def _mark(self, region: Region, tile: Tile, scores: Array, weights: Array) -> None:
+        failed = scores > 1
+        if failed.any():
+            region.rows[tile.start : tile.start + failed.shape[1]] = failed.any(axis=0)
+            region.columns |= np.take(failed.any(axis=1), self.comparison.cell_of_column)
+            region.cells += int(failed.sum())
+            region.weight += float(weights[failed].sum())
+            self._note_worst(region, tile, np.where(failed, scores, 0))
+
+    def _note_worst(self, region: Region, tile: Tile, scores: Array) -> None:
+        cell, row = divmod(int(scores.argmax()), scores.shape[1])
+        if scores[cell, row] > region.worst:
+            region.worst, region.row = float(scores[cell, row]), tile.start + row
+            region.column = int((self.comparison.cell_of_column == cell).argmax())
+
+
+def rounding_error(scheme: Scheme, sizes: Array, peaks: Array | float, counts: Array | int) -> Array:
+    """The squared error that plain rounding leaves of cells with these squared sizes and largest values."""
+    element, relative = scheme.element, 0.0
+    if element.kind == "float" and element.exponent_bits:
+        finest = 2.0 ** (2 - (1 << (element.exponent_bits - 1)) - element.mantissa_bits)
+        step, relative = finest / largest_level(element), 4.0**-element.mantissa_bits / 24
+    else:
+        step = 2 / ((1 << element.bits) - 1)
+    # A power of two is up to twice the scale that was needed.
+    step *= 1.5 if scheme.scale_dtype == "F8_E8M0" else 1
+    return np.asarray(np.minimum(np.square(peaks) * (counts * (step**2 / 12)) + relative * sizes, sizes))
+
+
+def _split(tiles: Iterator[Tile], rows: int) -> tuple[list[Tile], Iterator[Tile]]:
+    opening = []
+    for tile in tiles:
+        room = rows - tile.start
+        opening.append(tile.cut(0, room))
+        if len(tile.levels) >= room:
+            return opening, chain([tile.cut(room, None)] if len(tile.levels) > room else [], tiles)
+    return opening, tiles
