@@ -46,8 +46,21 @@ def as_published(folder):
             for name, tensor in load_file(weights_file).items()
         }
         save_file(tensors, weights_file, {"format": "pt"})
+    if config["model_type"] == "deepseek_v4":
+        tensors = {_published_v4(name): t.clone() for name, t in load_file(weights_file).items()}
+        save_file(tensors, weights_file, {"format": "pt"})
     if (config.get("vision_config") or {}).get("model_type") in _NESTED_TOWERS:
         tensors = {
             _FLAT_TOWER.sub("vision_model.", name): t.clone() for name, t in load_file(weights_file).items()
         }
         save_file(tensors, weights_file, {"format": "pt"})
+
+
+def _published_v4(name):
+    for saved, published in (
+        ("embed_tokens", "embed"),
+        ("hc_head.hc_", "hc_head_"),
+        (".attn.norm", ".attn.kv_norm"),
+    ):
+        name = name.replace(saved, published)
+    return name.removeprefix("model.")

@@ -9,13 +9,22 @@ from typing import ClassVar
 from weighbridge.families import Role
 from weighbridge.families.experts import expert_layout
 from weighbridge.formats.common.matching import Patterns
+from weighbridge.formats.common.skip_lists import SkipList
 from weighbridge.formats.compressed_tensors.arguments import storage_format
 from weighbridge.formats.compressed_tensors.config import parse_config
 from weighbridge.formats.modelopt.algorithms import written_as
 from weighbridge.formats.modelopt.config import Config as ModelOptConfig
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.scheme import FP4, FP8, WHOLE, Scheme, integer
-from weighbridge.runtimes.common import builders, config_groups, files, fused, humming_format, weights
+from weighbridge.runtimes.common import (
+    builders,
+    config_groups,
+    files,
+    fp8_format,
+    fused,
+    humming_format,
+    weights,
+)
 from weighbridge.runtimes.common.ignore_lists import ignore_entries
 from weighbridge.runtimes.common.layers import (
     Building,
@@ -44,7 +53,7 @@ _MARLIN_ROWS, _MARLIN_COLUMNS = 64, 128
 def _dense_places(use: Use, deployment: Deployment) -> Iterator[Problem]:
     if use.is_embedding:
         yield limit("the loader builds a dense embedding, and only logs that it has no weights for it")
-    elif use.is_expert and expert_layout(use.config).saved:
+    elif use.is_expert and expert_layout(use.config).saved and use.format not in ("fp8", "mxfp4"):
         yield limit("the loader reads this model's experts only as the stacks that it was published with")
     elif use.family.role(use.module) is Role.ROUTER or use.family.is_served_dense(use.module):
         yield limit(
@@ -204,6 +213,25 @@ def _modelopt_layers(stored: Stored) -> Building:
     return build
 
 
+def _fp8_names(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    read = fp8_format.server_names(stored) | {"group": ("weight_scale_inv",)}
+    yield from fp8_format.unread_names(stored, read, Effect.UNSUPPORTED, fp8_format.TO_COMPRESSED_TENSORS)
+    if split := fp8_format.wrongly_split(stored):
+        yield limit("the loader reads this model's experts only as the stacks that it was published with").at(
+            split
+        )
+
+
+def _fp8_layers(stored: Stored) -> Building:
+    skipped = SkipList(ignore_entries(stored.source), stored.source.config_file)
+
+    def build(layer: Layer) -> Fits | None:
+        is_skipped = builders.is_listed(layer, partial(_under_any_name, stored, skipped.covers))
+        return None if is_skipped or layer.kind is Kind.HEAD else any_scheme
+
+    return build
+
+
 def _awq_layers(stored: Stored) -> Building:
     return builders.awq(stored, stored.family.loader_names(ignore_entries(stored.source)))
 
@@ -244,6 +272,10 @@ class SGLang(Runtime):
         "gptq": Support((_gptq,), (_look_up(_gptq_layers, reads_dtypes=True),)),
         "auto-round": Support(rules=(_auto_round,)),
         "bitsandbytes": Support(),
+        "fp8": Support(
+            (fp8_format.server_limits,), (fp8_format.server_settings, _fp8_names, _look_up(_fp8_layers))
+        ),
+        "mxfp4": Support(rules=(fp8_format.all_experts_in_mxfp4,)),
         "dense": Support(),
     }
 

@@ -51,7 +51,8 @@ def short_floats(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
 
 
 def split_expert(use: Use, deployment: Deployment) -> Iterator[Problem]:
-    if use.is_expert and _needs_stacks(use.config, use.format):
+    # These two formats have stacks of their own, and their own rules say when.
+    if use.is_expert and use.format not in ("fp8", "mxfp4") and _needs_stacks(use.config, use.format):
         message = "transformers reads this model's experts only as dense stacks, and leaves others random"
         yield limit(message, USE_DENSE, Effect.UNAPPLIED)
 

@@ -25,6 +25,7 @@ _NEEDED_SETTINGS = {
     "qwen3_vl_moe": "norm_topk_prob",
 }
 _FLAT_TOWER = re.compile(r"(model\.)?vision_tower\.(embeddings|encoder)\.")
+_SAVED_V4 = re.compile(r"hc_head\.hc_|\.attn\.norm\.")
 
 
 def is_merged(use: Use) -> bool:
@@ -38,6 +39,9 @@ def quantizable(use: Use, deployment: Deployment) -> Iterator[Problem]:
     layer = architecture.layer(use.family, use.module)
     if architecture.is_refused:
         yield _no_class()
+    elif use.is_expert and use.family.model_type == "gpt_oss" and use.format not in ("mxfp4", "modelopt"):
+        message = "the loader reads gpt-oss's quantized experts only as stacks"
+        yield limit(message, "Convert it with --to mxfp4 --scheme mxfp4.")
     elif layer and layer.kind is Kind.PLAIN:
         fix = "Leave it dense with --exclude, or convert the model with --runtime vllm."
         yield limit("the loader builds this layer dense, whatever the config says", fix)
@@ -55,6 +59,9 @@ def model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     if flat and any(".vision_model." in key for key in architecture.layers):
         message = "the loader knows this tower's tensors only under vision_tower.vision_model"
         yield limit(message, "Rename them as in the published model, which newer saves do not.").at([flat])
+    if stored.family.model_type == "deepseek_v4" and (saved := list(filter(_SAVED_V4.search, tensors))):
+        message = "the loader knows this tensor only under the name that the model was published with"
+        yield limit(message, "Convert it with --like and the published checkpoint.").at(saved)
     stacks = dense_stacks(stored.checkpoint) if stored.family.model_type == "qwen3_vl_moe" else []
     if upright := [dense.tensor_name for dense in stacks if not dense.stack.transposed]:
         message = "the loader reads this model's stacked experts only transposed, as they were published"
