@@ -42,6 +42,11 @@ MODELS = [
     "vendor/fp8-autofp8-static-kv",
     "vendor/fp8-deepseek-v4-published-names",
     "vendor/mxfp4-gpt-oss",
+    "vendor/modelopt-mixed-moe",
+    "vendor/modelopt-w4a16-awq",
+    "vendor/auto-round-gptq-mixed",
+    "variants/auto-round-nvfp4",
+    "vendor/bnb-nf4-double-skip",
 ]
 
 

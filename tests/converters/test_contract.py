@@ -6,6 +6,7 @@ import pytest
 import weighbridge
 from tests.support.checkpoints import largest_change
 from tests.support.fixtures import base_of, checkpoints
+from weighbridge.formats.common.experts import split_like
 from weighbridge.formats.registry import ADAPTERS
 
 TARGETS = [
@@ -47,6 +48,8 @@ def test_each_pair_is_exact_or_rounded_within_its_bound_or_refused(path, tmp_pat
     for name, leaf in TARGETS:
         output = tmp_path / name / leaf
         options = {"base": base, "model_id": "org/base" if name == "rotorquant" else None}
+        if name == "turboquant" and source.config.get("sliding_window"):
+            options["sidecar"] = "turbokv"
         if name == "mxfp4" and source.config.get("model_type") != "gpt_oss":
             with pytest.raises(weighbridge.RefusedError, match="gpt_oss"):
                 weighbridge.convert(path, output, name, allow_lossy=True, **options)
@@ -70,6 +73,7 @@ def test_each_pair_is_exact_or_rounded_within_its_bound_or_refused(path, tmp_pat
             weighbridge.convert(path, dense, "dense", base=base)
         written = weighbridge.open(output, base=dense if leaf.endswith(".pt") else None)
         assert written.format == name
+        written = split_like(written, source)
         if report.fidelity == "lossy":
             for module in source.weights:
                 ours, theirs = written.dequantize(module), source.dequantize(module)

@@ -30,7 +30,8 @@ def test_a_rotation_that_the_files_do_not_hold_is_refused(tmp_path, name, key, v
 
 def mappings_in(section, path=()):
     """The path of every mapping whose keys are settings, and not the names of groups or modules."""
-    if isinstance(section, dict) and path[-1:] not in [("config_groups",), ("dynamic",)]:
+    of_names = {"config_groups", "dynamic", "extra_config", "quantized_layers"}
+    if isinstance(section, dict) and of_names.isdisjoint(path[-1:]):
         yield path
     children = section.items() if isinstance(section, dict) else enumerate(section)
     for key, value in children:

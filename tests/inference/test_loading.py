@@ -34,7 +34,7 @@ def packed_count(model):
 
 
 def error_against_twin(model, checkpoint, folder):
-    tokens = some_tokens()
+    tokens = some_tokens() % model.get_input_embeddings().num_embeddings
     return relative_error(
         model(tokens.to(model.device)).logits, dense_twin(checkpoint, folder)(tokens).logits
     )

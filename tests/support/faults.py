@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 CODES = ("weight_packed", "qweight", "e2m1", "packed_indices", "blocks", "weight")
 SCALES = ("weight_scale", "scales", "scale_quant", "weight_scale_inv", "scale_inv", "scale")
+SCALES += ("absmax", "SCB")
 ZEROS = ("weight_zero_point", "zero_point", "qzeros")
 GLOBALS = ("weight_global_scale", "weight_scale_2", "global_scale")
 INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
@@ -45,7 +46,7 @@ class Files:
             found |= {
                 name.rpartition(".")[2]: (holder, name)
                 for name in holder
-                if name.rpartition(".")[0] == module
+                if name.rpartition(".")[0] in (module, f"{module}.weight")
             }
         return found or self._stacked_parts(module)
 

@@ -12,7 +12,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 import weighbridge
 from tests.support.weights import random_weight
 from weighbridge.families import family_of
+from weighbridge.formats.common.experts import restacked
 from weighbridge.ir.scheme import Scheme, integer
+from weighbridge.ir.tensor import InMemory
 
 VOCABULARY = 288
 W4 = Scheme(integer(4), 1, 32, "BF16")
@@ -101,10 +103,10 @@ def dense_twin(checkpoint, folder):
     """What transformers itself loads from the weights of the plain reference decoder, in float32."""
     arrays = {name: checkpoint.effective_tensor(name).read_floats() for name in checkpoint.tensors}
     arrays |= {f"{module}.weight": checkpoint.dequantize(module) for module in checkpoint.weights}
+    plain = {name: InMemory("F32", values) for name, values in arrays.items()}
+    stacked = restacked(replace(checkpoint, weights={}, tensors=plain)).tensors
     folder.mkdir()
-    tensors = {
-        name: torch.tensor(values, dtype=torch.float32).contiguous() for name, values in arrays.items()
-    }
+    tensors = {name: torch.tensor(tensor.read()).contiguous() for name, tensor in stacked.items()}
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(checkpoint.config))
     model, info = transformers.AutoModelForCausalLM.from_pretrained(

@@ -13,7 +13,14 @@ from weighbridge.converters.quantizing.nearest import placeholder
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.formats.registry import ADAPTERS, writable_formats
 from weighbridge.ir.checkpoint import Checkpoint, Origin
-from weighbridge.ir.scheme import NVFP4_ACTIVATIONS, SCALED_MXFP4_ACTIVATIONS, Fidelity, Scheme, TransformKind
+from weighbridge.ir.scheme import (
+    CODEBOOK4,
+    NVFP4_ACTIVATIONS,
+    SCALED_MXFP4_ACTIVATIONS,
+    Fidelity,
+    Scheme,
+    TransformKind,
+)
 from weighbridge.ir.tensor import InMemory, constant
 from weighbridge.ir.weight import Factor, StaticScale, Weight
 
@@ -57,6 +64,7 @@ _SAMPLES: tuple[tuple[str, tuple[str, ...], Scheme], ...] = (
         replace(MXFP4, global_scale="tensor", activations=SCALED_MXFP4_ACTIVATIONS),
     ),
     ("3-bit codebook, rotor", ("rotorquant",), codebook_scheme(128)),
+    ("NF4", ("bitsandbytes",), Scheme(CODEBOOK4, 1, 64, "F32")),
 )
 
 

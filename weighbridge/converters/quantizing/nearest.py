@@ -19,7 +19,7 @@ from weighbridge.ir.transform import Transform, hadamard
 from weighbridge.ir.weight import Codes, Factor, Packing, Weight
 from weighbridge.kernels.codes import recode
 from weighbridge.kernels.decode import Decoded
-from weighbridge.kernels.quantize import GAUSSIAN_CODEBOOK, Rounding, fitted_global_scale, stored_columns
+from weighbridge.kernels.quantize import Rounding, fitted_global_scale, stored_columns
 from weighbridge.reports.model import Check
 
 _SUBSPACE_STEPS = 3
@@ -63,7 +63,9 @@ def placeholder(recipe: Recipe, adapter: Adapter, target: Target) -> Weight:
         constant(scheme.scale_dtype, grid, 1),
         zeros=constant("U8", grid, scheme.element.midpoint) if scheme.zero else None,
         centers=constant(scheme.scale_dtype, grid, 0) if scheme.centered else None,
-        codebook=InMemory("F16", GAUSSIAN_CODEBOOK) if scheme.centered else None,
+        codebook=InMemory("F16", np.linspace(-1, 1, 1 << bits))
+        if scheme.element.kind == "codebook"
+        else None,
         global_scale=global_factor(recipe, recipe.global_scale or _PLACEHOLDER_GLOBAL_SCALE, adapter),
         group_index=recipe.old.group_index if recipe.old and scheme.reordered else None,
         input_transform=fixed_transform(recipe, adapter, target),

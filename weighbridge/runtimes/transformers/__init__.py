@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import ClassVar
 
 from weighbridge.formats.gptq.config import Config as GptqConfig
-from weighbridge.ir.scheme import FP8
 from weighbridge.runtimes.common import config_groups, files, weights
 from weighbridge.runtimes.common.ignore_lists import ignore_list
 from weighbridge.runtimes.deployment import Deployment
