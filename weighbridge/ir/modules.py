@@ -3,6 +3,7 @@
 import re
 
 _NUMBER = re.compile(r"(\d{1,18})")
+_BLOCK = re.compile(r".*?\.\d+\.")
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
@@ -14,6 +15,12 @@ def natural_key(name: str) -> str:
 def first_of_its_kind(module: str) -> str:
     """The name with each index set to 0. Modules that share it are built alike."""
     return _INDEX.sub("0", module)
+
+
+def block_of(name: str) -> str | None:
+    """`model.layers.3.` for everything in that block."""
+    match = _BLOCK.match(name)
+    return match[0] if match else None
 
 
 def indices_of(module: str) -> list[str]:

@@ -22,6 +22,7 @@ from weighbridge.verifiers.audit.biases import check_biases
 from weighbridge.verifiers.audit.config_labels import check_config_labels
 from weighbridge.verifiers.audit.converter_mistakes import check_misreadings
 from weighbridge.verifiers.audit.files import check_files
+from weighbridge.verifiers.audit.narrowed import check_narrowed
 from weighbridge.verifiers.audit.side_weights import check_side_weights
 from weighbridge.verifiers.audit.structure import check_names, check_structure
 from weighbridge.verifiers.audit.values import scan_values
@@ -139,6 +140,8 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
     if scan is not None:
         yield (_with_stored_name(finding, source) for finding in scan.findings)
         yield check_wrapped_zeros(source, checkpoint, job.runner)
+        if reference is not None:
+            yield check_narrowed(checkpoint, reference)
         if compare_values and reference is not None:
             yield check_misreadings(checkpoint, reference, job.runner)
 

@@ -10,7 +10,7 @@ import numpy as np
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import Runner, batches
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.dtypes import as_bytes, to_float
+from weighbridge.ir.dtypes import DENSE_FLOATS, as_bytes, round_to, to_float
 from weighbridge.ir.findings import CheckpointError, Finding, Severity
 from weighbridge.ir.reference import levels
 from weighbridge.ir.scheme import FP4, FP8, FP8_E5M2, Element
@@ -20,6 +20,7 @@ from weighbridge.kernels.decode import read_group_index
 from weighbridge.kernels.extent import FLOAT_DTYPES, Extent, extent
 from weighbridge.kernels.fields import PackedDownColumns
 from weighbridge.storage.containers.sequential import runs_of
+from weighbridge.verifiers.audit.input_scales import check_input_peaks
 
 _TASK_BYTES = 32 << 20
 # What opening a tensor costs, as bytes read in the same time.
@@ -27,9 +28,11 @@ _TENSOR_OVERHEAD = 128 << 10
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 # The weights of trained models stay below a thousand, and an inverted scale takes them past a million.
 _LARGEST_WEIGHT = 1e4
-_LARGEST_ACTIVATION = 65504.0
 _E4M3_MAX = 448.0
 _CODE_DTYPES = {FP8: "F8_E4M3", FP8_E5M2: "F8_E5M2"}
+# Where the largest code of a matrix lies, under exact scales or powers of two.
+_TOP_CODES = {"F8_E4M3": (224, 448), "F8_E5M2": (28672, 57344), "I8": (127, 128)}
+_FEWEST_CODES = 16
 _QUANTIZE_AGAIN = "Quantize the layer again, from sound weights."
 _CALIBRATE_AGAIN = "Calibrate again, with data that reaches every layer and expert."
 
@@ -50,6 +53,8 @@ class Scan:
     findings: list[Finding] = field(default_factory=list)
     # The multiplier that serves a whole module, by (module, "weight" or "input").
     global_scales: dict[tuple[str, str], float] = field(default_factory=dict)
+    # The largest input that each module's static scale has room for.
+    input_peaks: dict[str, float] = field(default_factory=dict)
 
 
 def scan_values(checkpoint: Checkpoint, unread: dict[str, Tensor], runner: Runner) -> Scan:
@@ -67,7 +72,9 @@ def scan_values(checkpoint: Checkpoint, unread: dict[str, Tensor], runner: Runne
         for task, scan in zip(tasks, runner.map(_scan_batch, tasks), strict=True):
             total.findings += scan.findings
             total.global_scales |= scan.global_scales
+            total.input_peaks |= scan.input_peaks
             advance(len(task))
+    total.findings += check_input_peaks(checkpoint, total.input_peaks)
     return total
 
 
@@ -121,6 +128,23 @@ def _scan_piece(piece: _Piece) -> Iterator[Finding]:
         message = "the matrix, or a long run of its rows, is all zeros"
         fix = "Unless the model was made that way, download or export it again."
         yield Finding("tensor-blank", "warning", message, tensor.file, name, fix=fix)
+    elif leaf.endswith(("weight", "proj")) and (kind := _bare_codes(piece, found.largest)):
+        message = "the matrix holds quantized codes as if they were weights: their scales were dropped"
+        fix = "Dequantize the original again, and multiply each code by its scale."
+        detail = f"{kind} values up to {found.largest:g}"
+        yield Finding("codes-without-scales", "warning", message, tensor.file, name, None, detail, fix)
+
+
+def _bare_codes(piece: _Piece, largest: float) -> str | None:
+    """The type whose codes a dense matrix holds, if it reaches that type's top and has no other values."""
+    tensor = piece.tensor
+    kinds = [kind for kind, (least, most) in _TOP_CODES.items() if least <= largest <= most]
+    if not kinds or tensor.dtype not in DENSE_FLOATS or len(tensor.shape) < 2:
+        return None
+    values = to_float(next(tensor.tiles(piece.start, piece.stop)), tensor.dtype)
+    if len(np.unique(values)) < _FEWEST_CODES:
+        return None
+    return next((kind for kind in kinds if (to_float(round_to(values, kind), kind) == values).all()), None)
 
 
 def _value_not_finite(name: str, tensor: Tensor, found: Extent) -> Finding:
@@ -241,16 +265,16 @@ def _activation_faults(weight: Weight, scan: Scan) -> Iterator[Finding]:
         faults = _single_scale_faults(name, tensor, found, _CALIBRATE_AGAIN)
         yield from faults
         activations = weight.scheme.activations
-        if faults or side != "input" or activations is None or activations.granularity != "group":
+        if faults or side != "input" or activations is None:
             continue
-        multiplier = scan.global_scales[weight.name, side] = _largest_multiplier(static.scale, found)
-        peak = multiplier * _E4M3_MAX * _largest_level(activations.element)
-        if peak > _LARGEST_ACTIVATION:
-            message = "the input scale expects huge activations, so ordinary ones round to zero"
-            fix = "Check that it is not stored as its reciprocal."
-            yield Finding(
-                "magnitude-implausible", "warning", message, tensor.file, name, None, f"up to {peak:.3g}", fix
-            )
+        multiplier = _largest_multiplier(static.scale, found)
+        if activations.granularity == "group":
+            scan.global_scales[weight.name, side] = multiplier
+            # Powers of two have the range to make up for any global scale.
+            if activations.scale_dtype == "F8_E8M0":
+                continue
+            multiplier *= _E4M3_MAX
+        scan.input_peaks[weight.name] = multiplier * _largest_level(activations.element)
 
 
 def _code_faults(weight: Weight, scales: Extent) -> Iterator[Finding]:

@@ -1,6 +1,5 @@
 """Each layer with new codes against the others: one quantizer leaves the same marks on all of them."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +9,7 @@ import numpy as np
 from weighbridge.families import Family
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import CheckpointError
+from weighbridge.ir.modules import block_of
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.verifiers.weights.causes import best_match
@@ -18,19 +18,12 @@ from weighbridge.verifiers.weights.lossy import Habit, Kind, Objection
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, objected
 from weighbridge.verifiers.weights.values import as_values
 
-_BLOCK = re.compile(r".*?\.\d+\.")
 # A calibrated method shows in more than these shares of all layers, or of those of one role and shape.
 _OF_ALL, _OF_A_KIND = 0.25, 0.5
 _CALIBRATED = (Habit.BARELY, Habit.THINLY, Habit.AFTER_A_COLUMN, Habit.EVERYWHERE)
 # Unrelated weights of the same size are at 1.41.
 _UNRELATED = 0.7
 _OPENING_VALUES, _MOST_CANDIDATES = 256, 512
-
-
-def block_of(name: str) -> str | None:
-    """`model.layers.3.` for everything in that block."""
-    match = _BLOCK.match(name)
-    return match[0] if match else None
 
 
 def against_peers(family: Family, pairs: dict[str, Pair], verdicts: dict[str, Verdict]) -> dict[str, Verdict]:

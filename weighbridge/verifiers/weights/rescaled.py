@@ -16,11 +16,11 @@ from weighbridge.execution.runner import Runner
 from weighbridge.families import Family, Role
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import CheckpointError, Finding
+from weighbridge.ir.modules import block_of
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Computed, Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge, judge_new_codes
-from weighbridge.verifiers.weights.peers import block_of
 from weighbridge.verifiers.weights.values import as_values, float_tiles, measure
 
 RESCALED = "rescaled with its neighbours, as by AWQ or SmoothQuant, and judged with the factors undone"
