@@ -26,6 +26,7 @@ SCHEMES = {
     "fp8": {"num_bits": 8, "type": "float", "strategy": "channel"},
     "dense": None,
 }
+FORMATS = {"w4a16-g128": "pack-quantized", "nvfp4a16": "nvfp4-pack-quantized", "fp8": "naive-quantized"}
 rng = np.random.default_rng(0)
 
 
@@ -73,8 +74,12 @@ def write(folder: Path, scheme: str, layer: dict[str, dict[str, Tensor]], layers
         index |= dict.fromkeys(tensors, shard)
     config: dict[str, object] = {"num_hidden_layers": layers}
     if weights := SCHEMES[scheme]:
+        labels = {"format": FORMATS[scheme], "quantization_status": "compressed"}
         groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-        config["quantization_config"] = {"quant_method": "compressed-tensors", "config_groups": groups}
+        config["quantization_config"] = {
+            "quant_method": "compressed-tensors",
+            "config_groups": groups,
+        } | labels
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     return len(index)
