@@ -70,7 +70,7 @@ def ambiguous_entries(stored: Stored) -> Iterator[Finding]:
 
 def ambiguous_entry(stored: Stored, module: str) -> Finding | None:
     """The finding for a module that a loader gets wrong, if the list holds it under some reading."""
-    held = _readings(stored).get(module)
+    held = stored.format != "gptq" and _ignore_list(stored).readings(module)
     return _ambiguous(module, held, module in stored.checkpoint.weights) if held else None
 
 
@@ -86,12 +86,17 @@ def _ambiguous(module: str, held: set[str], is_quantized: bool) -> Finding:
 
 
 @once
+def _ignore_list(stored: Stored) -> _IgnoreList:
+    return _IgnoreList(ignore_entries(stored.source), stored.source.config_file)
+
+
+@once
 def _readings(stored: Stored) -> dict[str, set[str]]:
     """The Linears that the list holds under any reading, leaving out those that the reader has faulted."""
     checkpoint = stored.checkpoint
     if not checkpoint.weights or stored.format == "gptq":
         return {}
-    entries = _IgnoreList(ignore_entries(stored.source), stored.source.config_file)
+    entries = _ignore_list(stored)
     reported = {note.tensor for note in stored.source.notes if note.severity == "error"}
     modules = (*checkpoint.weights, *filter(stored.family.is_block_linear, stored.dense_matrices))
     return {name: found for name in modules if name not in reported and (found := entries.readings(name))}

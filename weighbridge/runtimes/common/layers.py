@@ -155,7 +155,8 @@ def _built_quantized(stored: Stored, layer: Layer, module: str) -> Problem:
     is_silent = any(_has_plain_codes(stored, modules[0]) for modules in stored.uses.values())
     effect = Effect.MISREAD if is_silent else Effect.REJECTED
     if ambiguous := ambiguous_entry(stored, module):
-        return Problem(effect, ambiguous)
+        # The list is right for a loader that reads it in another way.
+        return Problem(Effect.UNAPPLIED if is_silent else effect, ambiguous)
     is_bank = layer.kind is Kind.EXPERTS
     message = "the layer is stored dense, but the loader finds no entry that says so, and builds it quantized"
     place = stored.family.serving_unit(module) if is_bank else module

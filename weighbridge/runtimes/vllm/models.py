@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from weighbridge.families.experts import expert_layout
 from weighbridge.formats.common.experts import dense_stacks
-from weighbridge.ir.checkpoint import text_config
+from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.runtimes.common.layers import Kind
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Problem, limit
@@ -24,6 +25,12 @@ _NEEDED_SETTINGS = {
     "lfm2_vl": "block_dim",
     "qwen3_vl_moe": "norm_topk_prob",
 }
+# Decoders that are published with stacked experts, and whose class also takes one module for each expert.
+_TAKE_SPLIT_EXPERTS = (
+    *("aria_text", "gemma4_text", "llama4_text", "minimax_m3_vl_text", "mistral4", "qwen3_vl_moe_text"),
+    *("granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared"),
+)
+_SPLITTING_FORMATS = ("compressed-tensors", "gptq", "awq", "humming", "modelopt")
 _FLAT_TOWER = re.compile(r"(model\.)?vision_tower\.(embeddings|encoder)\.")
 _SAVED_V4 = re.compile(r"hc_head\.hc_|\.attn\.norm\.")
 
@@ -45,6 +52,15 @@ def quantizable(use: Use, deployment: Deployment) -> Iterator[Problem]:
     elif layer and layer.kind is Kind.PLAIN:
         fix = "Leave it dense with --exclude, or convert the model with --runtime vllm."
         yield limit("the loader builds this layer dense, whatever the config says", fix)
+    elif use.is_expert and use.format in _SPLITTING_FORMATS and _wants_stacks(use.config):
+        message = "the loader is not known to take this model's experts one by one, only as published"
+        yield limit(message, "Leave them dense with --exclude, or convert the model with --runtime vllm.")
+
+
+def _wants_stacks(config: Json) -> bool:
+    return (
+        bool(expert_layout(config).saved) and text_config(config).get("model_type") not in _TAKE_SPLIT_EXPERTS
+    )
 
 
 def model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
