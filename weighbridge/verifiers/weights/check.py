@@ -18,13 +18,13 @@ from weighbridge.ir.weight import Weight
 from weighbridge.reports.model import Check, Layer
 from weighbridge.verifiers.alignment import Items, aligned_items
 from weighbridge.verifiers.job import Job, Outcome, skipped
+from weighbridge.verifiers.weights.activations import compare_kv_caches, with_activations
 from weighbridge.verifiers.weights.borrowed import judge_borrowed
 from weighbridge.verifiers.weights.configs import compare_configs
 from weighbridge.verifiers.weights.copies import is_dequantized_copy
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge_all
 from weighbridge.verifiers.weights.peers import against_peers, name_swaps
 from weighbridge.verifiers.weights.rescaled import RESCALED, rejudge_rescaled
-from weighbridge.verifiers.weights.settings import compare_kv_caches, with_activations
 
 _WEIGHTS_A_TASK = 1 << 25
 _LEAST_COST = 1 << 18
