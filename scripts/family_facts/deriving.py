@@ -96,6 +96,8 @@ class Derivation:
 
     def decoder(self) -> dict[str, Any]:
         parts = self._parts()
+        if not self.stacks or self.spelling.unwrapped(self.survey.embedding) not in parts:
+            raise ValueError("it has no embedding with a stack of layers after it")
         words = set(
             re.findall(
                 r"\w+", str([[part.get(key) for key in ("shape", "when", "bias")] for part in parts.values()])
@@ -202,7 +204,8 @@ class Derivation:
         parts: dict[str, dict[str, Any]] = {}
         groups: Groups = defaultdict(list)
         for name, (held_name, shape, held_shape) in self._stored_in_order():
-            held_as, key = template(held_name), template(self.spelling.key(name))
+            held_as = template(held_name)
+            key = self._own_key(held_as) if name == held_name else template(self.spelling.key(name))
             if held_as not in self._seen or key in parts or self._is_bias(held_as):
                 continue
             stack, places = self._stack_of(held_as), self._places(held_as)

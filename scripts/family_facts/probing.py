@@ -73,7 +73,7 @@ class Survey:
 def surveyed(model_type: str) -> Survey:
     """A wrapper whose decoder is surveyed on its own is built once, and not varied."""
     configs = _configs(model_type)
-    config = configs[0]
+    config, optional = configs[0], _add_optional_towers(configs[0])
     with keys_read(type(config.get_text_config())) as read:
         model, formulas, values = _built(config, {})
     result = _described(model_type, config, model)
@@ -91,6 +91,11 @@ def surveyed(model_type: str) -> Survey:
         )
 
     record("", model, formulas, values)
+    for key in optional:
+        lacking = copy.deepcopy(config)
+        vars(lacking)[key] = None
+        gone = dict(model.named_modules()).keys() - dict(_built(lacking, {})[0].named_modules()).keys()
+        result.sections |= dict.fromkeys(gone, key)
     if (
         result.text_type in model_types()
         and auto_class(result.text_type) is transformers.AutoModelForCausalLM
@@ -143,6 +148,14 @@ def _configs(model_type: str) -> list[Any]:
     if not configs:
         raise ValueError(f"{type(error).__name__}: {error}")
     return configs
+
+
+def _add_optional_towers(config: Any) -> list[str]:
+    """Fills in the sections that the default config leaves out, and names them."""
+    absent = {key: kind for key, kind in config.sub_configs.items() if getattr(config, key, None) is None}
+    added = {key: kind() for key, kind in absent.items() if kind is not transformers.AutoConfig}
+    vars(config).update(added)
+    return list(added)
 
 
 def _built(config: Any, changes: dict[str, Any]) -> tuple[Any, Formulas, dict[str, Any]]:
@@ -205,7 +218,7 @@ def _described(model_type: str, config: Any, model: Any) -> Survey:
         type(model).__name__,
         model.base_model_prefix,
         names.get(model.get_output_embeddings()),
-        names.get(model.get_input_embeddings(), ""),
+        names.get(_embedding(model, model.get_submodule(min(decoders, key=len, default=""))), ""),
         bool(getattr(config, TIE, False)),
         text is not config and _follows_decoder_tie(config),
         None if text is config else text.model_type,
@@ -219,6 +232,11 @@ def _described(model_type: str, config: Any, model: Any) -> Survey:
         dict(text.attribute_map),
         {},
     )
+
+
+def _embedding(model: Any, decoder: Any) -> Any:
+    """An encoder-decoder model names its encoder's."""
+    return (decoder if model.config.is_encoder_decoder else model).get_input_embeddings()
 
 
 def _follows_decoder_tie(config: Any) -> bool:
@@ -303,6 +321,7 @@ def _stored(model: Any, names: list[str]) -> dict[str, tuple[str, tuple[int, ...
     found = {}
     for name, tensor in saved.items():
         held = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, state)[0]
-        if held in state:
+        # transformers keeps a name that fits the model if its renames would spoil it.
+        if (held := held if held in state else name) in state:
             found[name] = held, tuple(tensor.shape), tuple(state[held].shape)
     return found

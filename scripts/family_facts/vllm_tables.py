@@ -3,9 +3,11 @@
 `python -m scripts.family_facts.vllm_tables PACKAGE` reads the source in vLLM's package folder, and runs none
 of it: many of the tables are local to a `load_weights`, and many classes build only beside a GPU.
 Only what names Linears of the model type's own entry is kept, which leaves out the towers' tables.
+Where vLLM's real load of a type is on record, that corrects the reading.
 """
 
 import ast
+import json
 import re
 import sys
 import tomllib
@@ -192,6 +194,30 @@ def _linears(entry: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _recorded(model_type: str) -> dict[str, str]:
+    """By the end of a name: what vLLM's own load made of the matrix, for the types that load on a CPU."""
+    rows = json.loads((FOLDER.parent / "runtimes" / "vllm" / "architectures.json").read_bytes())
+    layers = next((row.get("layers", {}) for row in rows if model_type in row["model_types"]), {})
+    return {_end(name): layer for name, layer in layers.items()}
+
+
+def _recorded_sets(recorded: dict[str, str], ends: set[str]) -> dict[str, list[str]]:
+    """vLLM fuses the Linears of a model that it runs through transformers by their use, with no table."""
+    sets = defaultdict(list)
+    for end, layer in recorded.items():
+        if end in ends and layer.startswith("linear "):
+            sets[f"{end.partition('.')[0]}.{_leaf(layer)}"].append(end)
+    return {
+        fused: parts
+        for fused, parts in sets.items()
+        if len(parts) > 1 and not any({*map(_leaf, parts)} <= {*usual} for usual in FUSED_PARTS.values())
+    }
+
+
+def _end(name: str) -> str:
+    return ".".join(name.split(".")[-2:])
+
+
 def tables_text(folder: Path) -> str:
     package = Package(folder)
     version = next(distributions(name="vllm", path=[str(folder.parent)])).version
@@ -201,14 +227,19 @@ def tables_text(folder: Path) -> str:
     }
     lines = [f"# Written by scripts/family_facts/vllm_tables.py from vLLM {version}."]
     for model_type, entry in entries.items():
-        place = registered.get(entry.get("architecture"))
-        if not (place and (start := package.find(*place))):
+        if "architecture" not in entry:
             continue
+        place, recorded = registered.get(entry["architecture"]), _recorded(model_type)
+        start = place and package.find(*place)
+        definitions = package.reached_from(start) if start else []
         linears = _linears(entries.get(entry.get("decoder"), entry))
-        definitions = package.reached_from(start)
-        fused, leaves = fused_sets(definitions, linears), dense_leaves(definitions)
-        names = {".".join(name.split(".")[-2:]) for name in linears} | fused.keys()
-        dense = sorted(name for name in names if _leaf(name) in leaves)
+        ends, leaves = set(map(_end, linears)), dense_leaves(definitions)
+        fused = _recorded_sets(recorded, ends) | fused_sets(definitions, linears)
+        dense = sorted(
+            name
+            for name in ends | fused.keys()
+            if _leaf(name) in leaves and not recorded.get(name, "").startswith("linear")
+        )
         if fused or dense:
             lines += ["", f"[{toml(model_type)}]", *([f"served_dense = {toml(dense)}"] if dense else [])]
             lines += [f"fused.{toml(name)} = {toml(parts)}" for name, parts in fused.items()]

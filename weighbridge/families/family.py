@@ -49,9 +49,9 @@ class Family:
             self.ties_head = self.entry.ties_head or self.decoder.ties_head
         is_swapped = self.decoder is not own and text_type not in ("", self.entry.decoder)
         renames = [*self.entry.renames, *(self.decoder.renames if is_swapped else ())]
-        self._spelling = Spelling((self.entry.root, self.decoder.root), renames)
-        self._head_key = self._spelling.key(f"{self.head}.weight")
         self._parts = self.decoder.parts | self.entry.parts
+        self._spelling = Spelling((self.entry.root, self.decoder.root), renames, self._parts)
+        self._head_key = self._spelling.key(f"{self.head}.weight")
         members = expert_layout({"model_type": model_type, "text_config": {"model_type": text_type}}).members
         self._members = dict(zip(members, _USUAL_MEMBERS, strict=True)) if len(members) == 3 else {}
         self._fused = self.decoder.fused | self.entry.fused

@@ -119,7 +119,8 @@ class Parts:
         twins = {
             key for key, part in parts.items() if part.when == "maybe" and part.shape == table.shape != ""
         }
-        is_shared = present & {"shared", "encoder.embed_tokens", *twins}
+        in_encoder = (key == "shared" or key.endswith(".embed_tokens") for key in present)
+        is_shared = present & twins or (self._config.get("is_encoder_decoder") and any(in_encoder))
         if (is_tied and has_head) or is_shared:
             present.add(str(self._decoder.embedding))
         stack = next(iter(self._modules.decoders()), None)

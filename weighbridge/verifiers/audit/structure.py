@@ -65,7 +65,7 @@ def check_structure(checkpoint: Checkpoint, unread: Iterable[str], is_whole: boo
         yield _unknown_family(modules)
     if not is_whole:
         return
-    stacked = dense_stacks(checkpoint)
+    stacked = {modules.family.key(dense.tensor_name): dense for dense in dense_stacks(checkpoint)}
     for stack in stacks:
         if not (depth := depths[stack.key]):
             continue
@@ -75,7 +75,7 @@ def check_structure(checkpoint: Checkpoint, unread: Iterable[str], is_whole: boo
             yield from _check_against_peers(config, stack.name, main)
         for index, layer in main.items():
             yield from parts.check_layer(stack, index, layer) if parts else ()
-            own = [dense for dense in stacked if dense.tensor_name.startswith(f"{stack.name}.{index}.")]
+            own = [dense for key, dense in stacked.items() if key.startswith(f"{stack.key}.{index}.")]
             yield from _check_experts(modules, config, layer, own)
         yield from _check_kv_scales(checkpoint, stack.name, main)
     if parts is not None and any(depths.values()) and any(stack.by_index for stack in stacks):
