@@ -81,7 +81,8 @@ def _take_scales(reader: Reader) -> dict[str, Tensor]:
 
 def _implied_scales(reader: Reader, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """A cache that is only cast has no scales, and loaders take 1. Half a pair is left to the audit."""
-    family, implied = family_of(reader.source.config), {}
+    family = family_of(reader.source.config)
+    implied: dict[str, Tensor] = {}
     for module in reader.modules:
         attention, _, leaf = module.rpartition(".")
         if leaf in ("k_proj", "qkv_proj") and family.role(module) is Role.ATTENTION:

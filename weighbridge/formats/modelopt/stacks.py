@@ -59,7 +59,8 @@ def restack(checkpoint: Checkpoint, tensors: Tensors) -> list[Finding]:
 
 
 def _join(tensors: Tensors, block: str, experts: int, stack: Stack) -> Tensors | None:
-    is_bare, joined = stack.name == stack.module, {}
+    is_bare = stack.name == stack.module
+    joined: Tensors = {}
     for part in _PARTS:
         names = [[f"{expert_module(block, e, m)}.{part}" for m in stack.members] for e in range(experts)]
         found = [tensors[name] for members in names for name in members if name in tensors]

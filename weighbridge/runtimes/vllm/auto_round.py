@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from weighbridge.formats.auto_round.config import INTERLEAVED, Config, Declared
 from weighbridge.formats.common.transposed import group_width
@@ -56,8 +57,7 @@ def layers(stored: Stored, architecture: Architecture) -> Building:
         answers = [declared(module, layer.kind) for module in stored_as[layer.name]]
         if len({own and own.bits for own in answers}) > 1:
             raise TornLayerError
-        own = answers[0]
-        return own and (lambda scheme: _fits(own, scheme))
+        return None if answers[0] is None else partial(_fits, answers[0])
 
     return build
 
