@@ -126,7 +126,7 @@ def _changes(found: Any, wanted: Any, usage: Usage | None) -> Iterator[Change]:
     for prefix in theirs | ours:
         kinds = [type(side[prefix]).__name__ if prefix in side else ABSENT for side in (theirs, ours)]
         if kinds[0] != kinds[1]:
-            yield Change(prefix.removesuffix("."), *kinds)
+            yield Change(prefix.removesuffix("."), kinds[0], kinds[1])
         else:
             yield from _section_changes(
                 ours[prefix], theirs[prefix], prefix, usage, theirs[prefix] is decoder

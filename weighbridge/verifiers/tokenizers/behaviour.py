@@ -95,8 +95,8 @@ class _Comparison:
     def _limits(self) -> Iterator[Finding]:
         found, wanted = (min(side.model_max_length, _UNLIMITED) for side in (self.ours, self.theirs))
         if found != wanted:
-            shown = ("no limit" if limit == _UNLIMITED else limit for limit in (wanted, found))
-            yield self._differs("model_max_length truncates texts at another length", *shown)
+            before, now = ("no limit" if limit == _UNLIMITED else limit for limit in (wanted, found))
+            yield self._differs("model_max_length truncates texts at another length", before, now)
         if self.ours.truncation_side != self.theirs.truncation_side:
             sides = self.theirs.truncation_side, self.ours.truncation_side
             yield self._differs("truncation_side cuts off the other end of a long text", *sides)

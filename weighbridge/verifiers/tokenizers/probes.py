@@ -57,7 +57,9 @@ def suspect_tokens(found: Json, wanted: Json) -> list[str]:
     """The tokens of the first merges or scores that differ between two serialized models."""
     tokens: dict[str, None] = {}
     for key in ("merges", "vocab"):
-        rows = [model[key] if isinstance(model.get(key), list) else [] for model in (found, wanted)]
+        rows: list[Any] = [
+            model[key] if isinstance(model.get(key), list) else [] for model in (found, wanted)
+        ]
         # A lost row shifts all later ones, so those that one side lacks come first.
         ours, theirs = ([tuple(row) for row in side] for side in rows)
         lone = sorted(set(ours) ^ set(theirs), key=str)

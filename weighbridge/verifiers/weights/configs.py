@@ -23,8 +23,8 @@ def compare_configs(
     found, wanted = checkpoint.unknown_settings, reference.unknown_settings
     for key in sorted({key for key, _ in found.items() ^ wanted.items()}):
         message = "a quantization setting that is not understood differs from the reference's"
-        values = (side.get(key, "none")[:80] for side in (wanted, found))
-        finding = Finding("setting-unknown", "warning", message, None, key, *values)
+        expected, value = (side.get(key, "none")[:80] for side in (wanted, found))
+        finding = Finding("setting-unknown", "warning", message, None, key, expected, value)
         yield Verdict(Fidelity.LOSSY, findings=(finding,))
 
 
