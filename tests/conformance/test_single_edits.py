@@ -35,7 +35,6 @@ REAL_TOKENIZERS = (
     "openai-community/gpt2",
     "google-t5/t5-small",
     "google-bert/bert-base-uncased",
-    "FacebookAI/xlm-roberta-base",
 )
 
 
