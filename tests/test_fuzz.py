@@ -139,9 +139,8 @@ def test_configs(fuzz, tmp_path, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_tensor_shapes_dtypes_and_values(fuzz, tmp_path, name):
     source = open_source(DATA / name)
-    originals = {
-        key: tensor for key, tensor in source.tensors.items() if ".layers.0.mlp" in key or "_input" in key
-    }
+    parts = ("layers.0.mlp", "layers.0.ffn", "_input")
+    originals = {key: tensor for key, tensor in source.tensors.items() if any(part in key for part in parts)}
 
     def attempt(rng):
         key = rng.choice(sorted(originals))

@@ -48,9 +48,12 @@ def test_each_pair_is_exact_or_rounded_within_its_bound_or_refused(path, tmp_pat
     for name, leaf in TARGETS:
         output = tmp_path / name / leaf
         options = {"base": base, "model_id": "org/base" if name == "rotorquant" else None}
-        if name == "turboquant" and source.config.get("sliding_window"):
+        model_type = source.config.get("model_type")
+        if name == "turboquant" and (source.config.get("sliding_window") or model_type == "ministral3"):
             options["sidecar"] = "turbokv"
-        if name == "mxfp4" and source.config.get("model_type") != "gpt_oss":
+        if name == "turboquant" and model_type == "deepseek_v3":
+            continue  # no sidecar's library runs latent attention
+        if name == "mxfp4" and model_type != "gpt_oss":
             with pytest.raises(weighbridge.RefusedError, match="gpt_oss"):
                 weighbridge.convert(path, output, name, allow_lossy=True, **options)
             continue

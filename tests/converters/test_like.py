@@ -16,6 +16,7 @@ from tests.support.checkpoints import (
     stored_bytes,
 )
 from tests.support.fixtures import base_of, fixture
+from tests.support.vendor import fully_loaded
 
 CT = "compressed-tensors"
 ORIGINALS = [
@@ -149,6 +150,16 @@ def test_a_format_that_is_only_read_needs_another_to_be_named(tmp_path):
         weighbridge.convert(tmp_path / "dense", tmp_path / "out", like=original)
     assert weighbridge.convert(tmp_path / "dense", tmp_path / "out", CT, like=original).passed
     assert largest_change(weighbridge.open(tmp_path / "out"), weighbridge.open(original)) < 2**-8
+
+
+def test_a_model_that_transformers_saved_gets_the_published_names_back(tmp_path):
+    original = fixture("vendor/fp8-deepseek-v4-published-names")
+    weighbridge.convert(original, tmp_path / "dense", "dense")
+    fully_loaded(tmp_path / "dense").to(torch.bfloat16).save_pretrained(tmp_path / "saved")
+    assert stored_bytes(tmp_path / "saved").keys() != stored_bytes(tmp_path / "dense").keys()
+    assert weighbridge.convert(tmp_path / "saved", tmp_path / "out", like=original).fidelity == "exact"
+    assert stored_bytes(tmp_path / "out") == stored_bytes(original)
+    assert weighbridge.verify(tmp_path / "out", tmp_path / "saved", checks="weights").passed
 
 
 def test_a_layer_that_training_dropped_is_named(tmp_path):

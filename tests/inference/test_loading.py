@@ -22,6 +22,7 @@ from tests.support.weights import random_weight
 from weighbridge import CheckpointError, UnsupportedError, WeighbridgeError
 from weighbridge.inference.linear import PackedEmbedding, PackedLinear
 from weighbridge.inference.loading import load_model
+from weighbridge.ir.checkpoint import text_config
 from weighbridge.ir.scheme import FP8_DYNAMIC, TransformKind
 from weighbridge.ir.tensor import InMemory
 
@@ -49,7 +50,7 @@ def llama(tmp_path_factory):
 @pytest.mark.parametrize("path", fixtures.checkpoints(), ids=lambda path: path.name)
 def test_every_fixture_runs_packed_and_gives_the_dense_models_logits(path, tmp_path):
     checkpoint = weighbridge.open(path, base=fixtures.base_of(path))
-    if "vocab_size" not in checkpoint.config:
+    if "vocab_size" not in text_config(checkpoint.config):
         with pytest.raises(WeighbridgeError):
             load_model(checkpoint)
         return
@@ -60,6 +61,13 @@ def test_every_fixture_runs_packed_and_gives_the_dense_models_logits(path, tmp_p
         assert 1e-4 < error < 0.5
     else:
         assert error < 1e-4
+
+
+def test_deepseek_v4s_grouped_linear_runs_packed(tmp_path):
+    checkpoint = weighbridge.open(fixtures.fixture("vendor/fp8-deepseek-v4-published-names"))
+    for module, weight in checkpoint.weights.items():
+        checkpoint.weights[module] = replace(weight, scheme=replace(weight.scheme, activations=None))
+    assert error_against_twin(load_model(checkpoint, **EXACT), checkpoint, tmp_path / "twin") < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore:.*held dequantized")

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import weighbridge
+from scripts.tiny_models import auto_class
 from tests.support.weights import random_weight
 from weighbridge.families import family_of
 from weighbridge.formats.common.experts import restacked
@@ -109,7 +110,7 @@ def dense_twin(checkpoint, folder):
     tensors = {name: torch.tensor(tensor.read()).contiguous() for name, tensor in stacked.items()}
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(checkpoint.config))
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+    model, info = auto_class(checkpoint.config["model_type"]).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not info["missing_keys"]

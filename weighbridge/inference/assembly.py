@@ -12,8 +12,14 @@ from transformers.pytorch_utils import Conv1D
 from weighbridge.families.experts import expert_layout
 from weighbridge.formats.common.experts import dense_stacks, split_blocks, split_stacks
 from weighbridge.inference.architecture import empty_model
-from weighbridge.inference.linear import PackedEmbedding, PackedLinear
-from weighbridge.inference.placement import Placement, Rearranged, is_plain_linear, is_scaled_embedding
+from weighbridge.inference.linear import PackedEmbedding, PackedGroupedLinear, PackedLinear
+from weighbridge.inference.placement import (
+    Placement,
+    Rearranged,
+    is_grouped_linear,
+    is_plain_linear,
+    is_scaled_embedding,
+)
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.findings import WeighbridgeError
@@ -93,7 +99,8 @@ class Assembly:
                 module = ScaledEmbedding(module, torch.as_tensor(blank.embed_scale, device=self.device))
         else:
             values = None if bias is None else to_torch(bias.read())
-            module = PackedLinear(weight, values, dtype=self.dtype, device=self.device)
+            kind = PackedGroupedLinear if is_grouped_linear(blank) else PackedLinear
+            module = kind(weight, values, dtype=self.dtype, device=self.device)
         # Some models ask a layer's weight for its dtype or its device.
         module.weight = nn.Buffer(self._nothing(self.dtype).data, persistent=False)
         self.model.set_submodule(part, module)

@@ -136,6 +136,15 @@ class PackedLinear(_PackedModule):
         return f"{self.in_features} -> {self.out_features}, {self.scheme}, bias={self.bias is not None}"
 
 
+class PackedGroupedLinear(PackedLinear):
+    """DeepSeek V4's: inputs are `[..., groups, in]`, and each group has its own share of the rows."""
+
+    def forward(self, inputs: torch.Tensor, *, triton: bool = False) -> torch.Tensor:
+        # The kernels multiply by whole matrices, so each group meets all rows and keeps its own.
+        every = super().forward(inputs, triton=triton).unflatten(-1, (inputs.shape[-2], -1))
+        return every.diagonal(dim1=-3, dim2=-2).mT
+
+
 class PackedEmbedding(_PackedModule):
     """Rows of W by token id. Only the rows that are asked for are decoded."""
 

@@ -241,7 +241,10 @@ def is_plain_linear(module: nn.Module) -> bool:
     return type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
 
 
+def is_grouped_linear(module: nn.Module) -> bool:
+    return type(module).__name__ == "DeepseekV4GroupedLinear"
+
+
 def _is_packable(module: nn.Module) -> bool:
-    return (
-        is_plain_linear(module) or type(module).forward is nn.Embedding.forward or is_scaled_embedding(module)
-    )
+    is_embedding = type(module).forward is nn.Embedding.forward or is_scaled_embedding(module)
+    return is_embedding or is_plain_linear(module) or is_grouped_linear(module)

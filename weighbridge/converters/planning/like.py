@@ -13,6 +13,7 @@ from weighbridge.converters.planning.planner import make_plan
 from weighbridge.converters.quantizing.old_parameters import FP4_HEADROOM, column_order
 from weighbridge.formats.adapter import Adapter, Site
 from weighbridge.formats.common.experts import split_like
+from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.common.stacked_codes import with_members_apart
 from weighbridge.formats.registry import declared_method, detect
 from weighbridge.ir.checkpoint import Checkpoint
@@ -54,7 +55,7 @@ def plan_like(tuned: Checkpoint, adapter: Adapter, options: ConvertOptions, sing
         )
     if adapter.stores_dense_only:
         raise WeighbridgeError(f"{adapter.name} holds no quantized weights: leave out --like")
-    tuned = with_members_apart(split_like(tuned, original))
+    tuned = _respelled(with_members_apart(split_like(tuned, original)), original)
     old, findings = _counterparts(tuned, original)
     matrices = {module: tuned.tensors[f"{module}.weight"] for module in old}
     matrices |= {module: transposed(matrices[module]) for module in old if old[module].transposed}
@@ -80,6 +81,18 @@ def plan_like(tuned: Checkpoint, adapter: Adapter, options: ConvertOptions, sing
     _note_what_was_kept(plan, len(old))
     plan.demand_consent()
     return plan
+
+
+def _respelled(tuned: Checkpoint, original: Checkpoint) -> Checkpoint:
+    """Servers want the published names, and transformers saves some models under others."""
+    items = aligned_items(original, tuned, headers_only=True)[1]
+    names, matrices = {id(item): name for name, item in items.items()}, set(dense_matrices(tuned))
+    tensors = {}
+    for name, tensor in tuned.tensors.items():
+        ending = ".weight" if name.removesuffix(".weight") in matrices else ""
+        is_known = name.removesuffix(ending) in items or id(tensor) not in names
+        tensors[name if is_known else names[id(tensor)] + ending] = tensor
+    return replace(tuned, tensors=tensors)
 
 
 def _counterparts(tuned: Checkpoint, original: Checkpoint) -> tuple[dict[str, Weight], list[Finding]]:

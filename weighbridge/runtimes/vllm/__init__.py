@@ -83,7 +83,7 @@ class Vllm(Runtime):
         "auto-round": Support(rules=(auto_round.settings, look_up(auto_round.layers, reads_dtypes=True))),
         "fp8": Support(
             (fp8_format.server_limits,),
-            (fp8_format.server_settings, fp8.names, fp8.fp4_experts, look_up(fp8.building)),
+            (fp8_format.server_settings, fp8.names, fp8.fp4_experts, fp8.layers),
             is_own=True,
         ),
         "mxfp4": Support(rules=(fp8_format.all_experts_in_mxfp4,), is_own=True),

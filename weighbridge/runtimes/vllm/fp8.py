@@ -1,6 +1,7 @@
 """What vLLM makes of the formats `fp8` and `mxfp4`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from weighbridge.formats.fp8.dialect import FBGEMM, MXFP8
 from weighbridge.ir.scheme import FP4, FP8
@@ -67,7 +68,13 @@ def _whole_exponents(stored: Stored) -> Iterator[Problem]:
         yield limit(message, "Convert it with --scheme fp8-block.", Effect.UNAPPLIED).at(others)
 
 
-def building(stored: Stored, architecture: Architecture) -> Building:
+def layers(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    """A skip list that vLLM reads otherwise than transformers is still a valid one."""
+    for problem in lookups.look_up(_building)(stored, deployment):
+        yield replace(problem, effect=Effect.UNAPPLIED) if problem.effect is Effect.MISREAD else problem
+
+
+def _building(stored: Stored, architecture: Architecture) -> Building:
     if method(stored) == MXFP8:
         return lookups.modelopt(stored, architecture)
     skipped = {renamed(entry, architecture.mappers) for entry in ignore_entries(stored.source)}
