@@ -136,13 +136,23 @@ def edited_trial(path, edit, wanted):
         return trial(copy, wanted)
 
 
-def architecture_trials(source, folder, schemes=("w8a16-channel", "fp8a16")):
-    """By scheme: one that packs its codes, and one that does not. A model that fails dense has only that."""
+def architecture_trials(source, folder):
+    """By scheme: packed codes, and if those fail also unpacked ones. A model that fails dense has only that."""
     try:
         original, missing = real_run(source)
     except Exception:
         original, missing = None, ()
     if original is None or missing:
         return {"dense": trial(source)}
-    written = (scheme for scheme in schemes if convert(source, folder / scheme, CT, scheme))
-    return {scheme: trial(folder / scheme, original) for scheme in written}
+    trials = {}
+    for scheme in ("w8a16-channel", "fp8a16"):
+        if all(each.real for each in trials.values()) and convert(source, folder / scheme, CT, scheme):
+            trials[scheme] = trial(folder / scheme, original)
+    return trials
+
+
+def assert_agreement(result, may_alarm=False):
+    """No false pass, with the dry load or without it. `may_alarm` is for a stated reason."""
+    for errors in (result.audit, result.written_rules):
+        assert errors or not result.real, f"a false pass: {result}"
+        assert result.real or not errors or may_alarm, f"a false alarm: {result}"

@@ -59,7 +59,8 @@ def _turn_off_compiled_kernels():
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
     names = (name for name in dir(linear) if _COMPILED_KERNELS.match(name) and "Kernel" in name)
-    os.environ["VLLM_DISABLED_KERNELS"] = ",".join(names)
+    # Humming would stand in for CUTLASS on block FP8, and unlike it or Triton has no partial blocks.
+    os.environ["VLLM_DISABLED_KERNELS"] = ",".join([*names, "HummingFP8ScaledMMLinearKernel"])
     for name, kind in (vars(marlin_moe) | vars(cutlass_moe)).items():
         if isinstance(kind, type) and _COMPILED_KERNELS.match(name):
             kind._supports_current_device = staticmethod(lambda: False)

@@ -30,6 +30,8 @@ def unquantized_linears(checkpoint: Checkpoint) -> list[str]:
         for module in dense_matrices(checkpoint)
         if module in checkpoint.aliases or not family.is_embedding(module)
     }
+    # Some matrices become a Linear only as they are loaded.
+    modules |= checkpoint.aliases.keys() & checkpoint.tensors.keys()
     modules |= {f"{stack.block}.experts" for stack in dense_stacks(checkpoint)}
     for name, tensor in checkpoint.tensors.items():
         if len(tensor.shape) == 3 and (stacked := re.match(r"(.*\.experts)\.[a-z_]", name)):

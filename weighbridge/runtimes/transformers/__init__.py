@@ -1,10 +1,11 @@
 """transformers, with the compressed-tensors library."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
 from weighbridge.formats.gptq.config import Config as GptqConfig
+from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.runtimes.common import config_groups, files, weights
 from weighbridge.runtimes.common.ignore_lists import ignore_list
 from weighbridge.runtimes.deployment import Deployment
@@ -13,6 +14,7 @@ from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.transformers import architectures, compressed_tensors, config_reading, fp8
+from weighbridge.runtimes.transformers.built_linears import built_linears
 from weighbridge.storage import inventory
 
 # The loader puts a scaled activation into every AWQ model of these types.
@@ -98,6 +100,9 @@ class Transformers(Runtime):
 
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         return ["transformers", "serve", path]
+
+    def looked_up_names(self, model: Checkpoint) -> Mapping[str, Iterable[str]]:
+        return built_linears(model)
 
     # These two import torch, which the written rules do without.
 

@@ -70,6 +70,8 @@ def _obstacle(stored: Stored) -> str | None:
         return "transformers loads this form of FP8 rightly only on a GPU"
     if find_spec(library) is None:
         return f"{library.replace('_', '-')} is not installed"
+    if stored.format == "fp8" and find_spec("accelerate") is None:
+        return "accelerate is not installed"
     if not source.config.get("model_type"):
         return "no config names the model's type"
     if unnamed := {tensor.dtype for tensor in source.tensors.values()} - TORCH_DTYPES.keys():

@@ -10,6 +10,7 @@ from weighbridge.runtimes.engines.process import ask_worker, worker_request
 from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.transformers import worker
 from weighbridge.runtimes.transformers.findings import key_findings
+from weighbridge.runtimes.transformers.fp8 import needs_gpu
 
 # The library through which transformers loads each format.
 LIBRARIES = {
@@ -26,30 +27,33 @@ LIBRARIES = {
 
 
 def score(request: Request) -> Scores:
-    return _scores(ask_worker("transformers", worker.__file__, request, _settings(request)))
+    # The process is offline. Some forms of FP8 load rightly only through the kernel, if that is in the cache.
+    config = config_to_load(request.stored, ("mxfp4",) if needs_gpu(request.stored) else ("mxfp4", "fp8"))
+    return _scores(ask_worker("transformers", worker.__file__, request, _settings(request, config)))
 
 
 def score_here(request: Request) -> Scores:
     """Saves starting a process, and has no time limit. It raises whatever the libraries do."""
     answer: dict[str, Any] = {}
+    config = config_to_load(request.stored)
     with worker.silenced():
-        worker.score(worker_request("transformers", request) | _settings(request), answer)
+        worker.score(worker_request("transformers", request) | _settings(request, config), answer)
     return _scores(answer)
 
 
-def config_to_load(stored: Stored) -> Json:
-    """Unless it is told to dequantize MXFP4, transformers downloads kernels from the Hub and runs them."""
+def config_to_load(stored: Stored, dequantized: tuple[str, ...] = ("mxfp4", "fp8")) -> Json:
+    """Unless it is told to dequantize these formats, transformers runs kernels that it takes from the Hub."""
     config = stored.source.config
-    if stored.format != "mxfp4" or stored.settings is None:
+    if stored.format not in dequantized or stored.settings is None:
         return config
     return config | {"quantization_config": {**stored.settings.values, "dequantize": True}}
 
 
-def _settings(request: Request) -> dict[str, Any]:
+def _settings(request: Request, config: Json) -> dict[str, Any]:
     source = request.stored.source
     label = source.origin.label
     architecture = model_class(model_config(source.config, label), label)
-    return {"architecture": architecture.__name__, "config": without_code(config_to_load(request.stored))}
+    return {"architecture": architecture.__name__, "config": without_code(config)}
 
 
 def _scores(answer: Mapping[str, Any]) -> Scores:

@@ -1,0 +1,19 @@
+"""`audit --runtime transformers` against a real load and forward pass, in every architecture."""
+
+import pytest
+
+from scripts.tiny_models import model_types, save_tiny_model
+from tests.support.transformers_trials import architecture_trials, assert_agreement
+
+pytestmark = pytest.mark.conformance
+
+
+@pytest.mark.parametrize("model_type", model_types())
+def test_the_audit_says_how_the_real_load_ends(model_type, tmp_path):
+    try:
+        source = save_tiny_model(model_type, tmp_path / "source")
+    except Exception as error:
+        pytest.skip(f"transformers cannot build a small {model_type}: {str(error)[:80]}")
+    for scheme, result in architecture_trials(source, tmp_path).items():
+        print(f"\n{model_type} {scheme}: {result.real or 'runs'}")
+        assert_agreement(result)
