@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations
 from typing import Any
 
-from scripts.family_facts.probing import TIE, Held, Survey
+from scripts.family_facts.probing import Held, Survey
 from weighbridge.families import name_rules
 from weighbridge.families.entries import Role
 from weighbridge.families.spelling import Spelling, template
@@ -67,7 +67,9 @@ class Derivation:
             ),
             "head": heads[0].removesuffix(".weight") if heads else survey.head or "",
             "ties_head": survey.ties_head,
-            "follows_decoder_tie": survey.follows_decoder_tie,
+            # A head inside the decoder goes by the decoder's config.
+            "follows_decoder_tie": survey.follows_decoder_tie
+            or f"{survey.head}".startswith(f"{survey.text_module}."),
             "renames": self._renames,
             "towers": {
                 self.spelling.unwrapped(tower): section
@@ -179,17 +181,14 @@ class Derivation:
     def _condition(self, places: frozenset[Place], among: Iterable[Place]) -> str | None:
         if places == (everywhere := set(among)):
             return "always"
-        switches = {}
-        for key in sorted({build.changed for build in self._builds} - {"", "*", TIE}):
-            values = (
-                {self._builds[number].settings[key] for number, _ in places}
-                if isinstance(self.survey.defaults.get(key), bool)
-                else ()
-            )
-            if len(values) == 1 and any(
-                self._builds[number].settings[key] not in values for number, _ in everywhere
-            ):
-                switches[key] = bool(values.pop())
+        holding, possible = {number for number, _ in places}, {number for number, _ in everywhere}
+        # The switches that bring or remove it when flipped alone, each with the value that brings it.
+        switches = {
+            build.changed: bool(build.settings[build.changed]) == (number in holding)
+            for number, build in enumerate(self._builds)
+            if isinstance(self.survey.defaults.get(build.changed), bool)
+            if number in possible and (number in holding) != (0 in holding)
+        }
         # The fewest switches that explain it.
         for keys in (*combinations(switches, 1), *combinations(switches, 2), *combinations(switches, 3)):
             if places == {

@@ -24,6 +24,8 @@ def _texts(survey: Survey) -> dict[str, str]:
     if survey.text_type in (None, "", survey.model_type) or not survey.text_module:
         decoder = derived.decoder()
         return {survey.model_type: _text(whole | decoder | {"parts": decoder["parts"] | in_towers})}
+    if len(survey.builds) == 1 and derived.spelling.unwrapped(f"{survey.text_module}."):
+        raise ValueError(f"its decoder lies under {survey.text_module}, which is no wrapper's usual prefix")
     texts = {survey.model_type: _text(whole | {"decoder": survey.text_type, "parts": in_towers})}
     if len(survey.builds) > 1:
         shared = {key: whole[key] for key in ("root", "head", "ties_head")}

@@ -81,6 +81,9 @@ class Modules:
     def _is_named_otherwise(self) -> bool:
         """A wrapper or a model's own code may give all Linears other names, as does Mistral's own file."""
         family, decoder = self.family, self.family.decoder
+        is_in_unknown_wrapper = decoder is not family.entry and not family.entry.architecture
+        if is_in_unknown_wrapper and self.stacks and self.stacks.keys().isdisjoint(decoder.stacks):
+            return True
         for stack in self._guessed_decoder():
             keys = {f"{stack.key}.#.{key}" for layer in stack.by_index.values() for key in layer.modules}
             if not any(_is_linear(family, key) for key in keys):
