@@ -70,7 +70,8 @@ def test_the_audit_says_how_the_real_load_ends(models, tmp_path, model, to, sche
     [("dense", "fp8"), ("dense", "w4a16-g32-asym"), ("dense", "nvfp4a16"), ("experts", "w4a16-g32")],
 )
 def test_no_edit_of_the_config_passes_that_breaks_the_load(models, tmp_path, model, scheme):
-    assert convert(models[model], path := tmp_path / "out", CT, scheme)
+    path = tmp_path / "out"
+    assert convert(models[model], path, CT, scheme)
     wanted, _ = real_run(path)
     for edit in config_edits(path):
         result = edited_trial(path, edit, wanted)

@@ -137,7 +137,7 @@ def edited_trial(path, edit, wanted):
 
 
 def architecture_trials(source, folder):
-    """By scheme: packed codes, and if those fail also unpacked ones. A model that fails dense has only that."""
+    """By scheme: packed codes, then unpacked ones if those fail. A model that fails dense has only that."""
     try:
         original, missing = real_run(source)
     except Exception:
