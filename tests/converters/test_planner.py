@@ -268,7 +268,10 @@ def test_zero_points_become_the_centers_of_a_package(tmp_path, bits, dtype, stor
 
 def test_weight_only_fp8_needs_no_calibration_for_modelopt(tmp_path):
     source = one_layer(tmp_path / "in", Scheme(FP8, WHOLE, WHOLE, "F32"))
-    assert converts_exactly(source, tmp_path, "modelopt") == {DOWN: "fp8e4m3-channel a:fp8e4m3-token-dynamic"}
+    assert weighbridge.convert(source, tmp_path / "out", "modelopt").passed
+    written = weighbridge.open(tmp_path / "out")
+    assert str(written.weights[DOWN].scheme) == "fp8e4m3-channel a:fp8e4m3-token-dynamic"
+    assert largest_change(written, weighbridge.open(source)) == 0
 
 
 def test_a_small_global_scale_grows_so_that_the_dict_does_not_clip_activations(tmp_path):
@@ -276,7 +279,7 @@ def test_a_small_global_scale_grows_so_that_the_dict_does_not_clip_activations(t
     scales = InMemory("F8_E4M3", weight.scales.read_floats() * 128)
     weight = replace(weight, scales=scales, global_scale=Factor.of(1e-4))
     source = save_weights(tmp_path / "in", "humming", [weight])
-    assert weighbridge.convert(source, tmp_path / "out.pt", "nvfp4", exact=True).passed
+    assert weighbridge.convert(source, tmp_path / "out.pt", "nvfp4").passed
     written = weighbridge.open(tmp_path / "out.pt")
     assert written.weights[DOWN].global_scale.multipliers() == np.float32(1e-4) * 1024
     assert largest_change(written, weighbridge.open(source)) == 0
