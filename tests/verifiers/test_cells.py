@@ -5,8 +5,11 @@ from functools import cache
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
+import weighbridge
 from benchmarks.cell_faults import FAULTS, plant
+from tests.support.fixtures import fixture
 from tests.support.weights import pack, random_weight
 from weighbridge.converters.planning.named_schemes import MXFP4, NVFP4, codebook_scheme
 from weighbridge.families import family_of
@@ -237,9 +240,41 @@ def test_the_kernel_sums_what_the_reference_decoder_gives(scheme):
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_one_wrong_scale_fails_in_any_scheme(scheme):
     weight, wanted = with_an_original(scheme)
-    assert judge(Pair("layer", weight, wanted)).findings == ()
+    assert findings_alone(weight, wanted) == []
     faulty = plant(weight, FAULTS["one scale times 2"], np.random.default_rng(0))
-    assert graded(judge(Pair("layer", faulty, wanted)).findings) == [("error-unexplained", "error")]
+    assert findings_alone(faulty, wanted) == [("error-unexplained", "error")]
+
+
+def double_quantized(values):
+    """As bitsandbytes does it, with the tables of one of its own files."""
+    stored = load_file(fixture("vendor/bnb-nf4-double-skip") / "model.safetensors")
+    table, nested = (
+        next(v.numpy() for k, v in stored.items() if k.endswith(end)) for end in (".quant_map", "d_quant_map")
+    )
+    cells = values.reshape(-1, WIDTH)
+    peaks = np.abs(cells).max(axis=1)
+    codes = np.abs((cells / peaks[:, None])[..., None] - table).argmin(axis=2).reshape(values.shape)
+    blocks = (peaks - peaks.mean()).reshape(-1, 256)
+    tops = np.abs(blocks).max(axis=1, keepdims=True)
+    scales = nested[np.abs((blocks / tops)[..., None] - nested).argmin(axis=2)] * tops + peaks.mean()
+    scheme, scales = Scheme(CODEBOOK4, 1, WIDTH, "F32"), InMemory("F32", scales.reshape(len(values), -1))
+    extras = {"codebook": InMemory("F32", table), "scale_offset": float(peaks.mean())}
+    return Weight("layer", values.shape, scheme, pack(codes, 4), scales, **extras)
+
+
+def test_scales_that_were_quantized_after_the_codes_are_sound():
+    values = original(0).read_floats() * np.where(np.arange(SHAPE[0]) % 9, 1, 0.03)[:, None]
+    values[::40, 5] *= 60
+    weight, wanted = double_quantized(values), InMemory("F32", values)
+    assert findings_alone(weight, wanted) == [] != findings_alone(replace(weight, scale_offset=None), wanted)
+    assert findings_alone(plant(weight, FAULTS["one scale times 1.5"], np.random.default_rng(0)), wanted)
+    assert all(
+        w.scale_offset for w in weighbridge.open(fixture("vendor/bnb-nf4-double-skip")).weights.values()
+    )
+
+
+def findings_alone(weight, wanted):
+    return graded(judge(Pair("layer", weight, wanted)).findings)
 
 
 def test_a_residual_that_adds_to_the_error_fails():

@@ -141,6 +141,8 @@ class Weight:
     residual: tuple[Tensor, Tensor] | None = None
     input_scale: StaticScale | None = None
     output_scale: StaticScale | None = None
+    # Double quantization: once the codes were chosen, each scale's distance from this number was rounded.
+    scale_offset: float | None = None
     # Set if the model's own tensor is the transpose of W, to the kind of layer that it is.
     transposed: Transposed = None
 

@@ -24,6 +24,8 @@ _LANES = 8
 # weight by up to 2**-8 of itself, which counts twice in the choice between two levels.
 _ARITHMETIC = 2.0**-6
 _LEAST_FLOAT16 = 2.0**-24
+# The share of its distance from the offset by which double quantization moves a scale.
+SECOND_ROUNDING = 0.15
 
 
 class Fit(NamedTuple):
@@ -129,6 +131,7 @@ class Comparison:
         lowest, highest = float(tile.levels.min()), float(tile.levels.max())
         slack = _ARITHMETIC + 2 * self.doubt
         range_slack = _range_slack(weight, highest - lowest)
+        drift = (0.0, 0.0) if weight.scale_offset is None else (2 * SECOND_ROUNDING, abs(weight.scale_offset))
         by_cell = np.zeros((5 + len(Fit._fields), len(self.counts), height), np.float32)
         by_row = np.empty((4, height), np.float32)
         deviations_kernel(scheme.element)(
@@ -139,7 +142,9 @@ class Comparison:
             self.order,
             self._starts,
             column_noise,
-            tuple(map(np.float32, (lowest, highest, slack, range_slack, self.least_scale, least_step))),
+            tuple(
+                map(np.float32, (lowest, highest, slack, range_slack, self.least_scale, *drift, least_step))
+            ),
             by_cell,
             by_row,
             totals,

@@ -87,6 +87,7 @@ class FourBitReader:
             Codes(stream, Packing.STREAM, CODEBOOK4.bits, rows, columns),
             scales,
             codebook=_LEVELS[state.kind],
+            scale_offset=state.nested[1] if state.nested else None,
         )
 
     def _state(self, module: Module) -> _State:

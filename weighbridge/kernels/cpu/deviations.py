@@ -33,6 +33,8 @@ _VECTOR = 4 * LANES
 _ROUNDER = 1.5 * 2**23
 # FP4's finest. FP8's levels crowd around zero, where a count of steps would say nothing of an error's size.
 _FINEST_SPACING = 0.5
+# Double quantization moves even a scale at its offset, as if it were this share of the offset away.
+_NEAR_OFFSET = 0.15
 # One cell's clipping is no noise for the rest of its row beyond this many times its rounding.
 _MOST_CLIPPING = 4.0
 # One wild value must not pass for the noise of its column.
@@ -67,12 +69,12 @@ def deviations_kernel(element: Element) -> Kernel:
         order: Array,
         starts: Array,
         column_noise: Array,
-        settings: tuple[float, float, float, float, float, float],
+        settings: tuple[float, ...],
         by_cell: Array,
         by_row: Array,
         by_column: Array,
     ) -> None:
-        lowest, highest, slack, range_slack, scale_slack, least_step = settings
+        lowest, highest, slack, range_slack, least_scale, drift, middle, least_step = settings
         rows, width = levels.shape
         cells, stride = len(starts) - 1, 4 * width
         # For each column: the levels and then the deviations, the weights, and the rounding noise.
@@ -92,7 +94,8 @@ def deviations_kernel(element: Element) -> Kernel:
                 center = gather(at + 2 * grid.strides[0], address_of(picks))
                 unit = absolute(scale)
                 inverse = select(unit > 1e-37, 1.0 / scale, 0.0)
-                share = slack + scale_slack * absolute(inverse)
+                moved = least_scale + drift * (absolute(scale - middle) + _NEAR_OFFSET * middle)
+                share = slack + moved * absolute(inverse)
                 size, clipped, rounding, noise = floats(0.0), floats(0.0), floats(0.0), floats(0.0)
                 least, most, excess = floats(0.0), floats(0.0), floats(0.0)
                 for place in range(starts[cell], starts[cell + 1]):
@@ -119,7 +122,7 @@ def deviations_kernel(element: Element) -> Kernel:
                     reached = multiply_add(ideal - zero, scale, center)
                     beyond = absolute(level - ideal) - absolute(nearest - ideal)
                     beyond = (beyond - multiply_add(share, absolute(ideal - zero), range_slack)) * unit
-                    beyond = beyond - 2 * scale_slack
+                    beyond = beyond - 2 * least_scale
                     step = larger(spacing * unit, floats(least_step))
                     is_miss = beyond > 0.0
                     variance = step * step * (1 / 12)

@@ -10,7 +10,7 @@ import numpy as np
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.scheme import Scheme
 from weighbridge.kernels.dense import Difference
-from weighbridge.kernels.deviations import Comparison, Fit, Tile, TileSums, column_sums
+from weighbridge.kernels.deviations import SECOND_ROUNDING, Comparison, Fit, Tile, TileSums, column_sums
 from weighbridge.kernels.encode import largest_level
 
 # The first rows show how noisy each column is. GPTQ leaves some a hundred times as noisy as others.
@@ -22,6 +22,8 @@ _STANDARD_ERRORS, _SHARE_OF_NOISE = 7.0, 0.55
 # limit is higher, and rises with their number, and where they have few weights or few levels.
 _CELL_ERRORS, _USUAL_CELLS, _GROWTH_WITH_CELLS, _COARSE_CELLS = 10.0, 1e4, 0.05, 1.25
 _FULL_CELL, FEW_BITS = 64, 3
+# As a share of its limit.
+_USUAL_OFFSET = 0.1
 # Noise seldom changes a cell's size by much, so a change counts for more, up to this factor.
 _LARGE_CHANGE = 1.5
 # Over the noise of the rest of the row: that of a cell that lost its original, and that of any cell. The
@@ -53,13 +55,21 @@ class Region:
     weight: float = 0.0
 
 
-def trends(fit: Fit, count: int, least_noise: Array | float = 1.0) -> tuple[Array, Array]:
+def trends(scheme: Scheme, fit: Fit, count: int, least_noise: Array | float = 1.0) -> tuple[Array, Array]:
     """Each line's change of size, or its offset, over the limit. And the squares that it explains."""
-    explained = np.fmax(np.square(fit.along) / fit.size, np.square(fit.offset) / fit.total)
-    explained = np.where(explained > 0, explained, 0)
-    left = np.maximum((fit.energy - explained) / max(count - 1, 1), least_noise)
-    limit = max(_STANDARD_ERRORS**2, _SHARE_OF_NOISE**2 * count)
-    return np.sqrt(explained / (left * limit)), explained
+
+    def scored(explained: Array, errors: float) -> tuple[Array, Array]:
+        explained = np.where(explained > 0, explained, 0)
+        left = np.maximum((fit.energy - explained) / max(count - 1, 1), least_noise)
+        return np.sqrt(explained / (left * max(errors**2, _SHARE_OF_NOISE**2 * count))), explained
+
+    scores, explained = scored(np.square(fit.along) / fit.size, _STANDARD_ERRORS)
+    if not (scheme.zero or scheme.centered):
+        return scores, explained
+    # A LayerNorm's outputs add up to zero, so GPTQ moves errors into the mean of every row.
+    offsets, by_offset = scored(np.square(fit.offset) / fit.total, _CELL_ERRORS)
+    offsets /= max(float(np.median(offsets)) / _USUAL_OFFSET, 1)
+    return np.maximum(scores, offsets), np.maximum(explained, by_offset)
 
 
 class Evidence:
@@ -107,7 +117,8 @@ class Evidence:
         typical = float(np.median(np.abs(opening[0].wanted[:, ::7][:32])))
         least = max(comparison.least_scale, _SMALLEST_STEP)
         self._least_step = max(_NEGLIGIBLE_STEP * typical, least)
-        self._least_sizes = self._counts * max(_NEGLIGIBLE_CELL * typical, 4 * least) ** 2
+        lost = SECOND_ROUNDING * abs(comparison.weight.scale_offset or 0)
+        self._least_sizes = self._counts * max(_NEGLIGIBLE_CELL * typical, 4 * least, lost) ** 2
         first = [self._sums(tile) for tile in opening]
         if any(sums.misses.any() or self._clipping(sums).max() > 1 for sums in first):
             self._learn_columns(opening, first)

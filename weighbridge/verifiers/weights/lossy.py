@@ -70,8 +70,10 @@ class Habit(Enum):
     NOWHERE = auto()
     # Too few, and too near, to prove anything.
     BARELY = auto()
-    # In few rows or few columns.
+    # In a row or a column, or a block of them.
     IN_PLACES = auto()
+    # In few rows or few columns, but here and there, as GPTQ leaves them when it has little to do.
+    SCATTERED = auto()
     # Throughout, but so thinly that a column may be spared by chance.
     THINLY = auto()
     # Throughout but for a column, as GPTQ leaves them.
@@ -161,7 +163,7 @@ def _stuck_columns(evidence: Evidence) -> Objection | None:
 def _outliers(evidence: Evidence) -> Objection | None:
     """Cells, rows or columns. One fault often shows in all three, and the one that fits it best is named."""
     width, by_column = len(evidence.zeroed), _trending_columns(evidence)
-    by_row = _lines(*trends(Fit(*evidence.row_fits), width), width)
+    by_row = _lines(*trends(evidence.comparison.weight.scheme, Fit(*evidence.row_fits), width), width)
     if by_column and _may_be_noise(evidence, by_column):
         by_column = None
     regions = [evidence.trending, evidence.noisy, by_row, by_column]
@@ -182,9 +184,9 @@ def _aptness(region: Region) -> float:
 
 
 def _trending_columns(evidence: Evidence) -> Region | None:
-    rows = len(evidence.row_errors)
+    rows, scheme = len(evidence.row_errors), evidence.comparison.weight.scheme
     # A column's own deviations gave its noise, so that noise is no floor here.
-    lines = _lines(*trends(evidence.column_fits, rows, 1 / (1 + evidence.column_noise)), rows)
+    lines = _lines(*trends(scheme, evidence.column_fits, rows, 1 / (1 + evidence.column_noise)), rows)
     return lines and replace(lines, rows=lines.columns, columns=lines.rows, row=0, column=lines.row)
 
 
@@ -294,9 +296,9 @@ def _straying(evidence: Evidence) -> Straying:
     rows, columns = by_row > 0, by_column > 0
     if min(rows.mean(), columns.mean()) <= _SPREAD:
         if worst.worst > _STRAY:
-            return Straying(
-                Habit.IN_PLACES, describe(evidence.comparison, replace(worst, rows=rows, columns=columns))
-            )
+            is_solid = by_row.sum() > _SPREAD * rows.sum() * columns.sum()
+            found = describe(evidence.comparison, replace(worst, rows=rows, columns=columns))
+            return Straying(Habit.IN_PLACES if is_solid else Habit.SCATTERED, found)
         if zeroed := _zeroed_columns(evidence):
             return Straying(Habit.IN_PLACES, zeroed.found)
         return Straying(Habit.BARELY if rows.any() else Habit.NOWHERE)
@@ -322,9 +324,9 @@ def _other_weights(evidence: Evidence, straying: Straying) -> Objection | None:
     if straying.habit is not Habit.EVERYWHERE:
         return None
     comparison = evidence.comparison
-    # With few levels, some methods train the codes on purpose.
-    is_certain = comparison.weight.scheme.element.bits > FEW_BITS
     if straying.is_far:
+        # With few levels, some methods train the codes on purpose.
+        is_certain = comparison.weight.scheme.element.bits > FEW_BITS
         expected = "codes within a step of the nearest, or a column that has only the nearest"
         if np.count_nonzero(evidence.row_excess > _UNTUNED) > 1:
             return Objection(Kind.OTHER_WEIGHTS, expected, straying.found, is_certain)
@@ -333,5 +335,5 @@ def _other_weights(evidence: Evidence, straying: Straying) -> Objection | None:
     cells, over = comparison.weight.scales.size, evidence.slightly_over
     if not comparison.doubt and over >= max(_MANY_CELLS * cells, _RARE * evidence.far_over, _FEWEST_CELLS):
         found = f"{over / cells:.0%} of them slightly larger, and {straying.found}"
-        return Objection(Kind.OTHER_WEIGHTS, "scales no larger than the reference needs", found, is_certain)
+        return Objection(Kind.OTHER_WEIGHTS, "scales no larger than the reference needs", found)
     return None

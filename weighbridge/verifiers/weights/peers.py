@@ -20,7 +20,7 @@ from weighbridge.verifiers.weights.values import as_values
 
 # A calibrated method shows in more than these shares of all layers, or of those of one role and shape.
 _OF_ALL, _OF_A_KIND = 0.25, 0.5
-_CALIBRATED = (Habit.BARELY, Habit.THINLY, Habit.AFTER_A_COLUMN, Habit.EVERYWHERE)
+_CALIBRATED = (Habit.BARELY, Habit.SCATTERED, Habit.THINLY, Habit.AFTER_A_COLUMN, Habit.EVERYWHERE)
 # Unrelated weights of the same size are at 1.41.
 _UNRELATED = 0.7
 _OPENING_VALUES, _MOST_CANDIDATES = 256, 512
