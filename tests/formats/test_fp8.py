@@ -12,7 +12,7 @@ from scripts.tiny_models import save_tiny_model
 from tests.support.adapters import edit_settings, edit_tensors, fault_code, note_codes, open_headers
 from tests.support.checkpoints import DOWN, codes_of, dense_llama, largest_change, schemes_of, stored_bytes
 from tests.support.fixtures import find, fixture, writable_copy
-from tests.support.models import edit_config
+from tests.support.models import edit_config, save_model
 from tests.support.vendor import fully_loaded
 
 FIXTURES = [path.parent for path in find("vendor/f[pb]*/config.json") + find("vendor/mxfp4*/config.json")]
@@ -193,6 +193,46 @@ def test_a_dense_layer_must_be_listed_only_if_its_kind_is_quantized_elsewhere(de
         assert not note_codes(weighbridge.open(tmp_path / "out"))
     edit_settings(tmp_path / "out", modules_to_not_convert=None)
     assert "dense-layer-not-ignored" in codes_of(weighbridge.audit(tmp_path / "out"))
+
+
+def test_a_dequantized_model_that_kept_its_fp8_config_fails_the_audit_and_converts(tmp_path):
+    folder = dense_llama(tmp_path / "stale")
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    assert "dense-layer-not-ignored" in codes_of(weighbridge.audit(folder))
+    assert weighbridge.convert(folder, tmp_path / "out", "dense").passed
+
+
+def test_scales_stored_as_their_reciprocals_are_noticed(tmp_path):
+    folder = writable_copy(RAGGED, tmp_path)
+    edit_tensors(folder, lambda t: t.update({name: 1 / s for name, s in t.items() if name.endswith("_inv")}))
+    assert "magnitude-implausible" in {finding.code for finding in weighbridge.audit(folder).findings}
+
+
+def test_fbgemms_llama4_stacks(tmp_path):
+    folder, wanted = save_tiny_model("llama4_text", tmp_path / "model"), {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            scales = tensors[name].float().abs().amax(1, keepdim=True) / 448
+            tensors[name] = (tensors[name] / scales).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = scales if "gate_up" in name else scales.mT.contiguous()
+            wanted[name] = tensors[name].float() * scales
+
+    edit_tensors(folder, quantize)
+    edit_config(folder, quantization_config={"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0})
+    weighbridge.convert(folder, tmp_path / "dense", "dense", dtype="float32")
+    found = load_file(tmp_path / "dense/model.safetensors")
+    assert wanted and all(np.array_equal(found[name], values) for name, values in wanted.items())
+    assert weighbridge.convert(folder, tmp_path / "again", "fp8").passed
+    assert stored_bytes(tmp_path / "again") == stored_bytes(folder)
+
+
+def test_static_activations_are_calibrated(tmp_path):
+    source, text = save_model(tmp_path / "model", tokenizer=True), tmp_path / "text.txt"
+    text.write_text("The quick brown fox jumps over the lazy dog. " * 20)
+    options = {"scheme": "fp8-static", "calibration": text, "method": "rtn"}
+    assert weighbridge.convert(source, tmp_path / "out", "fp8", **options).passed
+    assert stored_bytes(tmp_path / "out")[f"{DOWN}.input_scale"]["shape"] == []
 
 
 def test_deepseek_v4_says_that_its_experts_are_fp8_since_vllm_assumes_otherwise(tmp_path):

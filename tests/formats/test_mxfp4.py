@@ -88,6 +88,19 @@ def test_a_damaged_stack_is_named(tmp_path, part, change, code):
     assert fault_code(folder) == code
 
 
+def test_a_block_of_zeros_with_the_least_scale_spoils_no_exact_path(tmp_path):
+    def clear(tensors):
+        tensors[f"{EXPERTS}.down_proj_blocks"][0, 0, 0] = tensors[f"{EXPERTS}.down_proj_scales"][0, 0, 0] = 0
+
+    folder = writable_copy(FIXTURE, tmp_path)
+    edit_tensors(folder, clear)
+    assert weighbridge.audit(folder).passed
+    for target in ("dense", "compressed-tensors", "modelopt"):
+        assert weighbridge.convert(folder, tmp_path / target, target, exact=True).passed
+    assert weighbridge.convert(tmp_path / "dense", tmp_path / "back", like=folder).fidelity == "exact"
+    assert stored_bytes(tmp_path / "back") == stored_bytes(folder)
+
+
 def test_openais_own_layout_is_refused_by_name(tmp_path):
     folder = writable_copy(FIXTURE, tmp_path)
     edit_tensors(

@@ -141,7 +141,7 @@ class PackedGroupedLinear(PackedLinear):
 
     def forward(self, inputs: torch.Tensor, *, triton: bool = False) -> torch.Tensor:
         # The kernels multiply by whole matrices, so each group meets all rows and keeps its own.
-        every = super().forward(inputs, triton=triton).unflatten(-1, (inputs.shape[-2], -1))
+        every: torch.Tensor = super().forward(inputs, triton=triton).unflatten(-1, (inputs.shape[-2], -1))
         return every.diagonal(dim1=-3, dim2=-2).mT
 
 

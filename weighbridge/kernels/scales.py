@@ -7,6 +7,9 @@ import numpy as np
 from weighbridge.ir.dtypes import Array, round_to, to_float
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import Computed, Tensor
+from weighbridge.ir.weight import Weight
+from weighbridge.kernels.codes import read_stream
+from weighbridge.kernels.fields import unpack_fields
 
 # Half a step of bfloat16. A coarser change of a scale is a new quantization, not a rounding.
 _COARSEST_ROUNDING = 2.0**-8
@@ -34,6 +37,19 @@ def round_scales(wanted: Array, dtype: str) -> tuple[Array, float | None]:
 
 def are_powers_of_two(scales: Tensor) -> bool:
     return scales.dtype == "F8_E8M0" or bool((np.frexp(scales.read_floats())[0] == 0.5).all())
+
+
+def blank_cells(weight: Weight) -> Array:
+    """Which MX groups are all zero under the least scale, as quantizers leave them. Any scale will do."""
+    if not weight.scheme.is_microscaled or weight.scheme.reordered:
+        return np.zeros(weight.scales.shape, bool)
+    codes, width = weight.codes, weight.scheme.cell_columns
+    blank: Array = weight.scales.read().view(np.uint8) == 0
+    for row in map(int, np.flatnonzero(blank.any(axis=1))):
+        fields = unpack_fields(read_stream(codes, row, row + 1), codes.bits, codes.columns)[0]
+        magnitudes = fields & (weight.scheme.element.midpoint - 1)
+        blank[row] &= np.maximum.reduceat(magnitudes, np.arange(0, weight.shape[1], width)) == 0
+    return blank
 
 
 def refines(fine: Scheme, coarse: Scheme, shape: tuple[int, int]) -> bool:

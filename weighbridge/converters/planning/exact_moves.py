@@ -15,7 +15,7 @@ from weighbridge.ir.transform import hadamard
 from weighbridge.ir.weight import Codes, Factor, Packing, Weight
 from weighbridge.kernels.codes import code_range, read_stream, recode, recoded
 from weighbridge.kernels.quantize import stored_columns
-from weighbridge.kernels.scales import refines, round_scales, spread_cells
+from weighbridge.kernels.scales import blank_cells, refines, round_scales, spread_cells
 
 # The largest power of two in E4M3: the largest scale goes there, leaving the most room below it.
 _TOP_E4M3_EXPONENT = 8
@@ -214,6 +214,7 @@ class Reachable:
             self._roundings[key] = 0.0
         if key not in self._roundings:
             wanted = _scaled(weight.scales, folded, "F64", 0, weight.scales.shape[0])
+            wanted[blank_cells(weight)] = 0
             self._roundings[key] = round_scales(wanted, scheme.scale_dtype)[1]
         change = self._roundings[key]
         return None if change is None else (scales, factor, bound + change + bound * change)

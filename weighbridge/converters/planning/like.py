@@ -195,7 +195,7 @@ def _add_recipes(plan: Plan, changed: set[str], matrices: dict[str, Tensor]) -> 
                 raise RefusedError(
                     f"{module} has changed, and cannot get new codes like its old ones: {objection}"
                 )
-            multiplier = old.global_scale and float(old.global_scale.multipliers().max()) * growth
+            multiplier = float(old.global_scale.multipliers().max()) * growth if old.global_scale else None
             plan.recipes[module] = Recipe(
                 module, matrices[module], scheme, multiplier, old.input_scale, old, old.transposed
             )

@@ -133,7 +133,7 @@ def _round(rounding: Rounding, shell: Weight, spool: Spool, old: Weight | None) 
     }
     codebook = rounding.fit_codebook() if scheme.centered else None
     multiplier = float(shell.global_scale.multipliers()[0]) if shell.global_scale else 1.0
-    saturated, order = False, old and column_order(old)
+    saturated, order = False, column_order(old) if old else None
     if old is not None:
         rounding = rounding_like(rounding, old, multiplier)
     for tile in rounding.tiles(multiplier, codebook):

@@ -122,7 +122,7 @@ def _dialect(target: Target) -> Fp8Dialect:
 def _declarations(reader: Reader, config: Config) -> Callable[[str], bool]:
     """Skip lists often leave out what loaders never quantize, such as the head.
 
-    So a dense layer is at fault only if the same layer of other blocks is quantized.
+    So a dense layer is at fault only if the same layer of other blocks is quantized, or no layer at all is.
     """
     skipped, family = SkipList(config.skipped, reader.source.config_file), family_of(reader.source.config)
     kinds = set(map(first_of_its_kind, reader.weights))
@@ -130,9 +130,8 @@ def _declarations(reader: Reader, config: Config) -> Callable[[str], bool]:
     def is_declared_quantized(module: str) -> bool:
         if module in reader.weights:
             return module not in skipped.names
-        return first_of_its_kind(module) in kinds and not any(
-            map(skipped.covers, family.served_names([module]))
-        )
+        is_suspect = first_of_its_kind(module) in kinds if kinds else not family.is_head(module)
+        return is_suspect and not any(map(skipped.covers, family.served_names([module])))
 
     return is_declared_quantized
 

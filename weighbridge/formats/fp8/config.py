@@ -13,7 +13,8 @@ from weighbridge.kernels.scales import are_powers_of_two
 KEYS = KnownKeys(
     """activation_scheme weight_block_size scale_fmt expert_dtype modules_to_not_convert ignored_layers
     modules_to_convert kv_cache_scheme activation_scale_ub dequantize fmt=e4m3 fmt=float8_e4m3fn
-    store_dtype=mxfp4 store_dtype=fp8 mxfp4_block_size=32 weight_per_tensor=false act_per_tensor=false"""
+    store_dtype=mxfp4 store_dtype=fp8 mxfp4_block_size=32 weight_per_tensor act_per_tensor=false
+    is_checkpoint_fp8_serialized=true"""
 )
 # What transformers assumes where the config has no such key.
 USUAL_BLOCK = (128, 128)

@@ -124,7 +124,7 @@ def _stacked(
 
     def codes(module: str) -> Tensor | None:
         weight = weights.get(module)
-        return weight and as_stream(weight.codes, "U8", weight.codes.stream_bytes)
+        return None if weight is None else as_stream(weight.codes, "U8", weight.codes.stream_bytes)
 
     blocks = join(codes, "weight")
     stacked = {

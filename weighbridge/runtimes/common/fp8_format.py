@@ -36,7 +36,8 @@ def unread_names(
     stored: Stored, read: Mapping[str, Collection[str]], effect: Effect, fix: str
 ) -> Iterator[Problem]:
     """`read` has the names that the loader takes for each granularity of FP8 weights, and for `input`."""
-    unread, tensors = defaultdict(list), stored.source.tensors
+    unread: dict[str, list[str]] = defaultdict(list)
+    tensors = stored.source.tensors
     for use, modules in stored.uses.items():
         if use.scheme.element == FP8 and not use.is_embedding:
             known = {*read.get(use.scheme.granularity, ()), *read["input"]}

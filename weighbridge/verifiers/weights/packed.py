@@ -9,7 +9,7 @@ from weighbridge.ir.weight import Codes, Factor, Weight
 from weighbridge.kernels.codes import band_rows, read_stream, recode
 from weighbridge.kernels.decode import cell_values, load_band
 from weighbridge.kernels.fields import PackedDownColumns
-from weighbridge.kernels.scales import round_scales
+from weighbridge.kernels.scales import blank_cells, round_scales
 from weighbridge.verifiers.weights.values import identical
 
 _CELLS_AT_ONCE = 1 << 17
@@ -72,14 +72,16 @@ def scale_rounding(found: Weight, wanted: Weight) -> tuple[float, float] | None:
             global_change, ratio = float(np.abs(shift / ratio - 1).max()), shift
     if (ratio == 1).all() and _same_layout(found, wanted) and identical(found.scales, wanted.scales):
         return global_change, 0.0
-    cell_change = 0.0
+    cell_change, blank = 0.0, blank_cells(wanted) if wanted.scheme.is_microscaled else None
     ours_index, theirs_index = _common_cells(found, wanted)
     for start, stop in spans(0, found.shape[0], _CELLS_AT_ONCE // len(ours_index)):
         factor = ratio[start:stop, None] if ratio.size > 1 else ratio
         with np.errstate(all="ignore"):
             exact = cell_values(wanted, wanted.scales, start, stop)[:, theirs_index] * factor
-        nearest, change = round_scales(exact, found.scales.dtype)
         stored = cell_values(found, found.scales, start, stop)[:, ours_index]
+        if blank is not None:
+            exact[blank[start:stop, theirs_index] & (stored == 0)] = 0
+        nearest, change = round_scales(exact, found.scales.dtype)
         if change is None or not np.array_equal(to_float(nearest, found.scales.dtype), stored):
             return None
         cell_change = max(cell_change, change)
