@@ -18,7 +18,13 @@ WITH_A_CLASS = sorted(path.stem for path in DATA.glob("*.toml") if entry_of(path
 @needs_the_recorded_release
 @pytest.mark.parametrize("model_type", WITH_A_CLASS)
 def test_an_entry_is_what_the_script_writes(model_type):
-    assert entry_texts(model_type)[model_type] == (DATA / f"{model_type}.toml").read_text()
+    for name, text in entry_texts(model_type).items():
+        # Of several wrappers with one decoder, the first describes it.
+        if model_type in (
+            name,
+            next((each for each in WITH_A_CLASS if entry_of(each).decoder == name), None),
+        ):
+            assert text == (DATA / f"{name}.toml").read_text()
 
 
 @needs_the_recorded_release

@@ -14,16 +14,22 @@ from weighbridge.ir.checkpoint import Json, text_config
 
 _TIE = "tie_word_embeddings"
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
-_EXPERT_NUMBER = re.compile(r"(?<=\bexperts\.)\d+(?=\.)")
+_ONE_EXPERT, _FIRST_EXPERT = re.compile(r"experts\.\d+\."), "experts.0."
 _USUAL_MEMBERS = ("gate_proj", "up_proj", "down_proj")
 _remembered = lru_cache(maxsize=2**15)
 T = TypeVar("T")
 
 
+def _as_first_expert(name: str) -> tuple[str, str]:
+    """The name with the number 0 for its expert, and the text which that replaced."""
+    own = match[0] if (match := _ONE_EXPERT.search(name)) else _FIRST_EXPERT
+    return name.replace(own, _FIRST_EXPERT, 1), own
+
+
 def _for_all_experts(answer: Callable[[str], T]) -> Callable[[str], T]:
     """Works each answer out once for all experts of a layer, since a model may have 200,000 tensors."""
     remembered = _remembered(answer)
-    return lambda name: remembered(_EXPERT_NUMBER.sub("0", name, count=1))
+    return lambda name: remembered(_as_first_expert(name)[0])
 
 
 class Family:
@@ -62,17 +68,14 @@ class Family:
         self._part = _for_all_experts(lambda module: self._parts.get(template(self.key(f"{module}.weight"))))
         self._role = _for_all_experts(self._find_role)
         self._is_block_linear = _for_all_experts(self._find_block_linear)
+        self._is_served_dense = _for_all_experts(self._find_served_dense)
         self._fused_end = _for_all_experts(self._find_fused_end)
         self._other_names = _remembered(self._find_other_names)
 
     def key(self, tensor_name: str) -> str:
         """The name under which the entries know a tensor, such as `layers.3.mlp.up_proj`."""
-        number = _EXPERT_NUMBER.search(tensor_name)
-        if number is None:
-            return self._key(tensor_name)
-        return _EXPERT_NUMBER.sub(
-            number[0], self._key(_EXPERT_NUMBER.sub("0", tensor_name, count=1)), count=1
-        )
+        first, own = _as_first_expert(tensor_name)
+        return self._key(first).replace(_FIRST_EXPERT, own, 1)
 
     def part(self, module: str) -> Part | None:
         """What the entries say of the module, if they list it."""
@@ -109,9 +112,7 @@ class Family:
 
     def is_served_dense(self, module: str) -> bool:
         """Whether servers build this Linear of a block without a quantization config."""
-        fused = self.fused_name(module) if self._served_dense else None
-        names = (f".{name}" for name in (module, *((fused, *self.fused_parts(fused)) if fused else ())))
-        return self._role(module) is Role.DRAFT or any(name.endswith(self._served_dense) for name in names)
+        return self._is_served_dense(module)
 
     def is_transposed(self, module: str) -> bool:
         """Whether the dense weight is stored `[in, out]`, as a Conv1D's is."""
@@ -175,11 +176,8 @@ class Family:
         """The modules, and what loaders call them: they match a config against their own names."""
         names = set(modules)
         for module in list(names):
-            number = _EXPERT_NUMBER.search(module)
-            others = self._other_names(_EXPERT_NUMBER.sub("0", module, count=1) if number else module)
-            names.update(
-                (_EXPERT_NUMBER.sub(number[0], name, count=1) for name in others) if number else others
-            )
+            first, own = _as_first_expert(module)
+            names.update(name.replace(_FIRST_EXPERT, own, 1) for name in self._other_names(first))
         return names
 
     def served_names(self, modules: Iterable[str]) -> set[str]:
@@ -200,6 +198,11 @@ class Family:
             return self._role(module) not in (Role.TOWER, Role.HEAD) and name_rules.is_block_linear(module)
         is_in_layer = template(self.key(f"{module}.weight")).partition(".#.")[0] in self.decoder.stacks
         return is_in_layer and part.kind in ("linear", "conv1d") and part.role is not Role.ROUTER
+
+    def _find_served_dense(self, module: str) -> bool:
+        fused = self.fused_name(module) if self._served_dense else None
+        names = (f".{name}" for name in (module, *((fused, *self.fused_parts(fused)) if fused else ())))
+        return self._role(module) is Role.DRAFT or any(name.endswith(self._served_dense) for name in names)
 
     def _find_fused_end(self, module: str) -> tuple[str, str] | None:
         """The end of the module's name, and the end that the fused matrix has in its place."""

@@ -114,7 +114,13 @@ def _refuse_conv1d(plan: Plan, chosen: set[str]) -> None:
 
 def note_unknown_family(plan: Plan) -> None:
     """Only a choice of layers rests on the assumptions by itself, so only that is warned of."""
-    if plan.family.is_known or not plan.source.config:
+    family = plan.family
+    if family.is_known and not (family.entry.architecture or family.entry.parts):
+        message = (
+            "only the decoder's type is known, so towers and projectors were told from it by their names"
+        )
+        plan.findings.append(Finding("family-unknown", "info", message, found=family.model_type))
+    if family.is_known or not plan.source.config:
         return
     message = (
         "the model type is not known, so names were followed: a matrix in a numbered block is taken for a "
