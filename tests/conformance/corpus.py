@@ -28,8 +28,15 @@ REFUSED_BY_VLLM = """
     molmo3 mpt mvp openai-gpt pegasus plbart prophetnet qwen4 qwen4_moe qwen4_moe_text qwen4_text
     recurrent_gemma rembert roformer rwkv trocr whisper xglm xlm xlnet xlstm
 """.split()  # noqa: SIM905
-# vLLM derives these sizes, or has kernels only for them.
-_SIZES_FOR_VLLM = {"falcon": {"ffn_hidden_size": 512}}
+# vLLM builds these, and leaves a parameter unfilled even from the dense tiny model.
+UNFILLED_IN_VLLM = ("laguna", "minicpm_ocr")
+_MANY_HEADS = {"linear_num_value_heads": 32}
+# Sizes that vLLM derives, or without which a layer has too few rows for some formats.
+_SIZES_FOR_VLLM = {
+    "falcon": {"ffn_hidden_size": 512},
+    "qwen3_5_text": _MANY_HEADS,
+    "qwen3_5_moe_text": _MANY_HEADS,
+}
 _INTEGERS = """w4a16-g128 w4a16-g64 w4a16-g32-asym w4a16-g16 w4a16-g256 w4a16-channel
     w4a16-channel-asym w8a16-g64 w8a16-channel w8a16-g128-asym w2a16-g64 w3a16-g128
     w3a16-g64-asym w5a16-g128-asym w6a16-g128"""
@@ -40,6 +47,7 @@ SCHEMES = {
     "humming": f"{_INTEGERS} {_OTHERS}".split(),
     "gptq": [name for name in _INTEGERS.split() if name[1] in "2348"],
     "awq": [name for name in _INTEGERS.split() if name[1] == "4"],
+    "fp8": ["fp8-block", "fp8-static", "fp8a16-tensor", "mxfp8"],
     "modelopt": ["nvfp4", "nvfp4a16", "fp8", "fp8-static", "fp8-block", "mxfp8"],
 }
 # The scheme that each format gets on every architecture. Groups of 32 fit every tiny model.

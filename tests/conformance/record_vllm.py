@@ -27,7 +27,7 @@ def row_of(trace):
     mappers = [[step for step in mapper if step[2] is not None] for mapper in trace["renames"]]
     row = {"mappers": mappers if any(mappers) else [], "fused": trace["fused"]}
     key_of, family = Architecture(**row).key, family_of(config)
-    layers, banks = {}, {}
+    layers, banks, whole = {}, {}, set()
     # Where matrices of one kind differ, the one that is asked about counts, so it comes last.
     for name, holders in sorted(trace["matrices"].items(), key=lambda entry: (bool(entry[1]), any(entry[1]))):
         module = name.removesuffix(".weight")
@@ -40,8 +40,10 @@ def row_of(trace):
             banks[_template(layer["name"], module)] = tuple(layer["parts"])
         elif name.endswith(".weight"):
             layers[key_of(module)] = _entry(key_of(module), layer, module) if holders else SKIPPED
+            if layer and not layer["parts"] and layer["name"].rpartition(".")[2] in trace["fused"]:
+                whole.add(key_of(module))
     parts = next(iter(banks.values()), EXPERT_PARTS)
-    row |= {"layers": dict(sorted(layers.items())), "banks": sorted(banks)}
+    row |= {"layers": dict(sorted(layers.items())), "asked_whole": sorted(whole), "banks": sorted(banks)}
     row |= {} if parts == EXPERT_PARTS else {"expert_parts": list(parts)}
     return {key: value for key, value in row.items() if value != []}
 

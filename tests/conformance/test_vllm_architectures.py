@@ -45,6 +45,7 @@ def test_the_audit_fails_the_architectures_that_vllm_refuses(root, traces):
 
 def test_the_audit_agrees_on_each_conversion(root, traces):
     built = [source for source in root.iterdir() if "matrices" in traces.get(str(source), ())]
+    built = [source for source in built if source.name not in corpus.UNFILLED_IN_VLLM]
     cases = [(case, source) for source in sorted(built) for case in corpus.architecture_cases(source.name)]
     written = (corpus.convert(case, source, root) for case, source in cases)
     assert_agreement("vllm", "h100", list(filter(None, written)))

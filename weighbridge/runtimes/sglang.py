@@ -67,7 +67,7 @@ def _compressed_tensors(use: Use, deployment: Deployment) -> Iterator[Problem]:
         yield limit(f"{_NO_METHOD} in experts" if use.is_expert else _NO_METHOD, found=use.scheme)
     elif use.is_head and use.scheme.granularity == "block":
         yield limit("the loader refuses a head with block scales", found=use.scheme)
-    elif use.scheme.granularity == "block" and use.is_fused and use.rows % use.scheme.cell_rows:
+    elif use.scheme.granularity == "block" and use.is_followed and use.rows % use.scheme.cell_rows:
         yield limit("the parts of a fused layer must hold whole blocks of rows", found=use.rows)
 
 

@@ -60,6 +60,12 @@ class Use:
         return self.family.fused_name(self.module) is not None
 
     @property
+    def is_followed(self) -> bool:
+        """Whether more rows come after this matrix in a fused layer. Experts' matrices are all alike."""
+        parts = self.family.fused_parts(self.family.fused_name(self.module) or "")
+        return bool(parts) and (self.is_expert or self.module != parts[-1])
+
+    @property
     def is_head(self) -> bool:
         return self.family.is_head(self.module)
 

@@ -58,7 +58,7 @@ def load(folder, tensor_parallel=1):
             result["stage"] = "build"
             model = loader.create_model(config, config.model_config)
             result |= {"stage": "load", "kernels": _kernels(model)}
-            unwritten, unread = _load_twice(model, loader, config.model_config)
+            unwritten, unread = _load_twice(model, loader, config.model_config, result)
     except Exception as error:
         return result | {"error": describe(error)}
     return result | {
@@ -84,10 +84,17 @@ class _Reads(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-def _load_twice(model, loader, model_config):
+def _load_twice(model, loader, model_config, result):
     """The parameters that no tensor filled, and the scales that were dropped though their codes were not."""
     tensors = {name: tensor.clone() for name, tensor in loader.get_all_weights(model_config, model)}
-    loader.get_all_weights = lambda *_: iter(tensors.items())
+
+    def feed(*_):
+        for name, tensor in tensors.items():
+            result["last_tensor"] = name
+            yield name, tensor
+        del result["last_tensor"]
+
+    loader.get_all_weights = feed
 
     def load_over(byte):
         for name, parameter in _parameters(model):

@@ -1,5 +1,6 @@
 """GPTQ's settings: one scheme for the model, and `dynamic` rules that override it by module."""
 
+import re
 from collections import defaultdict
 from functools import partial
 
@@ -7,17 +8,19 @@ from weighbridge._version import __version__
 from weighbridge.families import family_of
 from weighbridge.formats.common.companion import read_companion
 from weighbridge.formats.common.matching import Patterns
-from weighbridge.formats.common.naming import fold, served_names, unquantized_linears
+from weighbridge.formats.common.naming import fold, loader_names, served_names, unquantized_linears
 from weighbridge.formats.common.packed_words import V1, V2, LayerSettings
 from weighbridge.formats.common.settings import Settings, find_quantization, refuse_unstored_rotation
 from weighbridge.formats.common.transposed import group_width
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding, UnsupportedError, damaged
+from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import Scheme
 from weighbridge.storage.source import Source
 
 COMPANION = "quantize_config.json"
 BITS = (2, 3, 4, 8)
+_BLOCK = re.compile(r"^.*?\.\d+\.")
 _OVERRIDABLE = ("bits", "group_size", "sym", "desc_act")
 _USE_ITS_LIBRARY = "Save the model again from GPTQModel, as gptq or gptq_v2 with 2, 3, 4 or 8 bits in int32."
 
@@ -72,8 +75,20 @@ def write_config(checkpoint: Checkpoint, version: str) -> Json:
         "pack_dtype": "int32",
         "lm_head": any(map(family.is_head, checkpoint.weights)),
         **({"dynamic": dynamic} if dynamic else {}),
+        **_listed_modules(checkpoint),
         "meta": {"quantizer": [f"weighbridge:{__version__}"]},
     }
+
+
+def _listed_modules(checkpoint: Checkpoint) -> Json:
+    """Without this list vLLM goes by the stored names, and misses a layer that it asks about under others."""
+    family, weights = family_of(checkpoint.config), checkpoint.weights
+    asked = loader_names(checkpoint, weights)
+    parts = {part for module in weights for part in family.fused_parts(module)}
+    if asked.isdisjoint(parts) and asked <= family.served_names(weights):
+        return {}
+    within_blocks = {_BLOCK.sub("", name) for name in asked}
+    return {"modules_in_block_to_quantize": [sorted(within_blocks, key=natural_key)]}
 
 
 def _merged_settings(source: Source) -> Settings:

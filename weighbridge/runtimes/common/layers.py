@@ -12,7 +12,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Scheme
 from weighbridge.runtimes.common.ignore_lists import ambiguous_entry
-from weighbridge.runtimes.problems import Effect, Problem, rewrite_as
+from weighbridge.runtimes.problems import Effect, Problem, limit, rewrite_as
 from weighbridge.runtimes.stored import Stored, once
 
 EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
@@ -154,6 +154,11 @@ def _built_quantized(stored: Stored, layer: Layer, module: str) -> Problem:
     # A dense weight is cast into a parameter of 8-bit codes without complaint, and its scales stay unset.
     is_silent = any(_has_plain_codes(stored, modules[0]) for modules in stored.uses.values())
     effect = Effect.MISREAD if is_silent else Effect.REJECTED
+    if not layer.name:
+        message = (
+            "the loader builds this dense layer without a name, so no entry can keep it from being quantized"
+        )
+        return limit(message, "Quantize it too with --include, or choose another format.").at([module])
     if ambiguous := ambiguous_entry(stored, module):
         # The list is right for a loader that reads it in another way.
         return Problem(Effect.UNAPPLIED if is_silent else effect, ambiguous)

@@ -5,7 +5,7 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 from typing import Any
@@ -28,6 +28,8 @@ class Architecture:
     fused: dict[str, list[str]] | None = None
     # By `key`: a kind or `SKIPPED`, and then the layer's name if it is not the key. `#` stands for an index.
     layers: dict[str, str] = field(default_factory=dict)
+    # The keys of fused layers that are built before the config is told of their parts.
+    asked_whole: list[str] = field(default_factory=list)
     # The banks of experts, and the matrices of one expert.
     banks: list[str] = field(default_factory=list)
     expert_parts: tuple[str, ...] = EXPERT_PARTS
@@ -41,16 +43,17 @@ class Architecture:
 
     def layer(self, family: Family, module: str) -> Layer | None:
         """The layer of a stored matrix. One that was not recorded is taken to be built in the usual way."""
-        if family.is_served_dense(module):
-            return Layer(Kind.PLAIN, module)
         if bank := family.expert_bank(module):
             return bank_layer(self._bank(bank), tuple(self.expert_parts))
         name = self._renamed(module)
         kind, has_name, template = self.layers.get(first_of_its_kind(name), "").partition(" ")
+        if kind in ("", SKIPPED) and family.is_served_dense(module):
+            return Layer(Kind.PLAIN, module)
         if kind == SKIPPED and family.role(module) is not Role.DRAFT:
             return None
         if kind and kind != SKIPPED:
-            return self._layer(Kind(kind), self._filled(template, name) if has_name else name)
+            layer = self._layer(Kind(kind), self._filled(template, name) if has_name else name)
+            return replace(layer, parts=()) if first_of_its_kind(name) in self.asked_whole else layer
         usual = usual_layer(family, module)
         if self.fused is None:
             return usual

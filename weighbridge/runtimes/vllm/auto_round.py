@@ -28,7 +28,7 @@ def settings(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
         scheme = use.scheme
         if scheme.is_nvfp4:
             yield limit("the loader does not read auto-round's NVFP4", _FIX).at(modules)
-        if scheme.granularity == "block" and use.is_fused and use.rows % scheme.cell_rows:
+        if scheme.granularity == "block" and use.is_followed and use.rows % scheme.cell_rows:
             yield limit("the loader needs whole blocks of rows in a fused layer", found=use.rows).at(modules)
         needs_marlin = scheme.element.kind == "int" and scheme.element.bits in (4, 8) and not use.is_expert
         fits_marlin = not scheme.zero and scheme.cell_columns in MARLIN_GROUPS

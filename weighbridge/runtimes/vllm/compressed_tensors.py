@@ -10,7 +10,6 @@ from weighbridge.runtimes.deployment import BLACKWELL, HOPPER, Deployment
 from weighbridge.runtimes.problems import Effect, Problem, limit, rewrite_as
 from weighbridge.runtimes.stored import Stored, Use
 from weighbridge.runtimes.vllm.experts import fits_marlin, prefers_humming
-from weighbridge.runtimes.vllm.models import is_merged
 
 _INT4, _INT8 = integer(4), integer(8)
 _NO_METHOD = "the loader has no method for these weights with these activations"
@@ -72,7 +71,7 @@ def methods(use: Use, deployment: Deployment) -> Iterator[Problem]:
     elif (
         scheme.granularity == "block"
         and scheme.activations
-        and is_merged(use)
+        and use.is_followed
         and use.rows % scheme.cell_rows
     ):
         expected = f"a multiple of {scheme.cell_rows}"

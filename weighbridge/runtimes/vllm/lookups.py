@@ -71,6 +71,9 @@ def looked_up_names(model: Checkpoint) -> dict[str, Iterable[str]]:
         if layer and layer.name and layer.kind not in unasked:
             # compressed-tensors lists the parts of a fused layer, as its other loaders have them.
             names[unit] = (model.format == "compressed-tensors" and layer.parts) or (layer.name,)
+            # GPTQ is asked about the parts alone, even of a layer that is stored fused.
+            if model.format == "gptq" and layer.kind is Kind.LINEAR:
+                names[unit] = (layer.name, *layer.parts)
     return names
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from weighbridge.families.experts import expert_layout
 from weighbridge.formats.common.experts import dense_stacks
 from weighbridge.ir.checkpoint import Json, text_config
+from weighbridge.ir.scheme import FP8
 from weighbridge.runtimes.common.layers import Kind
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Problem, limit
@@ -30,6 +31,7 @@ _TAKE_SPLIT_EXPERTS = (
     *("aria_text", "gemma4_text", "llama4_text", "minimax_m3_vl_text", "mistral4", "qwen3_vl_moe_text"),
     *("granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared"),
 )
+_KEEP_G_IDX = ("mamba2",)
 _SPLITTING_FORMATS = ("compressed-tensors", "gptq", "awq", "humming", "modelopt")
 _FLAT_TOWER = re.compile(r"(model\.)?vision_tower\.(embeddings|encoder)\.")
 _SAVED_V4 = re.compile(r"hc_head\.hc_|\.attn\.norm\.")
@@ -52,9 +54,35 @@ def quantizable(use: Use, deployment: Deployment) -> Iterator[Problem]:
     elif layer and layer.kind is Kind.PLAIN:
         fix = "Leave it dense with --exclude, or convert the model with --runtime vllm."
         yield limit("the loader builds this layer dense, whatever the config says", fix)
+    elif reason := _own_handling(use):
+        yield limit(reason, "Leave it dense with --exclude, or convert the model with --runtime vllm.")
     elif use.is_expert and use.format in _SPLITTING_FORMATS and _wants_stacks(use.config):
         message = "the loader is not known to take this model's experts one by one, only as published"
         yield limit(message, "Leave them dense with --exclude, or convert the model with --runtime vllm.")
+
+
+def _own_handling(use: Use) -> str | None:
+    """Where a model class handles a layer's tensors itself, in a way that only some formats survive."""
+    model_type, scheme = use.family.model_type, use.scheme
+    if model_type == "bloom" and use.module.endswith(".query_key_value"):
+        is_by_row = scheme.cell_rows == 1 and not (scheme.zero or scheme.global_scale)
+        has_shape = (
+            use.format == "compressed-tensors" and scheme.element.kind == "int" and not scheme.activations
+        )
+        if (
+            use.format in ("gptq", "awq")
+            or has_shape
+            or not is_by_row
+            or (scheme.activations and scheme.activations.static)
+        ):
+            return (
+                "the loader reorders each of this layer's tensors by head, as if it had a row for each output"
+            )
+    if use.module.endswith(".indexer.wk") and scheme.element != FP8:
+        return "the loader decodes this layer as it loads it, and can only from FP8"
+    if use.format == "gptq" and model_type in _KEEP_G_IDX:
+        return "the loader's class for this model has no parameter for g_idx, and does not skip it"
+    return None
 
 
 def _wants_stacks(config: Json) -> bool:
@@ -82,6 +110,10 @@ def model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     if upright := [dense.tensor_name for dense in stacks if not dense.stack.transposed]:
         message = "the loader reads this model's stacked experts only transposed, as they were published"
         yield limit(message, "Quantize them, or take the published model.").at(upright)
+    is_llama4 = decoder.get("model_type") == "llama4_text"
+    if is_llama4 and dense_stacks(stored.checkpoint) and any(".experts.0." in name for name in tensors):
+        message = "once the loader has met stacked experts in this model, it takes all others for stacked too"
+        yield limit(message, "Quantize the experts of every layer, or of none.")
 
 
 def _no_class() -> Problem:
