@@ -17,9 +17,11 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.transformers import RUNTIME, architectures
-from weighbridge.runtimes.transformers.architectures import DENSE, EVERY_MODULE, STORAGES, module_kind
+from weighbridge.runtimes.transformers.architectures import DENSE, EVERY_MODULE, module_kind
 
 TABLE = Path(architectures.__file__).with_name(architectures.TABLE)
+# For each way of storing codes, a scheme that has it.
+STORAGES = {"packed": "w8a16-channel", "int8": "w8a8", "fp8": "fp8a16"}
 
 
 def planned(
@@ -59,8 +61,9 @@ def entry(folder: Path) -> dict[str, list[str]]:
             found[storage] = culprits(model, scheme)
         except weighbridge.RefusedError:
             continue
-    if all(found.values()) and fails_unexplained(planned(model, "dense")):
-        return {DENSE: [EVERY_MODULE]}
+    if found.get("fp8", True) and fails_unexplained(planned(model, "dense")):
+        wide = plan_conversion(model, [ADAPTERS["dense"]], ConvertOptions(dtype="F32"), single_file=False)
+        return {} if fails_unexplained(wide.files.stored) else {DENSE: [EVERY_MODULE]}
     return {storage: kinds for storage, kinds in found.items() if kinds}
 
 

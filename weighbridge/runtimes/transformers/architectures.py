@@ -23,8 +23,6 @@ TABLE = "architectures.json"
 # The code of findings from the table. A dry load asks the installed release, and takes their place.
 CODE = "loader-architecture-limit"
 EVERY_MODULE, DENSE = "*", "16-bit"
-# For each way of storing codes, a scheme that has it.
-STORAGES = {"packed": "w8a16-channel", "int8": "w8a8", "fp8": "fp8a16"}
 USE_DENSE = "For transformers, convert with --to dense, or run it with weighbridge.load_model."
 
 
@@ -40,8 +38,7 @@ def quantized_modules(use: Use, deployment: Deployment) -> Iterator[Problem]:
         message = (
             f"transformers cannot load this layer of a {use.family.model_type} model with {storage} codes"
         )
-        others = (f"--scheme {scheme} loads. " for name, scheme in STORAGES.items() if name not in entry)
-        yield _limit(message, next(others, "") + USE_DENSE)
+        yield _limit(message, USE_DENSE if "fp8" in entry else f"--scheme fp8a16 loads. {USE_DENSE}")
 
 
 def short_floats(stored: Stored, deployment: Deployment) -> Iterator[Problem]:

@@ -6,16 +6,30 @@ from collections import defaultdict
 from weighbridge.families import family_of
 from weighbridge.ir.checkpoint import Checkpoint
 
-# By model type: the end of a tensor's name, and the Linears that the loader cuts or transposes it into.
+
+def _qkv(attention: str) -> list[str]:
+    return [f"model.{attention}.{part}_proj" for part in "qkv"]
+
+
+# By model type: the end of a tensor's name, and the Linears that the loader cuts or rearranges it into.
 _CONVERTED = {
     "ergo": {
-        r"layers\.(\d+)\.feed_forward\.gate_kernel$": [r"model.layers.\1.mlp.gate.linear"],
-        r"layers\.(\d+)\.feed_forward\.shared_(\w+_proj)$": [r"model.layers.\1.mlp.shared_experts.\2"],
+        r"layers\.(\d+)\.feed_forward\.gate_kernel": [r"model.layers.\1.mlp.gate.linear"],
+        r"layers\.(\d+)\.feed_forward\.shared_(\w+_proj)": [r"model.layers.\1.mlp.shared_experts.\2"],
     },
-    "kimi_k25": {
-        r"blocks\.(\d+)\.wqkv\.weight$": [
-            rf"model.vision_tower.layers.\1.attn.{part}_proj" for part in "qkv"
-        ],
+    "kimi_k25": {r"blocks\.(\d+)\.wqkv\.weight": _qkv(r"vision_tower.layers.\1.attn")},
+    "mistral_large4": {
+        r"vision_\w+\.transformer\.layers\.(\d+)\.attention\.w([qk])\.weight": [
+            r"model.vision_tower.transformer.layers.\1.attention.\2_proj"
+        ]
+    },
+    "ovis2_5": {r"vte\.weight": ["model.multi_modal_projector.visual_embeddings_table"]},
+    "qianfan_ocr": {r"layers\.(\d+)\.attn\.qkv\.weight": _qkv(r"vision_tower.layers.\1.attention")},
+    "step3p7": {r"resblocks\.(\d+)\.attn\.in_proj_weight": _qkv(r"vision_model.layers.\1.self_attn")},
+    "unlimited_ocr": {
+        r"vision_model\.transformer\.layers\.(\d+)\.self_attn\.qkv_proj\.weight": _qkv(
+            r"vision_tower.vision_encoder.encoder.layers.\1.self_attn"
+        )
     },
 }
 
@@ -31,6 +45,6 @@ def built_linears(model: Checkpoint) -> dict[str, list[str]]:
         if module == name and (renamed := family.transformers_name(name)).endswith(".weight"):
             names[name].append(renamed.removesuffix(".weight"))
         for pattern, linears in converted.items():
-            if match := re.search(pattern, name):
+            if match := re.search(f"{pattern}$", name):
                 names[module] += map(match.expand, linears)
     return dict(names)
