@@ -17,6 +17,7 @@ _SETTINGS = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True} | _DEEPSEEK_V2,
     "deepseek_v2": _DEEPSEEK_V2,
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k2"), _DEEPSEEK),
+    "deepseek_v4": {"topk_method": "noaux_tc"},
     "glm4_moe_lite": _DEEPSEEK | {"first_k_dense_replace": 1},
     "glm4_moe": _GLM,
     "glm4v_moe_text": _GLM | {"use_qk_norm": False},

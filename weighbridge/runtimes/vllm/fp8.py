@@ -52,7 +52,7 @@ def fp4_experts(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     if stored.family.model_type in DEEPSEEK_V4:
         declared = stored.source.config.get("expert_dtype") or settings.get("expert_dtype") or "fp4"
         is_declared = declared == "fp4"
-        if is_declared and not (stored.source.headers_only or stored.is_planned):
+        if is_declared and not stored.source.headers_only:
             yield from _whole_exponents(stored)
     else:
         is_declared = (settings.get("store_dtype") or settings.get("expert_dtype")) == "mxfp4"

@@ -18,6 +18,7 @@ _NEEDED_SETTINGS = {
     "afmoe": "score_func",
     "deepseek_v2": "n_group",
     "deepseek_v3": "topk_method",
+    "deepseek_v4": "topk_method",
     "glm4_moe": "head_dim",
     "glm4_moe_lite": "first_k_dense_replace",
     "glm4v_moe": "head_dim",
