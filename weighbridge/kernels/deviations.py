@@ -18,7 +18,7 @@ from weighbridge.kernels.decode import Band, load_band, multiply_blocks, read_gr
 from weighbridge.kernels.dense import convert
 from weighbridge.kernels.fields import fit_width
 
-_TILE_WEIGHTS = 1 << 18
+_TILE_WEIGHTS = 1 << 19
 _LANES = 8
 # Quantizers divide in bfloat16, and some round the scale only after they chose the codes. Either moves a
 # weight by up to 2**-8 of itself, which counts twice in the choice between two levels.
@@ -111,9 +111,9 @@ class Comparison:
                     wanted = self._basis(wanted, top)
                 yield Tile(top, bare.decode(*span), grid[:, slice(*span)], wanted)
 
-    def values(self, tile: Tile) -> Array:
-        scales, zeros, centers = tile.grid[:, :, self.cell_of_column]
-        return np.asarray((tile.levels - zeros) * scales + centers)
+    def values(self, tile: Tile, columns: Array | slice = slice(None)) -> Array:
+        scales, zeros, centers = tile.grid.take(self.cell_of_column[columns], axis=2)
+        return np.asarray((tile.levels[:, columns] - zeros) * scales + centers)
 
     def column_totals(self) -> Array:
         """What `sums` adds to. `column_sums` reads it."""

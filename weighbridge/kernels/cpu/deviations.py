@@ -130,12 +130,14 @@ def deviations_kernel(element: Element) -> Kernel:
                     store_floats(at + _VECTOR, reached)
                     store_floats(at + 2 * _VECTOR, variance)
                     misses = misses + select(is_miss, floats(1.0), 0.0)
-                    excess = larger(beyond / step, excess)
+                    excess = larger(beyond if is_integer else beyond / step, excess)
                     least, most = smaller(weight, least), larger(weight, most)
                     size, noise = multiply_add(weight, weight, size), noise + variance
                     clipped = multiply_add(reached - weight, reached - weight, clipped)
                     rounding = multiply_add(plain, plain, rounding)
                     errors, worst = multiply_add(error, error, errors), larger(absolute(error), worst)
+                if is_integer:
+                    excess = excess / larger(unit, floats(least_step))
                 at = address_of(by_cell) + 4 * (cell * rows + top)
                 for slot, values in enumerate((size, clipped, least, most, excess)):
                     store_floats(at + slot * by_cell.strides[0], values)

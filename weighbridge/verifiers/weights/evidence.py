@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -26,6 +27,8 @@ _FULL_CELL, FEW_BITS = 64, 3
 _USUAL_OFFSET = 0.1
 # Noise seldom changes a cell's size by much, so a change counts for more, up to this factor.
 _LARGE_CHANGE = 1.5
+# However quiet its row, a cell is granted this share of the noise that the model expects.
+_LEAST_NOISE = 0.5
 # Over the noise of the rest of the row: that of a cell that lost its original, and that of any cell. The
 # errors of minifloats have long tails, and so do the moves that make up for them.
 _MOST_NOISE = {"int": (8.0, 15.0), "codebook": (8.0, 15.0), "float": (20.0, math.inf)}
@@ -86,8 +89,8 @@ class Evidence:
             Region(np.zeros(rows, bool), np.zeros(width, bool)) for _ in range(4)
         )
         self.worst = self.largest = 0.0
-        # Counts of cells whose scales are larger than the original needs.
-        self.slightly_over = self.far_over = 0
+        # Counts of cells in the first rows, and of those whose scales are larger than the original needs.
+        self.opening_cells = self.slightly_over = self.far_over = 0
         self.column_noise = np.zeros(width, np.float32)
         # Columns that are zero where the original is not. The other tests expect zeros there.
         self.zeroed = np.zeros(width, bool)
@@ -103,7 +106,7 @@ class Evidence:
             self._gather()
         self.column_fits, self.column_misses, _ = column_sums(self._totals)
 
-    @property
+    @cached_property
     def difference(self) -> Difference:
         """In the basis of the codes, and without the zeroed columns."""
         sums = (self.row_errors.sum(), self.row_sizes.sum(), self.worst, self.largest)
@@ -134,9 +137,11 @@ class Evidence:
         suspects = np.flatnonzero(misses >= max(rows / 2, _FEWEST_STUCK))
         levels = np.concatenate([tile.levels[:, suspects] for tile in opening])
         self.stuck[suspects] = (levels == levels[0]).all(axis=0)
-        if self.comparison.values(opening[0].cut(0, 16)).any(axis=0).all():
+        is_zero = ~self.comparison.values(opening[0].cut(0, 8)).any(axis=0)
+        for tile in opening:
+            is_zero[is_zero] = ~self.comparison.values(tile, np.flatnonzero(is_zero)).any(axis=0)
+        if not is_zero.any():
             return
-        is_zero = ~np.any([self.comparison.values(tile).any(axis=0) for tile in opening], axis=0)
         is_clipped = np.any([(self._clipping(sums) > 1).any(axis=1) for sums in first], axis=0)
         self.zeroed = is_zero & ((misses >= _FEWEST_ZEROED) | is_clipped[self.comparison.cell_of_column])
         self.column_noise[self.zeroed], self.stuck[self.zeroed] = 0, False
@@ -158,7 +163,8 @@ class Evidence:
         self.row_errors[rows], self.row_sizes[rows] = sums.error, sums.size.sum(axis=0)
         self.row_roundings[rows] = rounding_error(scheme, sums.size, peaks, self._counts).sum(axis=0)
         self.worst, self.largest = max(self.worst, sums.worst.max()), max(self.largest, peaks.max())
-        self._mark(self.clipped, tile, self._clipping(sums), sums.clipped)
+        if (sums.clipped > _MOST_CLIPPED * sums.size).any():
+            self._mark(self.clipped, tile, self._clipping(sums), sums.clipped)
         if not sums.misses.any():
             return
         fit = sums.fit
@@ -166,10 +172,19 @@ class Evidence:
         self.row_fits[:, rows] = [part.sum(axis=0) for part in fit]
         self._note_worst(self.straying, tile, sums.excess)
         # A row of one cell is judged as a row.
-        if len(self._counts) > 1:
+        if len(self._counts) > 1 and self._may_stand_out(fit):
             self._judge_cells(tile, fit)
-        if scheme.element.kind == "int" and scheme.cell_rows == 1:
+        if scheme.element.kind == "int" and scheme.cell_rows == 1 and tile.start < _OPENING_ROWS:
             self._count_large_scales(tile, sums.most - sums.least if scheme.zero else 2 * peaks)
+
+    def _may_stand_out(self, fit: Fit) -> bool:
+        """What `_judge_cells` needs at the least. Few sound tiles have it, and it is quick to see."""
+        least = self._cell_limits * _LEAST_NOISE
+        return bool(
+            (np.square(fit.along) > fit.size * (least / _LARGE_CHANGE**2)).any()
+            or (np.square(fit.offset) > fit.total * least).any()
+            or (fit.energy > self._counts * _MOST_NOISE["int"][0]).any()
+        )
 
     def _judge_cells(self, tile: Tile, fit: Fit) -> None:
         """Each cell against the noise that the rest of its row shows."""
@@ -181,7 +196,7 @@ class Evidence:
         if scheme.zero or scheme.centered:
             by_offset = np.square(fit.offset) / fit.total
             emphasis, explained = np.where(by_offset > explained, 1, emphasis), np.fmax(explained, by_offset)
-        noise = np.maximum(np.maximum(others, 0.5), (fit.energy - explained) / (2 * counts))
+        noise = np.maximum(np.maximum(others, _LEAST_NOISE), (fit.energy - explained) / (2 * counts))
         self._mark(
             self.trending, tile, np.sqrt(explained * emphasis / (noise * self._cell_limits)), explained
         )
@@ -195,6 +210,7 @@ class Evidence:
         over = np.abs(tile.grid[0].T) * steps / ranges - 1
         # Some quantizers leave the lowest code unused.
         is_usual = np.abs(over - 1 / max(steps - 1, 1)) < (0 if scheme.zero else _SCALE_ROUNDING)
+        self.opening_cells += over.size
         self.slightly_over += int(((over > _SCALE_ROUNDING) & (over < _SLIGHTLY_OVER) & ~is_usual).sum())
         self.far_over += int(((over > _FAR_OVER) & ~is_usual).sum())
 

@@ -332,7 +332,7 @@ def _other_weights(evidence: Evidence, straying: Straying) -> Objection | None:
             return Objection(Kind.OTHER_WEIGHTS, expected, straying.found, is_certain)
         found = describe(comparison, _worst_cell(evidence))
         return Objection(Kind.UNEXPLAINED if is_certain else Kind.UNSETTLED, expected, found, is_certain)
-    cells, over = comparison.weight.scales.size, evidence.slightly_over
+    cells, over = evidence.opening_cells, evidence.slightly_over
     if not comparison.doubt and over >= max(_MANY_CELLS * cells, _RARE * evidence.far_over, _FEWEST_CELLS):
         found = f"{over / cells:.0%} of them slightly larger, and {straying.found}"
         return Objection(Kind.OTHER_WEIGHTS, "scales no larger than the reference needs", found)
