@@ -70,6 +70,14 @@ def test_streaming_gives_the_same_bytes_and_stores_no_shard(tmp_path, hub, small
     assert contents(tmp_path / "streamed") == contents(tmp_path / "downloaded")
 
 
+@pytest.mark.parametrize("name", ["vendor/fp8-block-deepseek-v3-ragged", "vendor/mxfp4-gpt-oss"])
+def test_a_published_model_streams_to_dense_and_is_the_original_for_like(tmp_path, hub, small_cache, name):
+    hub.folder = writable_copy(name, tmp_path)
+    assert weighbridge.convert(REPOSITORY, tmp_path / "dense", "dense", stream=True).passed
+    assert weighbridge.convert(tmp_path / "dense", tmp_path / "back", like=REPOSITORY).passed
+    assert stored_bytes(tmp_path / "back") == stored_bytes(hub.folder)
+
+
 def test_a_stream_that_breaks_off_goes_on_from_its_finished_shards(tmp_path, hub, small_cache, monkeypatch):
     options, mark = (
         {"stream": True, "max_shard_size": "40kB", "workers": 1, "verify": False},
