@@ -159,10 +159,10 @@ def _built_quantized(stored: Stored, layer: Layer, module: str) -> Problem:
             "the loader builds this dense layer without a name, so no entry can keep it from being quantized"
         )
         return limit(message, "Quantize it too with --include, or choose another format.").at([module])
-    if ambiguous := ambiguous_entry(stored, module):
+    is_bank = layer.kind is Kind.EXPERTS
+    if not is_bank and (ambiguous := ambiguous_entry(stored, module)):
         # The list is right for a loader that reads it in another way.
         return Problem(Effect.UNAPPLIED if is_silent else effect, ambiguous)
-    is_bank = layer.kind is Kind.EXPERTS
     message = "the layer is stored dense, but the loader finds no entry that says so, and builds it quantized"
     place = stored.family.serving_unit(module) if is_bank else module
     asked = layer.parts[0] if is_bank and stored.format == "compressed-tensors" else layer.name
