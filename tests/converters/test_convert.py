@@ -85,7 +85,7 @@ DAMAGE = {
         set_quantization(sparsity_config={"format": "sparse-24-bitmask"}),
         "sparse format 'sparse-24-bitmask'",
     ),
-    "unknown method": (set_quantization(quant_method="bitsandbytes"), "'bitsandbytes' is not supported"),
+    "unknown method": (set_quantization(quant_method="novel"), "'novel' is not supported"),
     "lora": (make_lora, "merge_and_unload"),
 }
 

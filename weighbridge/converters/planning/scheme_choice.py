@@ -63,10 +63,13 @@ class Fitter:
         """The format's, and at a site also the runtime's."""
         if not (scheme.activations or scheme.output_activations):
             return None
-        return self.adapter.activation_objection(scheme) or (site and self.runtime_objection(scheme, site))
+        objection = self.adapter.activation_objection(scheme)
+        return objection or (self.runtime_objection(scheme, site) if site else None)
 
     def runtime_objection(self, scheme: Scheme, site: Site) -> str | None:
-        return self._limits and self._limits.objection(scheme, site.module, (site.rows, site.columns))
+        if self._limits is None:
+            return None
+        return self._limits.objection(scheme, site.module, (site.rows, site.columns))
 
     def keep_codes(self, members: Sequence[Reachable]) -> list[Reached] | None:
         """The members in the best scheme that holds all their codes, if there is one."""

@@ -35,7 +35,7 @@ def unservable(plan: Plan, request: Scheme, stacks: Collection[DenseStack]) -> d
     blocks: dict[str, list[DenseStack]] = {}
     for dense in stacks:
         blocks.setdefault(dense.block, []).append(dense)
-    found = {}
+    found: dict[DenseStack, Finding] = {}
     for own in blocks.values():
         if reason := _objection(plan, plan.adapter, request, own):
             way = _working_way(plan, request, own)
