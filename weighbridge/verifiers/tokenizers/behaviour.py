@@ -9,13 +9,15 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from weighbridge.formats.common.tokenizer_files import FAST, TokenizerFiles
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import Finding, Severity
 from weighbridge.runtimes.transformers.worker import silenced
 from weighbridge.verifiers.tokenizers import probes
 from weighbridge.verifiers.tokenizers.excerpts import first_difference
-from weighbridge.verifiers.tokenizers.files import FAST, RESTORE, TokenizerFiles
-from weighbridge.verifiers.tokenizers.loading import TokenizerError, as_loadable, library_errors, loaded
+from weighbridge.verifiers.tokenizers.files import RESTORE
+from weighbridge.verifiers.tokenizers.library import TokenizerError, library_errors
+from weighbridge.verifiers.tokenizers.loading import as_loadable, loaded
 
 _BATCH = 8192
 # transformers writes 1e30 for a tokenizer without a limit.

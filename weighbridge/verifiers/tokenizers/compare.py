@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterator
 
-from weighbridge.ir.checkpoint import Json
+from weighbridge.formats.common.tokenizer_files import FAST, SETTINGS, TokenizerFiles
 from weighbridge.ir.findings import Finding
-from weighbridge.verifiers.tokenizers.files import FAST, RESTORE, SETTINGS, TokenizerFiles, fixed_length
+from weighbridge.verifiers.tokenizers.files import RESTORE, fixed_length
 from weighbridge.verifiers.tokenizers.templates import compare_templates, template_lost
 
 # Only slow tokenizers read these where there is a `tokenizer.json`.
@@ -32,9 +32,14 @@ def compare_tokenizers(found: TokenizerFiles, wanted: TokenizerFiles) -> list[Fi
         return [template_lost(SETTINGS)] if is_lost and found.settings else []
     names = {*found.without_templates, *wanted.without_templates}
     differing = sorted(name for name in names if not found.shares(name, wanted))
-    tokens = [_stated_tokens(side) for side in (found, wanted)]
+    tokens = [side.stated_tokens() for side in (found, wanted)]
     findings = []
-    if wanted.vocabularies and not found.vocabularies:
+    has_both = all(side.vocabularies or side.rebuilt for side in (found, wanted))
+    if has_both and found.rebuilt != wanted.rebuilt:
+        from weighbridge.verifiers.tokenizers.rebuilt import compare_rebuilt
+
+        findings += compare_rebuilt(found, wanted)
+    elif wanted.vocabularies and not found.vocabularies:
         message = "the reference has a tokenizer, and the checkpoint has none"
         findings.append(Finding("side-file-lost", "error", message, wanted.vocabularies[0], fix=RESTORE))
     elif wanted.vocabularies and (differing or found.config != wanted.config):
@@ -48,12 +53,6 @@ def compare_tokenizers(found: TokenizerFiles, wanted: TokenizerFiles) -> list[Fi
         else:
             findings += _compare_spare_vocabularies(found, wanted, differing)
     return [*findings, *compare_templates(found, wanted, *tokens)]
-
-
-def _stated_tokens(files: TokenizerFiles) -> Json:
-    stated = files.document("special_tokens_map.json") | files.settings
-    tokens = {key: each.get("content") if isinstance(each, dict) else each for key, each in stated.items()}
-    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
 
 
 def _gained_lengths(found: TokenizerFiles, wanted: TokenizerFiles) -> Iterator[Finding]:
@@ -89,7 +88,7 @@ def _compare_unloaded(
         is_compared = has_stand_in and (name == FAST or name not in wanted.vocabularies)
         if name != SETTINGS and not is_compared and (name in wanted.files or name in found.vocabularies):
             yield Finding("tokenizer-uncompared", "error", message, name, fix=fix)
-    ours, theirs = (side.settings | _stated_tokens(side) for side in (found, wanted))
+    ours, theirs = (side.settings | side.stated_tokens() for side in (found, wanted))
     for key, value in theirs.items():
         is_compared = has_stand_in and key in ("added_tokens_decoder", "additional_special_tokens")
         if (

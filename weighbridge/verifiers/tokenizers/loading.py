@@ -9,23 +9,10 @@ from typing import Any
 
 import transformers
 
+from weighbridge.formats.common.tokenizer_files import SETTINGS, TokenizerFiles
 from weighbridge.inference.architecture import model_config
 from weighbridge.ir.findings import WeighbridgeError
-from weighbridge.verifiers.tokenizers.files import SETTINGS, TokenizerFiles
-
-
-class TokenizerError(WeighbridgeError):
-    """A tokenizer cannot be loaded, or fails on a text."""
-
-
-@contextmanager
-def library_errors() -> Iterator[None]:
-    try:
-        yield
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # a panic in Rust is no Exception
-        raise TokenizerError(f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]) from error
+from weighbridge.verifiers.tokenizers.library import library_errors
 
 
 @contextmanager

@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+from weighbridge.formats.common.tokenizer_files import TokenizerFiles
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import Finding, WeighbridgeError
 from weighbridge.verifiers.tokenizers.chats import chats_for
 from weighbridge.verifiers.tokenizers.excerpts import first_difference
-from weighbridge.verifiers.tokenizers.files import TokenizerFiles
 
 _RESTORE = (
     "Restore the reference's template. A chat_template.jinja overrides the one in tokenizer_config.json."
