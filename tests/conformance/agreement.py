@@ -13,7 +13,7 @@ EXPECTED_ALARMS = {
     "vllm": {
         r"compressed-tensors\+mxfp[48]a16": "the kernel quantizes the activations too, unasked",
         r"experts\+gptq\+w[48]a16-channel": f"Humming takes group size -1 for a size: {_AFTER_THE_LOAD}",
-        r"^(dense|odd)\+awq\+w4a16-g16": f"the AWQ kernel needs groups of 32: {_AFTER_THE_LOAD}",
+        r"\+awq\+w4a16-g16": f"the AWQ kernel needs groups of 32: {_AFTER_THE_LOAD}",
     },
     "sglang": {
         r"experts\+humming\+.*asym": "the experts' loader refuses zero points, after the dispatch",

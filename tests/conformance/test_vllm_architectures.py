@@ -5,8 +5,10 @@ import json
 import pytest
 
 import weighbridge
+from scripts.tiny_models import save_tiny_model
 from tests.conformance import corpus, loaders, record_vllm
 from tests.conformance.agreement import assert_agreement
+from weighbridge.runtimes.vllm.models import NEEDED_SETTINGS
 
 pytestmark = pytest.mark.conformance
 
@@ -41,6 +43,13 @@ def test_the_audit_fails_the_architectures_that_vllm_refuses(root, traces):
     for folder in refused:
         assert "error" in traces[str(folder)]
         assert not weighbridge.audit(folder, runtime="vllm", headers_only=True).passed, folder.name
+
+
+def test_models_as_transformers_saves_them_lack_what_vllm_expects(tmp_path):
+    folders = [save_tiny_model(name, tmp_path / name) for name in (*NEEDED_SETTINGS, "llava", "gemma3")]
+    for answer in loaders.ask("vllm", folders):
+        assert not answer["loads"], answer
+        assert not weighbridge.audit(answer["folder"], runtime="vllm", headers_only=True).passed, answer
 
 
 def test_the_audit_agrees_on_each_conversion(root, traces):

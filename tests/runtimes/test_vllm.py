@@ -82,13 +82,31 @@ def test_kernels_depend_on_the_place_and_the_gpu(runtime, to, scheme, module, ru
 def test_dense_stacked_experts_are_ignored_under_the_names_that_servers_ask_about(tiny, tmp_path):
     folder = converted(tiny("granitemoe"), tmp_path / "out", include="self_attn")
     assert not errors(folder) and audit(folder, runtime="sglang").passed
-    assert {code for code, _ in errors(without_entries(folder, "experts.0."))} == {"dense-layer-not-ignored"}
+    assert {code for code, _ in errors(without_entries(folder, "experts.0.", "re:"))} == {
+        "dense-layer-not-ignored"
+    }
+
+
+@pytest.mark.parametrize(
+    ("model_type", "to"), [("gpt_oss", CT), ("glm4", "gptq"), ("phi3", "gptq"), ("exaone", "gptq")]
+)
+def test_writers_cover_names_that_vllm_changes(tiny, tmp_path, model_type, to):
+    assert not errors(converted(tiny(model_type), tmp_path / "out", to))
+
+
+def test_only_the_last_part_of_a_fused_layer_may_end_inside_a_block():
+    model = Checkpoint("dense", Origin("", Path()), {"model_type": "deepseek_v3"}, {}, {})
+    for part, is_refused in (("q_a_proj", True), ("kv_a_proj_with_mqa", False)):
+        use = Use.of(
+            CT, parse_scheme("fp8-block"), f"model.layers.0.self_attn.{part}", (576, 512), model, "BF16"
+        )
+        assert bool(find_runtime("vllm").objection(use, Deployment())) == is_refused
 
 
 def test_a_dense_layer_that_would_be_cast_to_codes_is_an_error_without_a_runtime(tiny, tmp_path):
     folder = converted(tiny("granitemoe"), tmp_path / "out", scheme="fp8", include="self_attn")
     assert audit(folder).passed
-    assert "dense-layer-not-ignored" in codes_of(audit(without_entries(folder, "experts.0.")))
+    assert "dense-layer-not-ignored" in codes_of(audit(without_entries(folder, "experts.0.", "re:")))
 
 
 def test_an_absent_part_of_a_fused_layer_is_ignored_too(tiny, tmp_path):

@@ -186,7 +186,7 @@ def _compressed_tensors_layers(stored: Stored) -> Building:
         group, *others = {config.groups.get(target(each) or "") for each in asked}
         if others:
             raise TornLayerError
-        return group and builders.group_fits(group)
+        return builders.group_fits(group) if group else None
 
     return build
 

@@ -16,7 +16,7 @@ from tests.conformance.workers import describe
 
 # Parameters that have a default, or that the forward pass does not use, where the checkpoint lacks them.
 _OPTIONAL = re.compile(
-    r"\.pooler\.|\.(q|k|v|prob)_(scale|zero_point)$|\.w(13|2)_bias$|input_(global_)?scale$"
+    r"\.pooler\.|\.g_idx$|\.(q|k|v|prob)_(scale|zero_point)$|\.w(13|2)_bias$|input_(global_)?scale$"
 )
 _SCALES = re.compile(r"[._](weight_scale\w*|weight_global_scale|scales|weight_zero_point|zero_point)$")
 
@@ -98,7 +98,8 @@ def _load_twice(model, loader, model_config, result):
 
     def load_over(byte):
         for name, parameter in _parameters(model):
-            if not _OPTIONAL.search(name) and parameter.is_contiguous():
+            is_placeholder = name.endswith(".weight") and not parameter.ndim
+            if not (_OPTIONAL.search(name) or is_placeholder) and parameter.is_contiguous():
                 _as_bytes(parameter).fill_(byte)
         loader.load_weights(model, model_config)
         return {name: _as_bytes(parameter).clone() for name, parameter in _parameters(model)}

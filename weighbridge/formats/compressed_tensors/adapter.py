@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
+from weighbridge.formats.common.experts import dense_stacks
 from weighbridge.formats.common.naming import dense_matrices, fold, loader_names, unquantized_linears
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.formats.common.settings import Settings, find_quantization
@@ -155,7 +156,10 @@ class CompressedTensors(Adapter):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision" if formats else "dense",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": _name_list(ignored, [*checkpoint.weights, *claimed], checkpoint),
+            "ignore": [
+                *_name_list(ignored, [*checkpoint.weights, *claimed], checkpoint),
+                *_stack_patterns(checkpoint),
+            ],
         }
         if cache is not None:
             tensors.update(cache.tensors)
@@ -232,6 +236,17 @@ def _name_list(modules: list[str], others: list[str], checkpoint: Checkpoint) ->
     if len(names) <= _MOST_NAMES_LISTED:
         return sorted(names, key=natural_key)
     return [f"re:{pattern}" for pattern in fold(names, excluded)]
+
+
+def _stack_patterns(checkpoint: Checkpoint) -> list[str]:
+    """All that lies in a bank of dense stacks. vLLM renames an entry that ends in gpt-oss's `down_proj`."""
+    dense = {f"{stack.block}.experts" for stack in dense_stacks(checkpoint)}
+    if not dense:
+        return []
+    family = family_of(checkpoint.config)
+    names = (loader_names(checkpoint, modules) for modules in (dense, checkpoint.weights))
+    banks, others = (set(filter(None, map(family.expert_bank, each))) for each in names)
+    return [rf"re:{pattern.removesuffix('$')}\.\d+\." for pattern in fold(banks, others)]
 
 
 ADAPTER = CompressedTensors()

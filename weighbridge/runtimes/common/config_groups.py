@@ -11,6 +11,7 @@ from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Effect, Problem, limit, rewrite_as
 from weighbridge.runtimes.stored import Stored
 
+_PACKED = "pack-quantized"
 _PLAIN_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized")
 _SIDES = ("weights", "input_activations", "output_activations")
 _GROUP_KEYS = ("targets", "format", *_SIDES)
@@ -34,19 +35,27 @@ def format_labels(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     """Servers choose a method by a group's `format`, and never look at the tensors."""
     assert stored.settings is not None
     groups = stored.settings.section("config_groups")
+    for_integers = set()
     for name in (name for name, group in groups.values.items() if isinstance(group, dict)):
         group = parse_group(groups.section(name))
         label = groups.values[name].get("format") or stored.settings.values.get("format")
         if group and label not in (known := _labels(group)) and known:
             message = "the loader has no method for these weights under this format"
             yield limit(message, rewrite_as(stored.format), found=label).at([name])
+        elif group and group.element.kind == "int":
+            for_integers.add(label == _PACKED)
+    for use, modules in stored.uses.items() if len(for_integers) == 1 else ():
+        is_packed = f"{modules[0]}.weight" not in stored.source.tensors
+        if use.scheme.element.kind == "int" and is_packed not in for_integers and not use.is_expert:
+            message = "the config's format does not say how these codes are stored, and the loader goes by it"
+            yield limit(message, rewrite_as(stored.format)).at(modules)
 
 
 def _labels(group: WeightArguments) -> tuple[str, ...]:
     """Empty where the label plays no part."""
     if group.element.kind == "int":
-        is_w8a8 = group.element.bits == 8 and group.activations
-        return ("pack-quantized", *_PLAIN_FORMATS) if is_w8a8 else ("pack-quantized",)
+        may_be_bytes = group.element.bits in (4, 8) and group.activations
+        return (_PACKED, *_PLAIN_FORMATS) if may_be_bytes else (_PACKED,)
     is_plain_fp8 = group.element == FP8 and (group.cell_rows, group.cell_columns) != (1, 32)
     return _PLAIN_FORMATS if is_plain_fp8 else ()
 

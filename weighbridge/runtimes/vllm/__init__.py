@@ -62,7 +62,13 @@ class Vllm(Runtime):
         ),
         "modelopt": Support(
             (modelopt.limits,),
-            (modelopt.settings, modelopt.stacks, fused.one_global_scale, look_up(modelopt.layers)),
+            (
+                modelopt.settings,
+                modelopt.block_scales,
+                modelopt.stacks,
+                fused.one_global_scale,
+                look_up(modelopt.layers),
+            ),
             is_own=True,
         ),
         "humming": Support(

@@ -100,7 +100,7 @@ def compressed_tensors(stored: Stored, architecture: Architecture) -> Building:
         group, *others = {groups.get(target(each) or "") for each in asked}
         if others:
             raise TornLayerError
-        return group and builders.group_fits(group)
+        return builders.group_fits(group) if group else None
 
     return build
 

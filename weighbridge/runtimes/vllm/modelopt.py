@@ -52,6 +52,15 @@ def settings(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
         )
 
 
+def block_scales(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    """ModelOpt drops the axes of a matrix that is a single block."""
+    for use, modules in stored.uses.items():
+        scales = stored.source.tensors.get(f"{modules[0]}.weight_scale")
+        if use.scheme.granularity == "block" and scales is not None and not scales.shape:
+            message = "the loader needs block scales with their axes, and this one is a plain number"
+            yield limit(message, rewrite_as(stored.format)).at(modules)
+
+
 def stacks(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     if stored.family.model_type == "llama4_text" and (
         scales := [name for name in stored.source.tensors if name.endswith("_proj_weight_scale")]

@@ -14,25 +14,36 @@ from weighbridge.runtimes.stored import Stored, Use
 from weighbridge.runtimes.vllm.architectures import architecture_of
 
 # vLLM reads these as publishers write them. transformers has no default for them, and saves none.
-_NEEDED_SETTINGS = {
+NEEDED_SETTINGS = {
     "afmoe": "score_func",
     "deepseek_v2": "n_group",
     "deepseek_v3": "topk_method",
     "deepseek_v4": "topk_method",
+    "ernie4_5_vl_moe": "embed_dim",
     "glm4_moe": "head_dim",
     "glm4_moe_lite": "first_k_dense_replace",
     "glm4v_moe": "head_dim",
+    "glm5_next": "mhc",
     "hy_v3": "first_k_dense_replace",
+    "inkling_text": "use_embed_norm",
     "lfm2": "block_dim",
     "lfm2_vl": "block_dim",
+    "longcat_flash": "mla_scale_q_lora",
+    "mimo_v2_flash": "hybrid_layer_pattern",
+    "molmo2": "vit_config",
+    "moss_transcribe_diarize": "scale_embedding",
+    "qianfan_ocr": "force_image_size",
+    "qwen3_omni_moe_thinker": "image_size",
     "qwen3_vl_moe": "norm_topk_prob",
+    "qwen4_exp": "deepstack_visual_indexes",
+    "step3p7": "output_dim",
 }
 # Decoders that are published with stacked experts, and whose class also takes one module for each expert.
 _TAKE_SPLIT_EXPERTS = (
     *("aria_text", "gemma4_text", "llama4_text", "minimax_m3_vl_text", "mistral4", "qwen3_vl_moe_text"),
     *("granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared"),
 )
-_KEEP_G_IDX = ("mamba2",)
+_KEEP_G_IDX = ("mamba2", "zaya")
 _SPLITTING_FORMATS = ("compressed-tensors", "gptq", "awq", "humming", "modelopt")
 _FLAT_TOWER = re.compile(r"(model\.)?vision_tower\.(embeddings|encoder)\.")
 _SAVED_V4 = re.compile(r"hc_head\.hc_|\.attn\.norm\.")
@@ -97,8 +108,9 @@ def model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     architecture, decoder = architecture_of(config), text_config(config)
     if architecture.is_refused and not stored.uses:
         yield _no_class()
-    needed = _NEEDED_SETTINGS.get(stored.family.model_type)
-    if needed and decoder.get(needed) is None:
+    needed = NEEDED_SETTINGS.get(stored.family.model_type)
+    sections = (config, *(value for value in config.values() if isinstance(value, dict)))
+    if needed and all(section.get(needed) is None for section in sections):
         yield _lacks_setting(needed)
     flat = next((name for name in tensors if _FLAT_TOWER.match(name)), None)
     if flat and any(".vision_model." in key for key in architecture.layers):
@@ -107,6 +119,9 @@ def model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     if stored.family.model_type == "deepseek_v4" and (saved := list(filter(_SAVED_V4.search, tensors))):
         message = "the loader knows this tensor only under the name that the model was published with"
         yield limit(message, "Convert it with --like and the published checkpoint.").at(saved)
+    if any(map(stored.family.tower, architecture.layers)) and not any(map(stored.family.tower, tensors)):
+        message = "the loader builds this model's vision tower, which has no tensors"
+        yield limit(message, "Copy them from the original model, or serve it with --language-model-only.")
     stacks = dense_stacks(stored.checkpoint) if stored.family.model_type == "qwen3_vl_moe" else []
     if upright := [dense.tensor_name for dense in stacks if not dense.stack.transposed]:
         message = "the loader reads this model's stacked experts only transposed, as they were published"
