@@ -273,6 +273,15 @@ def test_scales_that_were_quantized_after_the_codes_are_sound():
     )
 
 
+def test_an_outlier_may_leave_no_scale_for_the_small_cells_of_its_row():
+    values = original(0).read_floats().copy()
+    values[9, 0] = 400 * values[9].std()
+    weight = quantize(values, "rounding")
+    scales = weight.scales.read_floats().copy()
+    scales[9, 1:] = 0
+    assert findings_alone(replace(weight, scales=InMemory("BF16", scales)), InMemory("F32", values)) == []
+
+
 def findings_alone(weight, wanted):
     return graded(judge(Pair("layer", weight, wanted)).findings)
 

@@ -83,6 +83,7 @@ class Comparison:
         width, index = weight.used_columns, read_group_index(weight)
         if index is None:
             index = np.arange(width) // (weight.scheme.cell_columns or width)
+        index = fit_width(index[None], width)[0]
         self.cell_of_column = index.astype(np.intp)
         self.order = np.argsort(index, kind="stable").astype(np.uint32)
         self.counts = np.bincount(self.cell_of_column, minlength=weight.scales.shape[1])
@@ -145,6 +146,8 @@ class Comparison:
             tuple(
                 map(np.float32, (lowest, highest, slack, range_slack, self.least_scale, *drift, least_step))
             ),
+            bool(scheme.zero or scheme.centered),
+            not column_noise.any(),
             by_cell,
             by_row,
             totals,
@@ -162,11 +165,13 @@ def _range_slack(weight: Weight, levels: float) -> float:
 
 
 def column_sums(totals: Array) -> tuple[Fit, Array, Array]:
-    """Each column's fit, its count of deviations, and the sum of their squares over their cell's noise."""
-    *fit, misses, noise = (
-        (totals.reshape(-1, _LANES) @ np.ones(_LANES, np.float32)).reshape(len(totals), -1).T
-    )
-    return Fit(*fit), misses, noise
+    """Each column's fit, its count of deviations, and the sum of their squares over their cell's noise.
+
+    The last is summed only while no column has a noise yet, and offsets only where the scheme has some.
+    """
+    sums = totals.reshape(-1, _LANES) @ np.ones(_LANES, np.float32)
+    along, size, energy, misses, offset, total, noise = sums.reshape(len(totals), -1).T
+    return Fit(along, size, offset, total, energy), misses, noise
 
 
 class _Basis:

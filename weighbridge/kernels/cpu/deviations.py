@@ -52,7 +52,8 @@ def deviations_kernel(element: Element) -> Kernel:
 
     `order` lists the columns cell by cell, and `starts` each cell's first place in it. `grid` holds the
     scales, zero points and centers as [3, rows, cells]. The outputs are [sums, cells, rows], [sums, rows]
-    and [columns, sums, 8]. The last is added to.
+    and [columns, sums, 8]. The last is added to, and in a wide layer leaves the cache: so its offsets and
+    its noise are summed only on request.
     """
     is_integer, is_codebook = element.kind == "int", element.kind == "codebook"
     mantissa_bits = element.mantissa_bits
@@ -70,6 +71,8 @@ def deviations_kernel(element: Element) -> Kernel:
         starts: Array,
         column_noise: Array,
         settings: tuple[float, ...],
+        has_offsets: bool,
+        learns: bool,
         by_cell: Array,
         by_row: Array,
         by_column: Array,
@@ -163,10 +166,15 @@ def deviations_kernel(element: Element) -> Kernel:
                     along, sizes, offset = along + terms[0], sizes + terms[1], offset + terms[2]
                     total, energy = total + terms[3], energy + terms[4]
                     at = address_of(by_column) + column * by_column.strides[0]
-                    for slot in range(5):
-                        _add(at, slot, terms[slot])
-                    _add(at, 5, select(gap != 0.0, floats(1.0), 0.0))
-                    _add(at, 6, smaller(gap * gap / typical, floats(_MOST_NOISE)))
+                    _add(at, 0, terms[0])
+                    _add(at, 1, terms[1])
+                    _add(at, 2, terms[4])
+                    _add(at, 3, select(gap != 0.0, floats(1.0), 0.0))
+                    if has_offsets:
+                        _add(at, 4, trusted)
+                        _add(at, 5, trust)
+                    if learns:
+                        _add(at, 6, smaller(gap * gap / typical, floats(_MOST_NOISE)))
                 at = address_of(by_cell) + 4 * (cell * rows + top)
                 for slot, values in enumerate((along, sizes, offset, total, energy)):
                     store_floats(at + (5 + slot) * by_cell.strides[0], values)

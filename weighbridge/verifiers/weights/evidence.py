@@ -137,7 +137,7 @@ class Evidence:
         suspects = np.flatnonzero(misses >= max(rows / 2, _FEWEST_STUCK))
         levels = np.concatenate([tile.levels[:, suspects] for tile in opening])
         self.stuck[suspects] = (levels == levels[0]).all(axis=0)
-        is_zero = ~self.comparison.values(opening[0].cut(0, 8)).any(axis=0)
+        is_zero: Array = np.count_nonzero(self.comparison.values(opening[0].cut(0, 8)), axis=0) == 0
         for tile in opening:
             is_zero[is_zero] = ~self.comparison.values(tile, np.flatnonzero(is_zero)).any(axis=0)
         if not is_zero.any():
@@ -155,7 +155,11 @@ class Evidence:
     def _clipping(self, sums: TileSums) -> Array:
         # A calibrated method may have moved a small cell's weights before it chose their scale.
         moved = _STANDARD_ERRORS * self._counts * (sums.noise * self.column_noise.mean())
-        return np.asarray(sums.clipped / np.maximum(_MOST_CLIPPED * sums.size, self._least_sizes + moved))
+        # Where the scales of a row are codes themselves, as in K-quants, an outlier leaves none for the rest.
+        peaks = np.maximum(sums.most, -sums.least).max(axis=0)
+        crowded = self._counts * np.square(peaks / (4 << self.comparison.weight.scheme.element.bits))
+        excused = self._least_sizes + np.maximum(moved, crowded)
+        return np.asarray(sums.clipped / np.maximum(_MOST_CLIPPED * sums.size, excused))
 
     def _add(self, tile: Tile, sums: TileSums) -> None:
         scheme, rows = self.comparison.weight.scheme, slice(tile.start, tile.start + len(tile.levels))

@@ -111,7 +111,9 @@ def assess(weight: Weight, original: Tensor, doubt: float = 0.0) -> Assessment:
         limit = min(margin * rounding + _LEAST_ERROR + doubt, _MOST_ERROR)
         if not math.isfinite(difference.squared_error + evidence.difference.squared_error):
             found = str(locate(Decoded(weight), original))
-            return Assessment(difference, limit, Objection(Kind.UNEXPLAINED, "finite values", found))
+            return Assessment(
+                difference, limit, Objection(Kind.UNEXPLAINED, "finite values of the reference's size", found)
+            )
         objection = (
             _stuck_columns(evidence)
             or _outliers(evidence)
