@@ -50,7 +50,7 @@ def random_weight(scheme, shape, seed=0, packing=Packing.STREAM, name="layer", c
     element = scheme.element
     block = scheme.input_transform.size if scheme.input_transform else 1
     stored = ceil_div(columns, block) * block
-    if scheme.centered:
+    if scheme.centered and not scheme.is_affine:
         stored = ceil_div(stored, scheme.cell_columns) * scheme.cell_columns
     values = rng.integers(*(code_range or (0, 2**element.bits)), (rows, stored))
     peak = 2 ** (element.bits - 1)
@@ -65,6 +65,10 @@ def random_weight(scheme, shape, seed=0, packing=Packing.STREAM, name="layer", c
         "int": InMemory("U8", rng.integers(*(code_range or (0, 2**element.bits)), grid)),
         "float": InMemory("BF16", rng.uniform(0, 2**element.bits, grid)),
     }[scheme.zero]
+    centers = InMemory("F16", rng.normal(0, 0.01, grid)) if scheme.is_affine else None
+    if scheme.is_affine:
+        zeros = InMemory("U8", np.zeros(grid))
+        centers = InMemory(scheme.scale_dtype, centers.read_floats() - peak * scales)
     factor = None
     if scheme.global_scale:
         count = rows if scheme.global_scale == "row" else 1
@@ -77,7 +81,7 @@ def random_weight(scheme, shape, seed=0, packing=Packing.STREAM, name="layer", c
         pack(values, element.bits, packing),
         InMemory(scheme.scale_dtype, scales),
         zeros=zeros,
-        centers=InMemory("F16", rng.normal(0, 0.01, grid)) if scheme.centered else None,
+        centers=centers or (InMemory("F16", rng.normal(0, 0.01, grid)) if scheme.centered else None),
         codebook=InMemory("F16", np.sort(rng.normal(size=2**element.bits)))
         if element.kind == "codebook"
         else None,

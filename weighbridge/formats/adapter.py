@@ -193,6 +193,7 @@ def extras_objection(
     input_transforms: tuple[str, ...] = (),
     output_transforms: tuple[str, ...] = (),
     reordering: bool = False,
+    centers: bool = False,
 ) -> str | None:
     """The objection to those parts of a scheme that few formats hold."""
     for side, kind, held in (
@@ -201,8 +202,10 @@ def extras_objection(
     ):
         if kind and kind.name not in held:
             return f"{format_name} cannot hold a {kind.name} {side} transform"
-    if scheme.element.kind == "codebook" or scheme.centered:
+    if scheme.element.kind == "codebook":
         return f"{format_name} has no codebooks"
+    if scheme.centered and not centers:
+        return f"{format_name} has no centers, and these are too far from any zero point that it holds"
     if scheme.residual_rank:
         return f"{format_name} has no low-rank residual"
     if scheme.reordered and not reordering:

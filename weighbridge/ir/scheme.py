@@ -136,6 +136,11 @@ class Scheme:
         return "tensor" if self.cell_rows == self.cell_columns == WHOLE else "block"
 
     @property
+    def is_affine(self) -> bool:
+        """Whether a weight is `code * scale + center`: integers with centers, whose zero points are all 0."""
+        return self.centered and self.element.kind == "int"
+
+    @property
     def is_nvfp4(self) -> bool:
         return (self.element, self.cell_rows, self.cell_columns, self.scale_dtype) == (FP4, 1, 16, "F8_E4M3")
 
@@ -162,7 +167,7 @@ class Scheme:
         else:
             parts = [str(self.element), cells.get(self.granularity, self.granularity)]
         optional = [
-            {"int": "asym", "float": "fpzero", None: None}[self.zero],
+            "affine" if self.is_affine else {"int": "asym", "float": "fpzero", None: None}[self.zero],
             self.reordered and "gidx",
             self.input_transform,
             self.output_transform and f"out-{self.output_transform}",
@@ -170,3 +175,7 @@ class Scheme:
         ]
         text = "-".join(parts + [str(part) for part in optional if part])
         return f"{text} a:{self.activations}" if self.activations else text
+
+
+def affine(bits: int, width: int, scale_dtype: str) -> Scheme:
+    return Scheme(integer(bits), 1, width, scale_dtype, zero="int", centered=True)

@@ -8,8 +8,8 @@ import numpy as np
 
 from weighbridge.ir.dtypes import Array, ceil_div, round_to, round_up
 from weighbridge.ir.findings import CheckpointError, damaged
-from weighbridge.ir.scheme import Scheme
-from weighbridge.ir.tensor import InMemory, Tensor
+from weighbridge.ir.scheme import Scheme, affine
+from weighbridge.ir.tensor import InMemory, Tensor, constant
 from weighbridge.ir.transform import Transform
 
 Transposed = Literal["conv1d", "embedding"] | None
@@ -159,6 +159,7 @@ class Weight:
             and (self.scales.shape, self.scales.dtype) == (grid, scheme.scale_dtype)
             and _shape(self.zeros) == (grid if scheme.zero else None)
             and _shape(self.centers) == (grid if scheme.centered else None)
+            and (scheme.zero == "int" or not scheme.is_affine)
             and _shape(self.codebook)
             == ((1 << scheme.element.bits,) if scheme.element.kind == "codebook" else None)
             and _shape(self.group_index) == ((columns,) if scheme.reordered else None)
@@ -184,6 +185,12 @@ class Weight:
     def is_plain(self) -> bool:
         """Whether W is Q itself."""
         return not (self.input_transform or self.output_transform or self.residual)
+
+
+def affine_weight(name: str, codes: Codes, width: int, scales: Tensor, centers: Tensor) -> Weight:
+    """`code * scale + center`, in groups of `width` columns."""
+    scheme, zeros = affine(codes.bits, width, scales.dtype), constant("U8", scales.shape, 0)
+    return Weight(name, (codes.rows, codes.columns), scheme, codes, scales, zeros, centers)
 
 
 def code_out_of_range(codes: Codes) -> CheckpointError:

@@ -135,7 +135,13 @@ def _scale_trials(cells: Array, scheme: Scheme, multiplier: float) -> Iterator[C
         zeros = None
         if scheme.zero:
             zeros = np.clip(np.rint(-lowest * factor / steps), 0, largest_level(element)).astype(np.uint8)
-        yield CellParameters(scales, steps, zeros)
+        if zeros is not None and scheme.is_affine:
+            # Whole steps from zero, so that the codes can go on to a format with zero points.
+            yield CellParameters(
+                scales, steps, np.zeros_like(zeros), round_to(-steps * zeros, scheme.scale_dtype)
+            )
+        else:
+            yield CellParameters(scales, steps, zeros)
 
 
 def _codebook_trials(cells: Array, dtype: str, codebook: Array) -> Iterator[CellParameters]:
@@ -180,6 +186,8 @@ def _run(
     from weighbridge.kernels.cpu.encode import encode_kernel
 
     offsets = parameters.centers if element.kind == "codebook" else parameters.zeros
+    if element.kind == "int" and parameters.centers is not None:
+        cells = cells - parameters.centers.astype(np.float32)[:, None]
     if offsets is None:
         offsets = np.full(len(cells), element.midpoint if element.kind == "int" else 0)
     table = np.zeros(8, np.float32) if codebook is None else np.array(codebook, np.float32)

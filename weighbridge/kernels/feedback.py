@@ -27,13 +27,14 @@ def round_with_feedback(
     elif below is None:
         below = np.full(outputs, element.midpoint)
     width = round_up(outputs, WIDTH)
+    centers = None if parameters.centers is None else parameters.centers.astype(np.float32)
 
     def padded(rows: Array) -> Array:
         return np.ascontiguousarray(fit_width(rows, width), np.float32)
 
     rounded, losses = np.empty((count, width), np.float32), np.zeros(width, np.float32)
     feedback_kernel(element, span)(
-        padded(columns),
+        padded(columns if centers is None else columns - centers),
         np.ascontiguousarray(factor, np.float32),
         padded(parameters.steps[None])[0],
         padded(below[None])[0],
@@ -41,4 +42,5 @@ def round_with_feedback(
         rounded,
         losses,
     )
-    return rounded[:, :outputs], losses[:outputs]
+    rounded = rounded[:, :outputs]
+    return rounded if centers is None else rounded + centers, losses[:outputs]

@@ -146,7 +146,8 @@ class Rounding:
 
 def stored_columns(scheme: Scheme, columns: int) -> int:
     """The width of Q. Codebook rows are padded to whole triples, rotated or not, and then to whole cells."""
-    return round_up(round_up(columns, 3), scheme.cell_columns or 1) if scheme.centered else columns
+    is_padded = scheme.centered and not scheme.is_affine
+    return round_up(round_up(columns, 3), scheme.cell_columns or 1) if is_padded else columns
 
 
 def fitted_global_scale(scheme: Scheme, peak: float) -> float:

@@ -10,7 +10,13 @@ from weighbridge.ir.scheme import CODEBOOK3, FP8, WHOLE, Element, GlobalKind, Sc
 
 _COMMON_WIDTHS = (128, 64, 32, 16)
 _WIDE_FLOATS = ("BF16", "F16", "F32")
-_ZERO_KINDS: tuple[ZeroKind | None, ...] = (None, "int", "float")
+# How integers find their zero: the kind of zero point, and whether a center takes its place.
+_ORIGINS: tuple[tuple[ZeroKind | None, bool], ...] = (
+    (None, False),
+    ("int", False),
+    ("float", False),
+    ("int", True),
+)
 
 
 def code_keeping(
@@ -27,31 +33,29 @@ def code_keeping(
         (*stored, dtype, *_WIDE_FLOATS, *(["F8_E4M3"] if first.element.kind == "float" else []))
     )
     globals_: dict[GlobalKind | None, None] = dict.fromkeys((first.global_scale, None, "tensor"))
-    for (element, zero), (height, width) in product(
+    for (element, zero, centered), (height, width) in product(
         _codings(sources, first, narrow, expert), _cells(sources)
     ):
         yield [
-            Scheme(
-                element, height, width, scale_dtype, zero, global_scale, centered=element.kind == "codebook"
-            )
+            Scheme(element, height, width, scale_dtype, zero, global_scale, centered)
             for global_scale, scale_dtype in product(globals_, dtypes)
         ]
 
 
 def _codings(
     sources: Collection[Scheme], widest: Scheme, narrow: bool, expert: bool
-) -> list[tuple[Element, ZeroKind | None]]:
+) -> list[tuple[Element, ZeroKind | None, bool]]:
     if widest.element.kind == "float":
-        return [(element, None) for element in dict.fromkeys((widest.element, FP8))]
+        return [(element, None, False) for element in dict.fromkeys((widest.element, FP8))]
     bits = widest.element.bits
     widths = list(range(1, 9)) if narrow else [*range(bits, 9), *range(bits - 1, 0, -1)]
     # A format that gains nothing from narrowing keeps the source's form, and so its bytes.
-    zeros = _ZERO_KINDS if narrow else tuple(dict.fromkeys((widest.zero, *_ZERO_KINDS)))
-    codings = [(integer(width), zero) for width, zero in product(widths, zeros)]
+    origins = _ORIGINS if narrow else tuple(dict.fromkeys(((widest.zero, widest.centered), *_ORIGINS)))
+    codings = [(integer(width), *origin) for width, origin in product(widths, origins)]
     if expert and not any(scheme.zero for scheme in sources):
         # Servers reject zero points in experts, so fewer bits must not bring them in.
         codings.sort(key=lambda coding: coding[1] is not None)
-    return [*codings, (CODEBOOK3, None)]
+    return [*codings, (CODEBOOK3, None, True)]
 
 
 def _cells(sources: Collection[Scheme]) -> list[tuple[int, int]]:
@@ -100,3 +104,5 @@ def spellings(scheme: Scheme, dtype: str) -> Iterator[Scheme]:
     globals_: dict[GlobalKind | None, None] = dict.fromkeys((scheme.global_scale, "tensor"))
     for global_scale, scale_dtype in product(globals_, dtypes):
         yield replace(scheme, scale_dtype=scale_dtype, global_scale=global_scale)
+    if scheme.zero == "int" and scheme.cell_rows == 1:
+        yield from (replace(scheme, scale_dtype=scale_dtype, centered=True) for scale_dtype in dtypes)

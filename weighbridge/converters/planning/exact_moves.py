@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
+from weighbridge.converters.planning.centers import as_centers, as_zero_points
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.ir.dtypes import NUMPY, Array, round_to, to_float
 from weighbridge.ir.reference import levels
@@ -27,7 +28,7 @@ _EXACT_IN_FLOAT32 = ("BF16", "F16", "F8_E4M3", "F8_E5M2", "F8_E5M3", "F8_E8M0")
 @dataclass(frozen=True, slots=True)
 class Reached:
     weight: Weight
-    # The largest relative change of a weight. Zero: exact.
+    # The largest relative change of a weight, or of its cell's center. Zero: exact.
     bound: float
 
 
@@ -37,11 +38,16 @@ class Reachable:
     def __init__(self, weight: Weight, adapter: Adapter, target: Target) -> None:
         self.weight, self._adapter, self._target = weight, adapter, target
         self._roundings: dict[tuple[str, bytes], float | None] = {}
+        self._uncentered: dict[str | None, tuple[Reachable, float] | None] = {}
 
     def reach(self, template: Scheme) -> Reached | None:
         """The weight with the element, cells, zero points and scales of `template`, if it can have them."""
         weight, source = self.weight, self.weight.scheme
         scheme = adopt(template, source)
+        if scheme.is_affine:
+            return self._reach_affine(scheme)
+        if source.is_affine:
+            return self._reach_by_zero_points(scheme)
         same_cells = (scheme.cell_rows, scheme.cell_columns) == (source.cell_rows, source.cell_columns)
         if not same_cells and (
             source.reordered or source.centered or not refines(scheme, source, weight.shape)
@@ -92,6 +98,47 @@ class Reachable:
             input_transform=transform,
         )
         return Reached(moved, bound)
+
+    def _reach_affine(self, scheme: Scheme) -> Reached | None:
+        weight, source = self.weight, self.weight.scheme
+        if source.element.kind != "int" or not weight.is_plain or scheme.global_scale:
+            return None
+        same_cells = (scheme.cell_rows, scheme.cell_columns) == (source.cell_rows, source.cell_columns)
+        if not same_cells and (source.reordered or not refines(scheme, source, weight.shape)):
+            return None
+        offset = 0
+        if scheme.element.bits < source.element.bits:
+            low, high = self._rough_range
+            if high - low >> scheme.element.bits:
+                return None
+            offset = -low if high >> scheme.element.bits else 0
+        scaling = self._scaling(scheme)
+        centering = scaling and as_centers(weight, scaling[0], offset)
+        if not (scaling and centering):
+            return None
+        (scales, _, bound), (centers, shift) = scaling, centering
+        moved = replace(
+            weight,
+            scheme=scheme,
+            codes=recoded(weight.codes, scheme.element.bits, offset, weight.shape[1]),
+            scales=spread_cells(scales, source, scheme, weight.shape),
+            zeros=constant("U8", scheme.grid(*weight.shape), 0),
+            centers=spread_cells(centers, source, scheme, weight.shape),
+            global_scale=None,
+        )
+        return Reached(moved, bound + shift)
+
+    def _reach_by_zero_points(self, scheme: Scheme) -> Reached | None:
+        dtype = self._target.dtype if scheme.zero == "float" else None
+        if dtype not in self._uncentered:
+            found = as_zero_points(self.weight, dtype)
+            self._uncentered[dtype] = found and (Reachable(found[0], self._adapter, self._target), found[1])
+        if (uncentered := self._uncentered[dtype]) is None:
+            return None
+        member, shift = uncentered
+        # Under a codebook the zero points would become centers again, further from where they were.
+        reached = None if shift and scheme.centered else member.reach(scheme)
+        return reached and Reached(reached.weight, reached.bound + shift)
 
     @cached_property
     def _rough_range(self) -> tuple[int, int]:
@@ -202,7 +249,7 @@ class Reachable:
                 folded = np.array([1 / shift])
         if (folded == 1).all() and scheme.scale_dtype == source.scale_dtype:
             return weight.scales, factor, bound
-        if source.centered or scheme.scale_dtype == "F8_E5M3":
+        if (source.centered and not source.is_affine) or scheme.scale_dtype == "F8_E5M3":
             return None
         scales = Computed(
             scheme.scale_dtype,

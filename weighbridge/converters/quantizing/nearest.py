@@ -61,7 +61,9 @@ def placeholder(recipe: Recipe, adapter: Adapter, target: Target) -> Weight:
         scheme,
         Codes(constant("U8", (rows, ceil_div(width * bits, 8)), 0), Packing.STREAM, bits, rows, width),
         constant(scheme.scale_dtype, grid, 1),
-        zeros=constant("U8", grid, scheme.element.midpoint) if scheme.zero else None,
+        zeros=constant("U8", grid, 0 if scheme.is_affine else scheme.element.midpoint)
+        if scheme.zero
+        else None,
         centers=constant(scheme.scale_dtype, grid, 0) if scheme.centered else None,
         codebook=InMemory("F16", np.linspace(-1, 1, 1 << bits))
         if scheme.element.kind == "codebook"
@@ -131,7 +133,7 @@ def _round(rounding: Rounding, shell: Weight, spool: Spool, old: Weight | None) 
         for part, t in shapes.items()
         if t is not None
     }
-    codebook = rounding.fit_codebook() if scheme.centered else None
+    codebook = rounding.fit_codebook() if scheme.element.kind == "codebook" else None
     multiplier = float(shell.global_scale.multipliers()[0]) if shell.global_scale else 1.0
     saturated, order = False, column_order(old) if old else None
     if old is not None:

@@ -58,4 +58,7 @@ def _parameters(old: Weight, scheme: Scheme, multiplier: float, start: int, stop
     if old.zeros is not None:
         points = to_float(old.zeros.read_rows(start, stop), old.zeros.dtype).ravel()
         zeros = np.clip(np.rint(points), 0, (1 << scheme.element.bits) - 1).astype(np.uint8)
-    return CellParameters(round_to(scales, scheme.scale_dtype).copy(), scales * np.float32(multiplier), zeros)
+    steps, centers = scales * np.float32(multiplier), None
+    if scheme.is_affine and old.centers is not None:
+        centers = round_to(old.centers.read_rows(start, stop).ravel(), scheme.scale_dtype).copy()
+    return CellParameters(round_to(scales, scheme.scale_dtype).copy(), steps, zeros, centers)

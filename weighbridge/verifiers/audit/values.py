@@ -207,7 +207,8 @@ def _scan_weight(weight: Weight, scan: Scan) -> Iterator[Finding]:
 
 def _cell_scale_faults(weight: Weight, scales: Extent) -> Iterator[Finding]:
     tensor, name = weight.scales, f"{weight.name} (weight scales)"
-    if weight.scheme.centered:
+    # Beside a center, a scale of zero is that of a constant cell.
+    if weight.scheme.centered and (scales.largest > 0 or not weight.scheme.is_affine):
         return
     if scales.largest == 0 or (scales.largest < _SMALLEST_NORMAL and tensor.dtype != "F8_E8M0"):
         message = "every scale of the layer is zero or denormal, so its weights are all zero"

@@ -1,11 +1,15 @@
 """Comparing two quantized weights without multiplying them out: the same levels, under the same scales."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from weighbridge.ir.dtypes import Array, round_to, same_bytes, to_float
-from weighbridge.ir.tensor import Tensor, spans
+from weighbridge.ir.reference import unpack_reference
+from weighbridge.ir.tensor import Tensor, constant, spans
 from weighbridge.ir.transform import Transform
 from weighbridge.ir.weight import Codes, Factor, Weight
+from weighbridge.kernels.centers import nearest_zeros
 from weighbridge.kernels.codes import band_rows, read_stream, recode
 from weighbridge.kernels.decode import cell_values, load_band
 from weighbridge.kernels.fields import PackedDownColumns
@@ -55,6 +59,72 @@ def same_levels(found: Weight, wanted: Weight) -> bool:
             if not np.array_equal(ours.decode(*rows), theirs.decode(*rows)):
                 return False
     return True
+
+
+def affine_rounding(found: Weight, wanted: Weight) -> bool | None:
+    """For integers of which one side is affine: whether scales or centers were rounded.
+
+    None if the codes differ by more than a constant, or anything else by more than rounding.
+    """
+    sides = (found, wanted)
+    if not (found.scheme.is_affine or wanted.scheme.is_affine):
+        return None
+    if any(side.scheme.element.kind != "int" or side.scheme.reordered or not side.is_plain for side in sides):
+        return None
+    ours, theirs = (int(unpack_reference(side.codes, 0, 1)[0, 0]) for side in sides)
+    offset, changes = ours - theirs, scale_rounding(found, wanted)
+    if changes is None or not (
+        _same_codes(found.codes, wanted.codes, offset)
+        or same_levels(_counted_from(found, offset), _counted_from(wanted, 0))
+    ):
+        return None
+    if offset == 0 and _same_layout(found, wanted) and _same_numbers(found.centers, wanted.centers):
+        return any(changes)
+    shifted = _centers_shifted(found, wanted, offset)
+    return None if shifted is None else shifted or any(changes)
+
+
+def _counted_from(weight: Weight, zero: int) -> Weight:
+    scheme = replace(weight.scheme, zero="float", centered=False)
+    return replace(weight, scheme=scheme, zeros=constant("F32", weight.scales.shape, zero), centers=None)
+
+
+def _centers_shifted(found: Weight, wanted: Weight, offset: int) -> bool | None:
+    """Whether the found centers or zero points are only the nearest to the wanted. None if not even that."""
+    shifted, indices = False, _common_cells(found, wanted)
+    for start, stop in spans(0, found.shape[0], _CELLS_AT_ONCE // len(indices[0])):
+        (scales, zeros, centers), (their_scales, their_zeros, their_centers) = (
+            _cells(side, index, start, stop) for side, index in zip((found, wanted), indices, strict=True)
+        )
+        if found.centers is not None:
+            with np.errstate(all="ignore"):
+                exact = their_centers - (their_zeros + offset) * scales
+            if np.array_equal(exact, centers):
+                continue
+            nearest, change = round_scales(exact, found.centers.dtype)
+            agrees = np.array_equal(to_float(nearest, found.centers.dtype), centers)
+        else:
+            dtype = found.zeros.dtype if found.zeros and found.scheme.zero == "float" else None
+            nearest, change = nearest_zeros(their_centers, their_scales, dtype, 0)
+            agrees = bool(((nearest + offset == zeros) | (their_scales == 0)).all())
+        if change is None or not agrees:
+            return None
+        shifted |= change > 0
+    return shifted
+
+
+def _cells(weight: Weight, index: Array, start: int, stop: int) -> tuple[Array, Array, Array]:
+    """Scales, zero points and centers in float64. What is the same in every cell is one number."""
+
+    def values(cells: Tensor | None, default: int) -> Array:
+        if cells is None:
+            return np.array(default, np.float64)
+        band = cell_values(weight, cells, start, stop)
+        return (band if band.shape[1] == len(index) else band[:, index]).astype(np.float64)
+
+    if weight.scheme.is_affine:
+        return values(weight.scales, 1), values(None, 0), values(weight.centers, 0)
+    return values(weight.scales, 1), values(weight.zeros, weight.scheme.element.midpoint), values(None, 0)
 
 
 def scale_rounding(found: Weight, wanted: Weight) -> tuple[float, float] | None:

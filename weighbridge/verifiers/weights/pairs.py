@@ -16,7 +16,7 @@ from weighbridge.verifiers.weights.copies import (
     is_rounded_twice,
 )
 from weighbridge.verifiers.weights.lossy import Kind, Objection, Straying, assess
-from weighbridge.verifiers.weights.packed import comparable, same_levels, scale_rounding
+from weighbridge.verifiers.weights.packed import affine_rounding, comparable, same_levels, scale_rounding
 from weighbridge.verifiers.weights.values import Place, as_values, identical, locate, measure
 
 CONVERT_AGAIN = "Convert it again from the reference."
@@ -97,6 +97,10 @@ def judge(pair: Pair) -> Verdict:
 
 
 def _both_quantized(pair: Pair, found: Weight, wanted: Weight) -> Verdict:
+    if (is_rounded := affine_rounding(found, wanted)) is not None:
+        if is_rounded:
+            return Verdict(Fidelity.ROUNDED, _figures(measure(Decoded(found), Decoded(wanted))))
+        return _EXACT
     alike = comparable(found, wanted)
     changes = scale_rounding(found, wanted) if alike else None
     if changes is not None and same_levels(found, wanted):

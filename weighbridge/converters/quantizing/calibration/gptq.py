@@ -41,6 +41,7 @@ class Rounded:
     # Of the weights themselves, not of the outputs.
     squared_error: float = 0.0
     worst_error: float = 0.0
+    centers: Array | None = None
 
 
 def round_matrix(
@@ -89,15 +90,21 @@ def round_matrix(
     codes = np.ascontiguousarray(codes[:, :width])
     sizes = float(errors.norm(dim=1).square().sum()), float(errors.norm(torch.inf))
     if fixed is not None:
-        return Rounded(codes, fixed.scales, fixed.zeros, None, *sizes)
+        return Rounded(codes, fixed.scales, fixed.zeros, None, *sizes, fixed.centers)
     cells = [chosen[cell] for cell in sorted(chosen)]
     return Rounded(
         codes,
         np.stack([cell.scales for cell in cells], axis=1),
-        np.stack([cell.zeros for cell in cells if cell.zeros is not None], axis=1) if scheme.zero else None,
+        _side_by_side([cell.zeros for cell in cells]),
         np.stack([transforms[cell] for cell in sorted(transforms)]) if transforms else None,
         *sizes,
+        _side_by_side([cell.centers for cell in cells]),
     )
+
+
+def _side_by_side(columns: list[Array | None]) -> Array | None:
+    present = [column for column in columns if column is not None]
+    return np.stack(present, axis=1) if present else None
 
 
 def _in_basis(transform: Array, wanted: Array, factor: Array) -> tuple[Array, Array]:
@@ -116,14 +123,14 @@ def _round_group(
         choose_parameters(extremes * share, scheme, multiplier, search=False) for share in _trials(scheme)
     ]
     losses = [round_with_feedback(wanted, factor, scheme.element, trial)[1] for trial in trials]
-    winners = np.argmin(losses, axis=0), np.arange(len(extremes))
-    best = CellParameters(
-        np.stack([trial.scales for trial in trials])[winners],
-        np.stack([trial.steps for trial in trials])[winners],
-        np.stack([trial.zeros for trial in trials if trial.zeros is not None])[winners]
-        if scheme.zero
-        else None,
+    winners = np.arange(len(extremes)), np.argmin(losses, axis=0)
+    tried = CellParameters(
+        np.stack([trial.scales for trial in trials], axis=1),
+        np.stack([trial.steps for trial in trials], axis=1),
+        _side_by_side([trial.zeros for trial in trials]),
+        _side_by_side([trial.centers for trial in trials]),
     )
+    best = _picked(tried, winners)
     return best, round_with_feedback(wanted, factor, scheme.element, best)[0]
 
 
@@ -138,7 +145,9 @@ def _trials(scheme: Scheme) -> tuple[float, ...]:
 
 
 def _for_each_output(grid: CellParameters, cell: int, height: int, outputs: int) -> CellParameters:
-    places = np.arange(outputs) // height, cell
-    return CellParameters(
-        grid.scales[places], grid.steps[places], None if grid.zeros is None else grid.zeros[places]
-    )
+    return _picked(grid, (np.arange(outputs) // height, cell))
+
+
+def _picked(grid: CellParameters, places: tuple[Array, Array | int]) -> CellParameters:
+    zeros, centers = (None if part is None else part[places] for part in (grid.zeros, grid.centers))
+    return CellParameters(grid.scales[places], grid.steps[places], zeros, centers)

@@ -66,7 +66,7 @@ def finish(plan: Plan, module: Draft, multiplier: float) -> Weight:
         )
     if module.curvature is None:
         codes, grid = _nearest(module.rounding, multiplier)
-        rounded = Rounded(codes, grid.scales, grid.zeros)
+        rounded = Rounded(codes, grid.scales, grid.zeros, centers=grid.centers)
     else:
         rounded = _gptq(module, module.curvature, multiplier, plan.target.dtype)
     if transform is not None and rounded.transforms is not None:
@@ -78,6 +78,7 @@ def finish(plan: Plan, module: Draft, multiplier: float) -> Weight:
         codes=replace(shell.codes, tensor=InMemory("U8", stream)),
         scales=InMemory(scheme.scale_dtype, rounded.scales),
         zeros=None if rounded.zeros is None else InMemory("U8", rounded.zeros),
+        centers=None if rounded.centers is None else InMemory(scheme.scale_dtype, rounded.centers),
         global_scale=factor,
         input_transform=transform,
     )
@@ -138,6 +139,8 @@ def _nearest(rounding: Rounding, multiplier: float) -> tuple[Array, CellParamete
     grid = scheme.grid(*rounding.shape)
     scales = np.concatenate([cell.scales for cell in cells]).reshape(grid)
     zeros = [cell.zeros for cell in cells if cell.zeros is not None]
+    centers = [cell.centers for cell in cells if cell.centers is not None]
     steps = to_float(scales, scheme.scale_dtype) * np.float32(multiplier)
-    parameters = CellParameters(scales, steps, np.concatenate(zeros).reshape(grid) if zeros else None)
+    offsets = (np.concatenate(parts).reshape(grid) if parts else None for parts in (zeros, centers))
+    parameters = CellParameters(scales, steps, *offsets)
     return np.concatenate([tile.codes for tile in tiles]), parameters
