@@ -103,6 +103,7 @@ def scheme_cases():
 def architecture_cases(model_type):
     """With one block left dense, a conversion holds each kind of layer both quantized and not."""
     yield Case(model_type, CT, "fp8")
+    yield Case(model_type, "fp8", "fp8a16-tensor", "one-block-dense", _ONE_BLOCK_DENSE)
     for to, scheme in USUAL.items():
         yield Case(model_type, to, scheme, "one-block-dense", _ONE_BLOCK_DENSE)
         # By default, stacked experts are split only where the rules say that they load.

@@ -88,7 +88,8 @@ def test_dense_stacked_experts_are_ignored_under_the_names_that_servers_ask_abou
 
 
 @pytest.mark.parametrize(
-    ("model_type", "to"), [("gpt_oss", CT), ("glm4", "gptq"), ("phi3", "gptq"), ("exaone", "gptq")]
+    ("model_type", "to"),
+    [("gpt_oss", CT), ("glm4", "gptq"), ("phi3", "gptq"), ("exaone", "gptq"), ("granite_swa", "awq")],
 )
 def test_writers_cover_names_that_vllm_changes(tiny, tmp_path, model_type, to):
     assert not errors(converted(tiny(model_type), tmp_path / "out", to))

@@ -100,10 +100,18 @@ class Awq(Adapter):
             "bits": _INT4.bits,
             "group_size": next(iter(widths), 128),
             "zero_point": True,
-            "modules_to_not_convert": list(dense) or None,
+            "modules_to_not_convert": list(dense) or _placeholder_list(checkpoint),
         }
         config = checkpoint.config | {"quantization_config": settings}
         return Output(tensors, config)
+
+
+def _placeholder_list(checkpoint: Checkpoint) -> list[str] | None:
+    """Given no list, vLLM skips all that lies in a module with a plain tensor, such as a linear attention."""
+    owners = Substrings(
+        {name.rpartition(".")[0] or name for name in checkpoint.tensors} - checkpoint.weights.keys()
+    )
+    return [family_of(checkpoint.config).head] if any(map(owners.match, checkpoint.weights)) else None
 
 
 def _refuse_other_layouts(settings: Settings) -> None:

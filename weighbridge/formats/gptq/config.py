@@ -83,12 +83,16 @@ def write_config(checkpoint: Checkpoint, version: str) -> Json:
 def _listed_modules(checkpoint: Checkpoint) -> Json:
     """Without this list vLLM goes by the stored names, and misses a layer that it asks about under others."""
     family, weights = family_of(checkpoint.config), checkpoint.weights
-    asked = loader_names(checkpoint, weights)
-    parts = {part for module in weights for part in family.fused_parts(module)}
-    if asked.isdisjoint(parts) and asked <= family.served_names(weights):
+    stored = {*weights, *map(family.serving_unit, weights)}
+    asked = {name for module in stored for name in checkpoint.aliases.get(module, ())}
+    if _within_blocks(asked) <= _within_blocks(stored) and asked <= family.served_names(weights):
         return {}
-    within_blocks = {_BLOCK.sub("", name) for name in asked}
-    return {"modules_in_block_to_quantize": [sorted(within_blocks, key=natural_key)]}
+    listed = _within_blocks(loader_names(checkpoint, weights))
+    return {"modules_in_block_to_quantize": [sorted(listed, key=natural_key)]}
+
+
+def _within_blocks(modules: set[str]) -> set[str]:
+    return {_BLOCK.sub("", module) for module in modules}
 
 
 def _merged_settings(source: Source) -> Settings:

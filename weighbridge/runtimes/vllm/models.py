@@ -90,7 +90,11 @@ def _own_handling(use: Use) -> str | None:
             return (
                 "the loader reorders each of this layer's tensors by head, as if it had a row for each output"
             )
-    if use.module.endswith(".indexer.wk") and scheme.element != FP8:
+    if (
+        use.module.endswith(".indexer.wk")
+        and use.family.is_served_dense(use.module)
+        and scheme.element != FP8
+    ):
         return "the loader decodes this layer as it loads it, and can only from FP8"
     if use.format == "gptq" and model_type in _KEEP_G_IDX:
         return "the loader's class for this model has no parameter for g_idx, and does not skip it"
