@@ -59,7 +59,7 @@ class Assembly:
     def fill(self, part: str = "", without: Collection[str] = ()) -> None:
         placement = self._placement
         values: dict[tuple[str, torch.dtype], nn.Parameter] = {}
-        rearrange = cache(partial(Rearranged.apply, model=self.model, read=self._read))
+        rearrange = cache(partial(Rearranged.apply, model=placement.outline, read=self._read))
         excluded = tuple(f"{name}." for name in without)
         for name, source in placement.sources.items():
             owner, _, leaf = name.rpartition(".")

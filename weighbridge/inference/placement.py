@@ -28,6 +28,17 @@ _EXPERT_TENSOR = re.compile(r"(?P<block>.+)\.experts\.(?P<within>\d+\.(?P<member
 _MISMATCH_FIX = "The config and the weights are not of one model, or the export is incomplete."
 
 
+@dataclass(frozen=True)
+class Outline:
+    """What transformers' converters ask of a model. They go by shapes, which an emptied model lacks."""
+
+    config: Any
+    parameters: dict[str, torch.Tensor]
+
+    def get_parameter(self, name: str) -> torch.Tensor:
+        return self.parameters[name]
+
+
 @dataclass(eq=False)
 class Rearranged:
     """Stored tensors that transformers splits, joins or permutes as it loads them."""
@@ -37,7 +48,7 @@ class Rearranged:
     # Each stored name, and the pattern of the converter that it matched.
     patterns: dict[str, str] = field(default_factory=dict)
 
-    def apply(self, model: Any, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
+    def apply(self, model: Outline, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
         converter = deepcopy(self.converter)
         for name, pattern in self.patterns.items():
             converter.add_tensor(self.target, name, pattern, read(name))
@@ -66,6 +77,7 @@ class Placement:
         self._converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
         self._unstack_experts()
         self._wanted: dict[str, torch.Tensor] = model.state_dict(keep_vars=True)
+        self.outline = Outline(model.config, self._wanted)
         strangers = self._match()
         self._tie()
         self._choose_packed()
@@ -116,7 +128,7 @@ class Placement:
         for group in groups.values():
             try:
                 results = group.apply(
-                    self._model, lambda name: torch.empty(self._shapes[name], device="meta")
+                    self.outline, lambda name: torch.empty(self._shapes[name], device="meta")
                 )
             except Exception as error:
                 message = "transformers cannot rearrange this tensor and its siblings for the config's model"
