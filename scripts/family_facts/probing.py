@@ -193,6 +193,8 @@ def _changes(config: Any, values: dict[str, Any], read: set[str], model: Any) ->
             others = sorted((value.rivals | {"other"}) - {_plain(value)})
         elif isinstance(value, list) and all(isinstance(entry, Word) for entry in value) and value:
             kinds = {kind for entry in value for kind in (*entry.rivals, _plain(entry))}
+            # A class may test only for "sparse", and default to it throughout.
+            kinds |= {"dense"} if "sparse" in kinds else set()
             others = [[kind] * len(value) for kind in sorted(kinds)]
         elif isinstance(value, list) and all(isinstance(entry, int) for entry in value):
             others = [[], [0], [0] * len(value), [1] * len(value)]

@@ -8,6 +8,7 @@ import weighbridge
 from tests.support.meta_models import as_saved, meta_model, structure_faults, variants
 from tests.support.models import save_model
 from tests.support.planting import codes_of, edited_json, edited_tensors, remove
+from weighbridge.formats.common.experts import dense_stacks, split_stacks
 from weighbridge.ir.tensor import Computed
 
 TYPES = (
@@ -37,6 +38,8 @@ def test_no_false_alarm_in_any_variant_or_spelling(model_type):
             {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
         ),
         ("qwen2_moe", {"mlp_only_layers": [1], "head_dim": 64}),
+        ("minimax_m3_vl_text", {"mlp_layer_types": ["dense", "sparse"] * 2}),
+        ("mellum", {"mlp_layer_types": ["dense", "sparse"] * 2}),
         ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
     ],
 )
@@ -71,6 +74,45 @@ def test_no_false_alarm_without_the_base_models_prefix():
 def test_a_lost_part_is_an_error(model_type, lost, named):
     damaged = without(as_saved(meta_model(model_type)), lost)
     assert structure_faults(damaged, ["error"]) == {("module-missing", named)}
+
+
+def test_no_false_alarm_for_the_old_names_of_a_layer_norm():
+    saved = as_saved(meta_model("bert"))
+    old = {
+        n.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): t
+        for n, t in saved.tensors.items()
+    }
+    assert old.keys() != saved.tensors.keys() and not structure_faults(replace(saved, tensors=old))
+
+
+@pytest.mark.parametrize("lost", ["lm_head", "embed_tokens", "model.model.norm", "layers.1.mlp.down_proj"])
+def test_parts_are_missed_although_the_config_leaves_the_depth_to_its_default(lost):
+    saved = as_saved(meta_model("llava"))
+    saved.config["text_config"] = {"model_type": "llama"}
+    assert not structure_faults(saved)
+    assert structure_faults(without(saved, lost), ["error"])
+
+
+def test_a_draft_layer_does_not_excuse_a_model_with_its_own_code():
+    saved = as_saved(meta_model("deepseek_v3"))
+    saved.config |= {"auto_map": {}, "num_nextn_predict_layers": 1}
+    saved.tensors["model.layers.4.eh_proj.weight"] = Computed("BF16", (128, 256), None)
+    assert structure_faults(without(saved, "lm_head"), ["error"]) == {("module-missing", "lm_head")}
+
+
+def test_experts_under_another_familys_names_are_missing():
+    saved = as_saved(meta_model("mixtral"))
+    for own, usual in ((".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj.")):
+        saved.tensors = {name.replace(own, usual): tensor for name, tensor in saved.tensors.items()}
+    assert ("module-missing", "model.layers.0.block_sparse_moe.experts.0.w1") in structure_faults(
+        saved, ["error"]
+    )
+
+
+def test_a_lost_bias_of_a_split_expert_is_named():
+    saved, name = as_saved(meta_model("gpt_oss")), "model.layers.1.mlp.experts.2.up_proj.bias"
+    split = split_stacks(saved, dense_stacks(saved))
+    assert not structure_faults(split) and structure_faults(without(split, name)) == {("bias-missing", name)}
 
 
 def test_a_lost_layer_of_a_tower_is_an_error():
@@ -112,14 +154,30 @@ def test_draft_layers_that_were_never_published_are_a_warning(tmp_path):
     assert report.passed and "layer-missing" in codes_of(report, "warning")
 
 
-@pytest.mark.parametrize(("model_type", "is_lost"), [("llama", True), ("gemma2", False)])
-def test_a_head_is_lost_unless_the_type_ties_it_by_default(tmp_path, model_type, is_lost):
-    folders = [
-        save_model(tmp_path / name, model_type, tie_word_embeddings=False) for name in ("ours", "theirs")
-    ]
-    for folder in folders:
+@pytest.mark.parametrize(
+    ("model_type", "is_a_copy", "headers_only", "is_lost"),
+    [
+        ("llama", True, False, True),
+        ("gemma2", True, False, False),
+        ("gemma2", False, False, True),
+        ("gemma2", True, True, False),
+        ("novel", True, False, False),
+        ("novel", False, False, True),
+        ("novel", False, True, True),
+    ],
+)
+def test_a_head_is_lost_unless_it_was_only_the_tied_embedding(
+    tmp_path, model_type, is_a_copy, headers_only, is_lost
+):
+    ours, theirs = (save_model(tmp_path / name, tie_word_embeddings=False) for name in ("ours", "theirs"))
+    for folder in (ours, theirs):
         with edited_json(folder) as config:
+            config["model_type"] = model_type
             del config["tie_word_embeddings"], config["architectures"]
-    with edited_tensors(folders[0]) as tensors:
+    with edited_tensors(ours) as tensors:
         remove(tensors, "lm_head")
-    assert ("tensor-lost" in codes_of(weighbridge.audit(folders[0], against=folders[1]))) == is_lost
+    if is_a_copy:
+        with edited_tensors(theirs) as tensors:
+            tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    report = weighbridge.audit(ours, against=theirs, headers_only=headers_only)
+    assert ("tensor-lost" in codes_of(report)) == is_lost

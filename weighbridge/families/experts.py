@@ -62,6 +62,11 @@ def expert_layout(config: Json) -> ExpertLayout:
     return next(filter(None, map(_layouts().get, alike)), _ASSUMED)
 
 
+def is_built_split(config: Json, format_name: str) -> bool:
+    """Whether transformers builds a module for each expert, dense ones too, in a model of this format."""
+    return format_name == "compressed-tensors" and text_config(config).get("model_type") == "llama4_text"
+
+
 @cache
 def _layouts() -> dict[str, ExpertLayout]:
     layouts: dict[str, ExpertLayout] = {}

@@ -5,6 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 
 # What the classes that wrap a decoder put before its names.
 _WRAPPERS = ("model", "language_model", "llm", "text_model", "thinker")
+# transformers applies these to every model. The first BERTs were published with such names.
+_LEGACY = ((r"LayerNorm\.gamma$", "LayerNorm.weight"), (r"LayerNorm\.beta$", "LayerNorm.bias"))
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)", re.ASCII)
 
 
@@ -22,7 +24,7 @@ class Spelling:
         self._keys = keys
         self._root = roots[0]
         self._wrappers = re.compile(rf"^(?:(?:{'|'.join((*filter(None, roots), *_WRAPPERS))})\.)+")
-        self._rules = [(re.compile(pattern), new, scope) for pattern, new, *scope in renames]
+        self._rules = [(re.compile(pattern), new, scope) for pattern, new, *scope in (*renames, *_LEGACY)]
 
     def renamed(self, tensor_name: str) -> str:
         name = tensor_name

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from weighbridge.families import Family, family_of
-from weighbridge.formats.common.experts import split_like
+from weighbridge.families.experts import ExpertLayout, expert_layout
+from weighbridge.formats.common.experts import EXPERT_MEMBER, split_like
 from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.common.stacked_codes import with_members_apart
 from weighbridge.ir.checkpoint import Checkpoint
@@ -34,7 +35,8 @@ def aligned_items(
     ours, theirs = (_items(side, headers_only) for side in sides)
     if ours.keys() != theirs.keys():
         ours, theirs = (_items(with_members_apart(side), headers_only) for side in sides)
-        _respell(family, ours, theirs, checkpoint.tensors.keys() | reference.tensors.keys())
+        names = checkpoint.tensors.keys() | reference.tensors.keys()
+        _respell(family, expert_layout(sides[0].config), ours, theirs, names)
         for side, items, other in ((sides[0], ours, theirs), (sides[1], theirs, ours)):
             # A model of unknown type is taken to tie its head unless it says otherwise, as most do.
             if family_of(side.config).ties_head is not False:
@@ -49,6 +51,15 @@ def aligned_items(
     return ours, theirs
 
 
+def by_tensor_name(items: Items, checkpoint: Checkpoint, reference: Checkpoint) -> Items:
+    """Under the names of a dense save, in which a matrix is `<module>.weight`."""
+    plain = checkpoint.tensors.keys() | reference.tensors.keys()
+    return {
+        f"{name}.weight" if len(item.shape) == 2 and name not in plain else name: item
+        for name, item in items.items()
+    }
+
+
 def same_way_round(first: Item, second: Item) -> tuple[Item, Item]:
     """Where only one holds the transpose of the model's tensor, the other is transposed too."""
     flags = [isinstance(item, Weight) and bool(item.transposed) for item in (first, second)]
@@ -59,12 +70,23 @@ def same_way_round(first: Item, second: Item) -> tuple[Item, Item]:
     return (first, turned) if flags[0] else (turned, second)
 
 
-def _respell(family: Family, ours: Items, theirs: Items, tensor_names: Collection[str]) -> None:
+def _loaded_name(family: Family, layout: ExpertLayout, tensor_name: str) -> str:
+    """An expert that was cut from a stack goes where the stack does, whose block may be renamed with it."""
+    if layout.saved and (match := EXPERT_MEMBER.fullmatch(tensor_name)):
+        bank = family.loaded_name(f"{match[1]}.{layout.saved[-1].name}").rpartition(".")[0]
+        if bank.endswith(".experts"):
+            return f"{bank}.{match[2]}.{match[3]}.weight"
+    return family.loaded_name(tensor_name)
+
+
+def _respell(
+    family: Family, layout: ExpertLayout, ours: Items, theirs: Items, tensor_names: Collection[str]
+) -> None:
     """Gives `theirs` our name for whatever transformers loads into the same parameter."""
 
     def spellings(name: str) -> set[str]:
         if family.entry.architecture:
-            return {family.loaded_name(name if name in tensor_names else f"{name}.weight")}
+            return {_loaded_name(family, layout, name if name in tensor_names else f"{name}.weight")}
         module, dot, part = name.rpartition(".")
         return family.loader_names([name]) | {own + dot + part for own in family.loader_names([module])}
 

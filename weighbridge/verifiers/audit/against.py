@@ -4,11 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from weighbridge.ir.checkpoint import Checkpoint, Json
+from weighbridge.families import family_of
+from weighbridge.ir.checkpoint import Checkpoint, Json, text_sections
 from weighbridge.ir.findings import Finding
+from weighbridge.ir.tensor import Tensor
 from weighbridge.storage.output.provenance import read_left_out
-from weighbridge.verifiers.alignment import Items, aligned_items
+from weighbridge.verifiers.alignment import Items, aligned_items, by_tensor_name, embedding_like, head_of
+from weighbridge.verifiers.audit.converter_mistakes import same_values
 from weighbridge.verifiers.audit.side_files import check_beside_weights
+from weighbridge.verifiers.configs import TIE
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -23,9 +27,30 @@ def check_against(
     """`unread` names the tensors that exist but are damaged. None: whole files are, so any might exist."""
     dropped = read_left_out(checkpoint.origin.root) | checkpoint.left_out
     ours, theirs = aligned_items(checkpoint, reference, headers_only)
-    plain = checkpoint.tensors.keys() | reference.tensors.keys()
-    yield from _check_tensors(_shapes(ours, plain), _shapes(theirs, plain), unread, dropped, allow_lossy)
+    if head := _lost_head(checkpoint, ours, theirs, headers_only):
+        del ours[head]
+    found, wanted = (
+        {name: item.shape for name, item in by_tensor_name(items, checkpoint, reference).items()}
+        for items in (ours, theirs)
+    )
+    yield from _check_tensors(found, wanted, unread, dropped, allow_lossy)
     yield from check_beside_weights(checkpoint, reference, dropped)
+
+
+def _lost_head(checkpoint: Checkpoint, ours: Items, theirs: Items, headers_only: bool) -> str | None:
+    """The reference's own head, for which the embedding stands in although the config does not say so."""
+    family = family_of(checkpoint.config)
+    head = head_of(family, theirs)
+    is_declared = any(section.get(TIE) for section in text_sections(checkpoint.config).values())
+    if head is None or head not in ours or is_declared:
+        return None
+    table = embedding_like(family, ours, ours[head]) or ""
+    own, shared = theirs[head], theirs.get(table)
+    if ours[head] is not ours.get(table) or own is shared:
+        return None
+    if headers_only or not (isinstance(own, Tensor) and isinstance(shared, Tensor)):
+        return None if family.ties_head else head
+    return None if own.shape == shared.shape and same_values(own, shared) else head
 
 
 def _check_tensors(
@@ -63,14 +88,6 @@ def _check_tensors(
     for name in added:
         message = "the reference has no such tensor"
         yield Finding("tensor-added", "warning", message, tensor=name, fix="Check what reads it.")
-
-
-def _shapes(items: Items, plain: set[str]) -> Shapes:
-    """By the names of a dense save, in which a matrix is `<module>.weight`."""
-    return {
-        f"{name}.weight" if len(item.shape) == 2 and name not in plain else name: item.shape
-        for name, item in items.items()
-    }
 
 
 def _tail(name: str) -> str:

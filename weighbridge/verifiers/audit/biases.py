@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from weighbridge.families import Role, family_of
+from weighbridge.families.experts import expert_layout
 from weighbridge.families.sizes import Sizes
 from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.findings import Finding
@@ -17,6 +18,7 @@ def check_biases(checkpoint: Checkpoint, headers_only: bool, runtime: str | None
         value is True and "bias" in key and key not in family.decoder.defaults
         for key, value in config.items()
     )
+    has_expert_biases = any(stack.bias for stack in expert_layout(checkpoint.config).saved)
     dense = [name.removesuffix(".weight") for name in checkpoint.tensors if name.endswith(".weight")]
     for module in (*dense, *checkpoint.weights):
         name, weight = f"{module}.bias", checkpoint.weights.get(module)
@@ -26,7 +28,7 @@ def check_biases(checkpoint: Checkpoint, headers_only: bool, runtime: str | None
         )
         is_promised = sizes.holds(part.bias) if part and is_listed else None
         if bias is None:
-            if is_promised:
+            if is_promised or (has_expert_biases and family.expert_bank(module)):
                 message = "the architecture has a bias here, and the checkpoint has none"
                 fix = "Copy it from the original model, unless the quantizer dropped it on purpose."
                 yield Finding("bias-missing", "warning", message, tensor=name, fix=fix)

@@ -15,7 +15,7 @@ from weighbridge.ir.reference import decode_reference
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.fields import INTERLEAVE
-from weighbridge.verifiers.alignment import same_way_round
+from weighbridge.verifiers.alignment import aligned_items, by_tensor_name
 
 _ROWS = 16
 _LEAST_WEIGHTS = 64
@@ -33,15 +33,13 @@ _Pair = tuple[str, Weight | Tensor, Weight | Tensor]
 
 
 def check_misreadings(checkpoint: Checkpoint, reference: Checkpoint, runner: Runner) -> Iterator[Finding]:
-    found, wanted = _parts(checkpoint), _parts(reference)
-    pairs = [(name, *same_way_round(part, wanted[name])) for name, part in found.items() if name in wanted]
+    found, wanted = (
+        by_tensor_name(items, checkpoint, reference) for items in aligned_items(checkpoint, reference)
+    )
+    pairs = [(name, part, wanted[name]) for name, part in found.items() if name in wanted]
     pairs = [pair for pair in pairs if pair[1].shape == pair[2].shape]
     for findings in runner.map(_compare_batch, batches(pairs, lambda pair: 1, 32)):
         yield from findings
-
-
-def _parts(checkpoint: Checkpoint) -> dict[str, Weight | Tensor]:
-    return {**checkpoint.tensors, **{f"{name}.weight": weight for name, weight in checkpoint.weights.items()}}
 
 
 def _compare_batch(pairs: list[_Pair]) -> list[Finding]:
@@ -60,7 +58,7 @@ def _compare_batch(pairs: list[_Pair]) -> list[Finding]:
 
 
 def _compare_plain(name: str, found: Tensor, wanted: Tensor) -> Finding | None:
-    if found.size == 0 or _same_values(found, wanted):
+    if found.size == 0 or same_values(found, wanted):
         return None
     message = "an unquantized tensor has other values than in the reference"
     fix = (
@@ -69,7 +67,7 @@ def _compare_plain(name: str, found: Tensor, wanted: Tensor) -> Finding | None:
     return Finding("tensor-changed", "warning", message, found.file, name, fix=fix)
 
 
-def _same_values(found: Tensor, wanted: Tensor) -> bool:
+def same_values(found: Tensor, wanted: Tensor) -> bool:
     """A tensor that was only cast to another dtype is the same."""
     start = 0
     for tile in found.tiles():

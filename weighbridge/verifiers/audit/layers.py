@@ -63,12 +63,12 @@ class Modules:
             return [self.stacks.get(key, Layers(f"{root}.{key}", key)) for key in self.family.decoder.stacks]
         return self._guessed_decoder()
 
-    def strangers(self) -> list[str]:
-        """The matrices in the decoder's layers that the family's entry does not list."""
+    def strangers(self, stack: Layers, depth: int) -> list[str]:
+        """The matrices that the family's entry does not list, but for those of draft layers past `depth`."""
         return [
             name
-            for stack in self.decoders()
-            for layer in stack.by_index.values()
+            for index, layer in stack.by_index.items()
+            if index < depth
             for key, name in layer.modules.items()
             if len(self.shapes.get(name, ())) == 2
             and template(f"{stack.key}.#.{key}") not in self.family.decoder.parts

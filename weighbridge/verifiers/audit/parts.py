@@ -8,9 +8,9 @@ from dataclasses import replace
 from weighbridge.families import Role
 from weighbridge.families.entries import Part
 from weighbridge.families.experts import expert_layout
-from weighbridge.families.sizes import Sizes
+from weighbridge.families.sizes import Sizes, count
 from weighbridge.families.spelling import template
-from weighbridge.ir.checkpoint import text_config
+from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.ir.findings import Finding, Severity
 from weighbridge.verifiers.audit.layers import Layer, Layers, Modules
 
@@ -21,6 +21,10 @@ _GENERATES = re.compile(r"ForCausalLM|LMHeadModel|ForConditionalGeneration")
 def module_missing(name: str, severity: Severity = "error") -> Finding:
     message = "the architecture needs this module, and it has no weight"
     return Finding("module-missing", severity, message, tensor=name, fix=RESTORE)
+
+
+def stated_depth(config: Json) -> int:
+    return count(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
 class Parts:
@@ -36,18 +40,21 @@ class Parts:
             is_in_layer = stack in self._decoder.stacks
             self._parts[stack if is_in_layer else ""][inner if is_in_layer else key] = part
         # A model that brings its own code and has matrices of its own need not be the one in the entry.
-        self._severity: Severity = (
-            "warning" if "auto_map" in self._config and modules.strangers() else "error"
+        is_its_own = "auto_map" in self._config and any(
+            modules.strangers(stack, self.depth(stack)) for stack in modules.decoders()
         )
+        self._severity: Severity = "warning" if is_its_own else "error"
         # transformers knows some decoders only inside a wrapper. On their own they may be built otherwise.
         self._is_unwrapped = self._decoder is self._family.entry and not self._decoder.architecture
         own = self._text.get("per_layer_config")
         self._own_settings = own if isinstance(own, dict) else {}
 
     def depth(self, stack: Layers) -> int:
+        """A wrapper's config leaves out the settings that have their default values, as LLaVA's does."""
         formula = self._decoder.stacks[stack.key]
         kinds = self._sizes.setting(formula)
-        return len(kinds) if isinstance(kinds, list) else max(self._sizes.lengths(formula), default=0)
+        depth = len(kinds) if isinstance(kinds, list) else max(self._sizes.lengths(formula), default=0)
+        return depth or stated_depth(self._text) or max(stack.by_index, default=-1) + 1
 
     def check_shapes(self, depths: dict[str, int]) -> Iterator[Finding]:
         lengths = {part.shape: self._sizes.shape(part.shape) for part in self._decoder.parts.values()}

@@ -11,10 +11,9 @@ from weighbridge.formats.common.experts import DenseStack, dense_stacks
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import Finding, Severity
 from weighbridge.verifiers.audit.layers import Layer, Layers, Modules
-from weighbridge.verifiers.audit.parts import RESTORE, Parts, module_missing
+from weighbridge.verifiers.audit.parts import RESTORE, Parts, module_missing, stated_depth
 from weighbridge.verifiers.audit.towers import check_towers
 
-_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _EXPERT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 # A draft model takes its target's model_type, and has only some of its parts.
 _DRAFT_CLASS = re.compile(r"(?i:eagle|draft|speculat|dspark|medusa)|MTP")
@@ -58,7 +57,7 @@ def check_structure(checkpoint: Checkpoint, unread: Iterable[str], is_whole: boo
     config, modules = text_config(checkpoint.config), Modules(checkpoint, unread)
     parts = Parts(modules) if modules.is_known else None
     stacks = modules.decoders() if parts or not config.get("is_encoder_decoder") else []
-    depths = {stack.key: (parts and parts.depth(stack)) or count(config, *_DEPTH_KEYS) for stack in stacks}
+    depths = {stack.key: parts.depth(stack) if parts else stated_depth(config) for stack in stacks}
     if parts is not None:
         yield from parts.check_shapes(depths)
     elif modules.family.model_type:
@@ -206,8 +205,13 @@ def _check_experts(
                 yield module_missing(f"{name}.{index}.{part}")
         members[name] |= parts
     for name, held in members.items() if layout.is_known else ():
-        for member in sorted(set(layout.members) - held) if held < set(layout.members) else ():
-            yield module_missing(f"{name}.0.{member}" if name in layer.banks else f"{name}.{member}")
+        # Loaders take `w1` or `gate_proj`, as the family was published, and never the other.
+        is_misnamed = not layout.saved and "shared" not in name and held.isdisjoint(layout.members)
+        severity: Severity = "warning" if is_misnamed and "auto_map" in modules.checkpoint.config else "error"
+        for member in sorted(set(layout.members) - held) if is_misnamed or held < set(layout.members) else ():
+            yield module_missing(
+                f"{name}.0.{member}" if name in layer.banks else f"{name}.{member}", severity
+            )
 
 
 def _check_kv_scales(checkpoint: Checkpoint, prefix: str, layers: dict[int, Layer]) -> Iterator[Finding]:
