@@ -121,6 +121,57 @@ def test_qwen3_vl_is_read_either_way_round_and_written_as_published(tmp_path):
     assert weighbridge.verify(tmp_path / "w8", tmp_path / "dense", checks="weights").fidelity == "rounded"
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "molmo2"])
+def test_tensors_that_transformers_rearranges_by_the_models_shapes_run(saved, model_type):
+    model = weighbridge.load_model(saved(model_type), dtype="float32", device="cpu")
+    assert relative_error(logits(model), real_logits(saved(model_type))) < 1e-4
+
+
+@pytest.mark.parametrize("model_type", ["step3p7", "ergo"])
+def test_experts_saved_under_their_names_in_memory_come_back_so(saved, tmp_path, model_type):
+    model = auto_class(model_type).from_pretrained(saved(model_type))
+    model.save_pretrained(tmp_path / "source", save_original_format=False)
+    quantize(tmp_path / "source", tmp_path / "w8")
+    assert weighbridge.verify(
+        tmp_path / "w8", saved(model_type), checks="weights", layers=r"experts\.\d"
+    ).passed
+    assert weighbridge.convert(tmp_path / "w8", tmp_path / "dense", "dense").passed
+    assert typical_error(real_logits(tmp_path / "dense"), real_logits(saved(model_type))) < 0.03
+
+
+def test_a_conversion_that_puts_experts_where_no_loader_looks_fails(saved, tmp_path):
+    original = weighbridge.open(saved("granitemoe"))
+    split = split_stacks(original, dense_stacks(original)).tensors
+    moved = {name.replace("block_sparse_moe.experts", "moe.experts"): t for name, t in split.items()}
+    report = weighbridge.convert(
+        save_tensors(tmp_path / "moved", moved, original.config), tmp_path / "dense", "dense"
+    )
+    assert not report.passed and "module-missing" in codes_of(report)
+
+
+def test_a_partly_quantized_bank_is_not_half_stacked(saved, tmp_path):
+    quantize(saved("qwen3_vl_moe"), tmp_path / "w8", include=r"experts\.\d+\.down_proj")
+    assert not dense_stacks(weighbridge.open(tmp_path / "w8"))
+
+
+def test_llama4s_dense_experts_are_split_in_compressed_tensors(saved, tmp_path):
+    source, w8 = saved("llama4_text"), tmp_path / "w8"
+    quantize(source, w8, include=None, exclude=EXPERTS)
+    assert typical_error(real_logits(w8), real_logits(source)) < 0.03
+    assert weighbridge.audit(w8, runtime="transformers").passed
+    stacks = {name: t for name, t in open_source(source).tensors.items() if ".experts." in name}
+    others = {name: t for name, t in open_source(w8).tensors.items() if ".experts." not in name}
+    stacked = save_tensors(tmp_path / "stacked", others | stacks, open_source(w8).config)
+    assert "loader-limit" in codes_of(weighbridge.audit(stacked))
+
+
+def test_the_audit_compares_the_values_of_experts_in_another_layout(saved, tmp_path):
+    original = weighbridge.open(saved("gpt_oss"))
+    halved = [replace(s, stack=replace(s.stack, interleaved=False)) for s in dense_stacks(original)]
+    wrong = save_tensors(tmp_path / "wrong", split_stacks(original, halved).tensors, original.config)
+    assert "tensor-changed" in codes_of(weighbridge.audit(wrong, against=saved("gpt_oss")))
+
+
 def test_experts_that_no_runtime_would_load_stay_dense_and_are_named(saved, tmp_path):
     report = quantize(saved("gpt_oss"), tmp_path / "w8", "gptq", include=None)
     assert len(dense_stacks(weighbridge.open(tmp_path / "w8"))) == 8
@@ -162,7 +213,7 @@ def test_modelopt_experts_come_out_as_transformers_stores_them(tmp_path, name):
     ("name", "dtype", "shape"),
     [
         ("mlp.experts.gate_up_proj", "F8_E4M3", (2, 64, 32)),
-        ("mlp.mlp1_weight.blocks", "U8", (2, 64, 2, 16)),
+        ("mlp.w13.blocks", "U8", (2, 64, 2, 16)),
         ("attn.kernel", "I8", (64, 64)),
         ("attn.packed", "U8", (4096,)),
         ("mlp.experts.w13_packed", "I32", (2, 64, 8)),

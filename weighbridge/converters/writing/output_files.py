@@ -57,7 +57,7 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
     model = replace(
         plan.result, weights={module: weights[module] for module in sorted(weights, key=natural_key)}
     )
-    as_stored = replace(restacked(model), format=plan.adapter.name)
+    as_stored = restacked(replace(model, format=plan.adapter.name))
     as_stored.aliases = looked_up_names(as_stored)
     output = plan.adapter.write(as_stored, plan.target)
     stored = Stored.planned(as_stored, output)

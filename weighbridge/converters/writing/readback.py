@@ -15,7 +15,7 @@ from weighbridge.kernels.decode import Decoded
 from weighbridge.reports.model import Layer
 from weighbridge.storage.source import open_source
 from weighbridge.verifiers.audit.audit import audit_checks
-from weighbridge.verifiers.audit.structure import STRUCTURE_CODES
+from weighbridge.verifiers.audit.structure import STRUCTURE_CODES, check_structure
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome
 from weighbridge.verifiers.weights.check import check_weights, summary_of, worst_figures
 from weighbridge.verifiers.weights.side_weights import with_side_weights
@@ -39,7 +39,17 @@ def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Run
     for audit in audits:  # the plan has said what it assumed
         audit.findings[:] = [finding for finding in audit.findings if finding.code != "family-unknown"]
     # A runtime cannot load a part of a model.
-    return [*(audits if runtime else map(_excuse_the_source, audits)), with_side_weights(job, comparison)]
+    if not runtime and not _spoils_structure(plan.source, audits):
+        audits = list(map(_excuse_the_source, audits))
+    return [*audits, with_side_weights(job, comparison)]
+
+
+def _spoils_structure(source: Checkpoint, audits: list[Outcome]) -> bool:
+    """The comparison takes every layout of experts for the same, so it would not show a wrong one."""
+    faults = {each.code for audit in audits for each in audit.findings if each.severity == "error"}
+    return not faults.isdisjoint(("expert-missing", "module-missing")) and not any(
+        finding.severity == "error" for finding in check_structure(source, (), True)
+    )
 
 
 def _excuse_the_source(audit: Outcome) -> Outcome:

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from weighbridge.families.experts import ExpertLayout, expert_layout
+from weighbridge.families import Role, family_of
+from weighbridge.families.experts import ExpertLayout, expert_layout, is_built_split
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.stack import Stack
@@ -97,12 +98,16 @@ def split_like(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
 
 def restacked(checkpoint: Checkpoint) -> Checkpoint:
     """With dense experts stacked as the family stores them. transformers loads no other form of those."""
+    if is_built_split(checkpoint.config, checkpoint.format):
+        return split_stacks(checkpoint, dense_stacks(checkpoint))
     layout = expert_layout(checkpoint.config)
     if not layout.saved and (layout.is_known or not checkpoint.stacks):
         return checkpoint
     tensors = dict(checkpoint.tensors)
+    # Half a bank would be neither form, and of Qwen3-VL one stack alone does not show its orientation.
+    quantized = {match[1] for name in checkpoint.weights if (match := EXPERT_MEMBER.fullmatch(name))}
     for block, experts in split_blocks(checkpoint).items():
-        for stack in _stacks_to_write(checkpoint, layout, block):
+        for stack in () if block in quantized else _stacks_to_write(checkpoint, layout, block):
             _restack(tensors, block, experts, stack)
     return replace(checkpoint, tensors=tensors)
 
@@ -111,7 +116,7 @@ def _oriented(checkpoint: Checkpoint, layout: ExpertLayout, block: str, stack: S
     def shape_of(sibling: Stack) -> tuple[int, ...] | None:
         name = f"{block}.{sibling.name}"
         tensor = checkpoint.tensors.get(name) or checkpoint.tensors.get(f"{name}.weight")
-        return tensor and tensor.shape
+        return tensor.shape if tensor else None
 
     if layout.either_way and (siblings := checkpoint.stacks.get(block)):
         return replace(stack, transposed=siblings[0].transposed)
@@ -123,6 +128,12 @@ def _stacks_to_write(checkpoint: Checkpoint, layout: ExpertLayout, block: str) -
     if not layout.is_known:
         return came_from
     if not layout.either_way:
+        # A block that has the name which it has in memory is only found with the stacks that it has there.
+        family = family_of(checkpoint.config)
+        for stacks in (layout.saved, layout.loaded):
+            parts = (family.part(f"{block}.{stack.module}") for stack in stacks)
+            if all(part and part.role is Role.EXPERT for part in parts):
+                return stacks
         return layout.saved
     down = checkpoint.tensors.get(f"{expert_module(block, 0, layout.members[-1])}.weight")
     # vLLM reads only the transposed form. transformers reads both, but takes a square stack as it is.

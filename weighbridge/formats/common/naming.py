@@ -46,7 +46,12 @@ def loader_names(checkpoint: Checkpoint, modules: Iterable[str]) -> set[str]:
     """The modules, and every name under which a loader asks the config about them."""
     family, names = family_of(checkpoint.config), set(modules)
     units = names | set(filter(None, map(family.expert_bank, names)))
-    return family.loader_names(names).union(*(checkpoint.aliases.get(unit, ()) for unit in units))
+    aliases = {alias for unit in units for alias in checkpoint.aliases.get(unit, ())}
+    # A bank is asked about by its first expert's matrices, which speak for themselves if they are stored.
+    stored = {
+        name for name in aliases if name in checkpoint.weights or f"{name}.weight" in checkpoint.tensors
+    }
+    return family.loader_names(names) | (aliases - stored)
 
 
 def served_names(checkpoint: Checkpoint, modules: Collection[str]) -> set[str]:

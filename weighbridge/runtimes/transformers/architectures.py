@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 
-from weighbridge.families.experts import expert_layout
+from weighbridge.families.experts import expert_layout, is_built_split
 from weighbridge.formats.common.experts import split_blocks
 from weighbridge.formats.compressed_tensors.arguments import storage_format
 from weighbridge.ir.checkpoint import Json, text_config
@@ -61,9 +61,7 @@ def dense_split_experts(stored: Stored, deployment: Deployment) -> Iterator[Prob
 
 
 def _needs_stacks(config: Json, format_name: str) -> bool:
-    """For compressed-tensors alone, the loader builds Llama 4 with a module for each expert."""
-    is_llama4 = text_config(config).get("model_type") == "llama4_text"
-    return bool(expert_layout(config).saved) and not (is_llama4 and format_name == "compressed-tensors")
+    return bool(expert_layout(config).saved) and not is_built_split(config, format_name)
 
 
 def _storage(scheme: Scheme) -> str:

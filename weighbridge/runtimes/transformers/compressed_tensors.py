@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from weighbridge.families.experts import is_built_split
+from weighbridge.formats.common.experts import dense_stacks
 from weighbridge.formats.compressed_tensors.arguments import group_config, storage_format
 from weighbridge.ir.scheme import FP4, FP8
 from weighbridge.runtimes.deployment import Deployment
@@ -50,6 +52,12 @@ def mixed_experts(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     if others := next((names for weights, names in experts if weights != experts[0][0]), None):
         message = "transformers decodes all experts by one scheme, and this model's have several"
         yield limit(message, USE_DENSE).at(others[:1])
+    if is_built_split(stored.checkpoint.config, stored.format):
+        if stacks := [stack.tensor_name for stack in dense_stacks(stored.checkpoint)]:
+            message = "transformers reads this model's experts only one by one, and leaves stacks unread"
+            fix = "Split them with `weighbridge convert SRC DST --to compressed-tensors`."
+            yield limit(message, fix, Effect.UNAPPLIED).at(stacks)
+        return
     dense = next(filter(stored.family.expert_bank, stored.dense_matrices), None)
     # Only its FP8 path lets dense experts through.
     if dense and any(use.scheme.element != FP8 for use in stored.uses):
