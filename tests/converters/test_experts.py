@@ -199,6 +199,18 @@ def test_the_stacks_of_an_unknown_model_type_are_never_cut(saved, tmp_path):
     assert not any("experts" in module for module in weighbridge.open(tmp_path / "w8").weights)
 
 
+@pytest.mark.parametrize(("model_type", "stacks"), [("diffusion_gemma_text", 8), ("novel", 0)])
+def test_split_experts_of_a_type_without_parts_are_restacked_or_warned_of(
+    saved, tmp_path, model_type, stacks
+):
+    quantize(saved("gemma4_text"), tmp_path / "w8")
+    opened = open_source(tmp_path / "w8")
+    source = save_tensors(tmp_path / "source", opened.tensors, opened.config | {"model_type": model_type})
+    report = weighbridge.convert(source, tmp_path / "dense", "dense")
+    assert report.passed and len(dense_stacks(weighbridge.open(tmp_path / "dense"))) == stacks
+    assert any((f.code, f.severity) == ("family-unknown", "warning") for f in report.findings) == (not stacks)
+
+
 @pytest.mark.parametrize("name", ["modelopt-fp8-gemma4-split", "modelopt-nvfp4-llama4-stacked"])
 def test_modelopt_experts_come_out_as_transformers_stores_them(tmp_path, name):
     assert weighbridge.convert(fixture(f"vendor/{name}"), tmp_path / "dense", "dense", dtype="float32").passed

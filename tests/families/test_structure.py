@@ -120,6 +120,11 @@ def test_a_lost_layer_of_a_tower_is_an_error():
     assert structure_faults(damaged) == {("layer-missing", "visual.blocks.0")}
 
 
+def test_a_module_that_one_layer_of_a_tower_lacks_is_a_warning():
+    damaged = without(as_saved(meta_model("qwen2_vl")), "visual.blocks.1.attn.proj")
+    assert structure_faults(damaged, ["warning"]) == {("module-missing", "visual.blocks.1.attn.proj")}
+
+
 def test_a_stack_with_too_few_experts():
     saved, name = as_saved(meta_model("granitemoe")), "model.layers.0.block_sparse_moe.output_linear.weight"
     saved.tensors[name] = Computed("BF16", (3, *saved.tensors[name].shape[1:]), None)

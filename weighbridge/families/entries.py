@@ -102,16 +102,17 @@ def _fields(model_type: str) -> dict[str, Any]:
 
 @lru_cache(maxsize=64)
 def lineage(model_type: str) -> list[str]:
-    """The model type, and those that its entry says it is like."""
-    like = _fields(model_type).get("like")
+    """The model type, and those whose layout of experts it may share."""
+    fields = _fields(model_type)
+    like = fields.get("experts_like", fields.get("like"))
     return [model_type, *(lineage(like) if like else ())]
 
 
 @lru_cache(maxsize=64)
 def entry_of(model_type: str) -> Entry | None:
-    fields = {key: value for key, value in _fields(model_type).items() if key != "like"}
-    if not fields:
+    if not (written := _fields(model_type)):
         return None
+    fields = {key: value for key, value in written.items() if key not in ("like", "experts_like")}
     parts = {
         f"{prefix}.{name}".lstrip("."): Part(**part | {"role": Role(part.get("role", "other"))})
         for prefix, members in fields.pop("parts", {}).items()

@@ -22,7 +22,7 @@ from weighbridge.converters.planning.selection import (
     requested_scheme,
     with_head_apart,
 )
-from weighbridge.converters.planning.stacked_experts import note_what_stays_dense
+from weighbridge.converters.planning.stacked_experts import note_assumed_layout, note_what_stays_dense
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint, with_dtype
@@ -60,6 +60,7 @@ def make_plan(source: Checkpoint, adapter: Adapter, options: ConvertOptions, sin
     plan = Plan(source, adapter, target, options, result)
     if adapter.stores_dense_only:
         _plan_dense(plan)
+        note_assumed_layout(plan)
     else:
         _plan_quantized(plan)
     cast_tensors(plan)

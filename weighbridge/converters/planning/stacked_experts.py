@@ -14,6 +14,7 @@ from weighbridge.formats.common.experts import DenseStack, dense_stacks, expert_
 from weighbridge.formats.registry import ADAPTERS, writable_formats
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import Finding, Severity
+from weighbridge.ir.modules import natural_key
 from weighbridge.ir.scheme import Scheme
 from weighbridge.runtimes.registry import all_runtimes, find_runtime
 from weighbridge.runtimes.stored import Use
@@ -85,6 +86,16 @@ def note_what_stays_dense(plan: Plan) -> None:
         )
         found = f"{share:.0%}, such as {largest}"
         plan.findings.append(Finding("blocks-left-dense", severity, message, found=found))
+
+
+def note_assumed_layout(plan: Plan) -> None:
+    """Quantizers split the experts of every family, so only the family can say what the dense form is."""
+    source = plan.source
+    banks = sorted(set(filter(None, map(plan.family.expert_bank, source.weights))), key=natural_key)
+    if banks and not source.stacks and not expert_layout(source.config).is_known:
+        message = "how this model type stores dense experts is not known, so they stay one module each"
+        fix = "Compare the names with the original's: a loader that wants stacks leaves these experts random."
+        plan.findings.append(Finding("family-unknown", "warning", message, tensor=banks[0], fix=fix))
 
 
 def _objection(plan: Plan, adapter: Adapter, request: Scheme, stacks: list[DenseStack]) -> str | None:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from weighbridge.families import family_of
+from weighbridge.families.sizes import Sizes
 from weighbridge.formats.adapter import ReadOptions
 from weighbridge.formats.common.base_model import adopt_base, check_base, note_missing_base
 from weighbridge.formats.common.experts import split_like
@@ -18,7 +20,6 @@ from weighbridge.storage.source import Source
 _RECORD_KEYS = ("e2m1", "scale_quant", "global_scale", "transform")
 # GPTQ under a WUSH transform reaches 0.22 on the test models; an unrelated matrix gives 1.4.
 _PLAUSIBLE_ERROR = 0.6
-_ALWAYS_BIASED = ("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl")
 
 
 def read_state_dict(source: Source, options: ReadOptions, format_name: str) -> Checkpoint:
@@ -97,7 +98,9 @@ def _note_what_is_lacking(checkpoint: Checkpoint, is_dict: bool) -> None:
         note_missing_base(checkpoint, "config, tokenizer, embeddings or norms")
     config = text_config(checkpoint.config)
     has_biases = any(config.get(key) for key in ("attention_bias", "mlp_bias", "qkv_bias"))
-    if has_biases or config.get("model_type") in _ALWAYS_BIASED:
+    family = family_of(checkpoint.config)
+    sizes = Sizes(family.decoder, config)
+    if has_biases or any(part and sizes.holds(part.bias) for part in map(family.part, checkpoint.weights)):
         message = "this architecture has biases, and WUSH drops those of the layers that it quantizes"
         fix = "To restore them, name the original model with --base."
         checkpoint.notes.append(Finding("bias-dropped", "warning", message, checkpoint.origin.label, fix=fix))

@@ -12,7 +12,7 @@ from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import Finding, Severity
 from weighbridge.verifiers.audit.layers import Layer, Layers, Modules
 from weighbridge.verifiers.audit.parts import RESTORE, Parts, module_missing, stated_depth
-from weighbridge.verifiers.audit.towers import check_towers
+from weighbridge.verifiers.audit.towers import check_towers, tower_layers
 
 _EXPERT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 # A draft model takes its target's model_type, and has only some of its parts.
@@ -83,6 +83,8 @@ def check_structure(checkpoint: Checkpoint, unread: Iterable[str], is_whole: boo
         message = "no tensor is named like a token embedding"
         yield Finding("module-missing", "warning", message, tensor="embed_tokens", fix=RESTORE)
     yield from check_towers(modules)
+    for stack in tower_layers(modules):
+        yield from _check_against_peers({}, stack.name, stack.by_index)
 
 
 def _unknown_family(modules: Modules) -> Finding:
@@ -136,7 +138,7 @@ def _check_depth(modules: Modules, config: Json, stack: Layers, depth: int) -> I
 
 
 def _check_against_peers(config: Json, prefix: str, layers: dict[int, Layer]) -> Iterator[Finding]:
-    """In an unknown architecture, a block that has only some of what the same block has in other layers."""
+    """Where no entry lists the modules: a block that has only some of what it has in other layers."""
     types = config.get("layer_types")
     by_design = config.get("attention_k_eq_v") or config.get("num_kv_shared_layers")
     blocks: dict[tuple[str, str], dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))

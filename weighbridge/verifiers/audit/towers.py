@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from weighbridge.families import Role
 from weighbridge.families.sizes import count
 from weighbridge.ir.findings import Finding, Severity
-from weighbridge.verifiers.audit.layers import Modules
+from weighbridge.verifiers.audit.layers import Layers, Modules
 
 _FIX = "Copy it from the original model; the class that saved this one may never have built it."
 
@@ -34,6 +34,15 @@ def check_towers(modules: Modules) -> Iterator[Finding]:
             yield _lost(tower, severity)
 
 
+def tower_layers(modules: Modules) -> list[Layers]:
+    towers = tuple(f"{tower}." for tower in modules.family.entry.towers)
+    return [
+        stack
+        for key, stack in modules.stacks.items()
+        if key.startswith(towers) and key.endswith((".layers", ".layer", ".blocks"))
+    ]
+
+
 def _is_unplaced(modules: Modules, key: str, name: str) -> bool:
     """Whether a matrix is neither the decoder's nor in a tower that the entry names."""
     if len(modules.shapes.get(name, ())) < 2 or key.startswith(tuple(modules.family.decoder.stacks)):
@@ -48,8 +57,7 @@ def _lost(tower: str, severity: Severity) -> Finding:
 
 
 def _check_depth(modules: Modules, tower: str, settings: dict[str, object]) -> Iterator[Finding]:
-    stacks = [stack for key, stack in modules.stacks.items() if key.startswith(f"{tower}.")]
-    stacks = [stack for stack in stacks if stack.key.endswith((".layers", ".layer", ".blocks"))]
+    stacks = [stack for stack in tower_layers(modules) if stack.key.startswith(f"{tower}.")]
     depth = count(settings, "depth", "num_hidden_layers", "encoder_layers")
     if len(stacks) != 1 or not depth:
         return
