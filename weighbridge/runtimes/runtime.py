@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
+from weighbridge.ir.scheme import Activations
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.engines.interface import DryLoad, Request, Scores
 from weighbridge.runtimes.problems import Effect, Problem
@@ -54,6 +55,14 @@ class Runtime(ABC):
         raise WeighbridgeError(
             f"the serve check cannot start {self.name}. `audit --runtime` applies its rules."
         )
+
+    def own_vocabulary_size(self, stored: Stored) -> int:
+        """Not 0 if it tokenizes with code of its own. `score` must then tokenize the request's texts."""
+        return 0
+
+    def input_rounding(self, stored: Stored) -> Activations | None:
+        """How it rounds the inputs of every quantized layer, if it does so whatever the checkpoint says."""
+        return None
 
     def dry_load(self, stored: Stored) -> DryLoad | None:
         """Ask the installed loader, without reading weights. None if this runtime offers no way to."""

@@ -27,6 +27,8 @@ class Request:
     use_gpu: bool = True
     has_tokenizer: bool
     seconds: float
+    # For a runtime that has a tokenizer of its own.
+    texts: list[str] = field(default_factory=list)
 
     @property
     def path(self) -> Path:
@@ -45,6 +47,8 @@ class Scores:
     kernels: list[str]
     tokens: Array
     logprobs: Array
+    # The ids of each of the request's texts, with the special tokens that the runtime puts around it.
+    text_tokens: list[list[int]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     @staticmethod
@@ -56,6 +60,7 @@ class Scores:
             kernels=answer["kernels"],
             tokens=np.array(answer["tokens"], np.int64),
             logprobs=np.array(answer["logprobs"], np.float64),
+            text_tokens=answer.get("text_tokens", []),
             findings=findings or [],
         )
 

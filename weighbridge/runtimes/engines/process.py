@@ -101,6 +101,18 @@ def ask_worker(
         raise EngineError(
             Finding("serve-failed", "error", message, fix="Convert it with `convert --runtime`.")
         )
+    return run_worker(package, python, worker, request, settings, variables)
+
+
+def run_worker(
+    package: str,
+    python: Path,
+    worker: str,
+    request: Request,
+    settings: Mapping[str, Any] | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """`settings` add to the worker's request, and may replace its entries."""
     # As in an activated environment: engines call the build tools that were installed with them.
     search_path = {"PATH": os.pathsep.join([str(python.parent), *os.get_exec_path()])}
     with scratch_folder() as folder:

@@ -7,7 +7,7 @@ what rounding alone does to this model on these tokens, and the limit is a multi
 import inspect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -75,7 +75,14 @@ class Agreement:
 class Reference:
     """Making one shows that the model can be built and filled. `compare` runs it, once."""
 
-    def __init__(self, checkpoint: Checkpoint, windows: Sequence[torch.Tensor], device: torch.device) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        windows: Sequence[torch.Tensor],
+        device: torch.device,
+        rounding: Activations | None = None,
+    ) -> None:
+        """`rounding` is what the runtime does to activations of its own accord. It counts as noise."""
         self._label = checkpoint.origin.label
         family = family_of(checkpoint.config)
         modules = (*checkpoint.weights, *(name.removesuffix(".weight") for name in checkpoint.tensors))
@@ -83,7 +90,13 @@ class Reference:
         # Servers run a float32 model in bfloat16.
         short = torch.float16 if checkpoint.dtype == "F16" else torch.bfloat16
         self._exact, self._noisy = (
-            BlockRunner(checkpoint, windows, dtype=dtype, device=device) for dtype in (torch.float32, short)
+            BlockRunner(
+                _with_activations(checkpoint, own) if rounding else checkpoint,
+                windows,
+                dtype=dtype,
+                device=device,
+            )
+            for dtype, own in ((torch.float32, None), (short, rounding))
         )
         if checkpoint.kv_cache and checkpoint.kv_cache.scheme:
             _round_keys_and_values(self._noisy.assembly.model, checkpoint.kv_cache.scheme)
@@ -114,6 +127,14 @@ class Reference:
 
 class NotFiniteError(WeighbridgeError):
     """There is nothing to compare a runtime with."""
+
+
+def _with_activations(checkpoint: Checkpoint, activations: Activations | None) -> Checkpoint:
+    weights = {
+        module: replace(weight, scheme=replace(weight.scheme, activations=activations), input_scale=None)
+        for module, weight in checkpoint.weights.items()
+    }
+    return replace(checkpoint, weights=weights)
 
 
 def _run(runner: BlockRunner, tokens: Array) -> tuple[Array, Array, Array]:

@@ -8,9 +8,7 @@ from typing import Any
 
 from weighbridge.ir.checkpoint import Json
 
-VARIED = (
-    "",
-    "a",
+LATIN = (
     "Hello, world! The quick brown fox jumps over the lazy dog.",
     " A space leads, and two trail.  ",
     "I'm sure they'll say it's Bob's; WE'VE said DON'T, and you'd know it\u2019s so.",
@@ -19,6 +17,11 @@ VARIED = (
     'def f(x):\n    return {"key": x[0] ** 2} // <a href="https://example.org/?q=1&r=2">#tag</a> @you',
     "camelCase PascalCase snake_case kebab-case SCREAMING_CASE e.g. U.S.A. wait... what?! (so) [it] ---",
     "Ça, c'est naïve: Größe, İstanbul, niño, Tiếng Việt, e\u0301 \ufb01 \uff21 \u00bd \u2167 \u00a0\u3000.",
+)
+VARIED = (
+    "",
+    "a",
+    *LATIN,
     "中文和日本語のテキスト、한국어 문장。 Привет, мир! Γειά σου. مرحبا بالعالم שלום नमस्ते สวัสดี",  # noqa: RUF001
     "🙂 👩\u200d👩\u200d👧 🇫🇷 ∑ → \u2581 Ġ ## \x00\x07\x7f \u200b\u00ad\ufeff\ufffd \U0010fffd",
     *("ab" * length for length in (12, 40, 60, 120)),
