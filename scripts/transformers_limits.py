@@ -1,15 +1,19 @@
 """Finds, by dry loads, the layers of each architecture that transformers cannot load quantized.
 
 `python -m scripts.transformers_limits FOLDER [MODEL_TYPE...]` updates the table in runtimes/transformers.
-FOLDER holds the models that `scripts.tiny_models` saved.
+FOLDER holds the models that `scripts.tiny_models` saved. GPTQ and AWQ take real loads: with `--kernels`
+first, in an environment that has gptqmodel and optimum, it updates their entries in place of the others.
 """
 
 import json
 import re
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import weighbridge
+from tests.support.transformers_trials import KERNEL_SCHEMES, convert, real_fault
 from weighbridge.converters.options import ConvertOptions
 from weighbridge.converters.target_choice import plan_conversion
 from weighbridge.formats.registry import ADAPTERS
@@ -34,10 +38,14 @@ def planned(
 
 def fails_unexplained(stored: Stored) -> bool:
     """Whether the load fails, though no other written rule says that it would."""
+    return not is_explained(stored) and any(
+        each.severity == "error" for each in RUNTIME.dry_load(stored).findings
+    )
+
+
+def is_explained(stored: Stored) -> bool:
     problems = RUNTIME.problems(stored, Deployment())
-    if any(problem.is_fatal and problem.finding.code != architectures.CODE for problem in problems):
-        return False
-    return any(finding.severity == "error" for finding in RUNTIME.dry_load(stored).findings)
+    return any(problem.is_fatal and problem.finding.code != architectures.CODE for problem in problems)
 
 
 def culprits(model: Checkpoint, scheme: str) -> list[str]:
@@ -67,12 +75,33 @@ def entry(folder: Path) -> dict[str, list[str]]:
     return {storage: kinds for storage, kinds in found.items() if kinds}
 
 
-def main(folder: str, *chosen: str) -> None:
+def kernel_entry(folder: Path) -> dict[str, list[str]]:
+    model, found = weighbridge.open(folder), {}
+    for to, scheme in KERNEL_SCHEMES.items():
+        with tempfile.TemporaryDirectory() as scratch, suppress(weighbridge.RefusedError):
+            path = Path(scratch) / to
+            stored = planned(model, to, scheme)
+            # The kernel for CPUs needs this of a layer's size, which says nothing of the architecture.
+            fits_kernel = all(use.rows % 16 == 0 for use in stored.uses)
+            if fits_kernel and not is_explained(stored) and convert(folder, path, to, scheme):
+                fault = real_fault(path)
+                found[to] = [EVERY_MODULE] if fault else []
+                print(f"{folder.name} {to}: {fault or 'runs'}")
+    return {to: kinds for to, kinds in found.items() if kinds}
+
+
+def main(*arguments: str) -> None:
+    with_kernels = arguments[0] == "--kernels"
+    folder, *chosen = arguments[with_kernels:]
     table = json.loads(TABLE.read_bytes())
     for model_type in chosen or sorted(path.name for path in Path(folder).iterdir()):
-        table[model_type] = entry(Path(folder) / model_type)
+        old = table.get(model_type, {})
+        kept = {key: kinds for key, kinds in old.items() if (key in KERNEL_SCHEMES) != with_kernels}
+        table[model_type] = kept | (kernel_entry if with_kernels else entry)(Path(folder) / model_type)
         print(model_type, table[model_type], flush=True)
-    rows = (f"{json.dumps(name)}: {json.dumps(own)}" for name, own in sorted(table.items()) if own)
+    rows = (
+        f"{json.dumps(name)}: {json.dumps(own, sort_keys=True)}" for name, own in sorted(table.items()) if own
+    )
     TABLE.write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 

@@ -37,6 +37,8 @@ _OTHER_VALUES = {
 }
 # By the bits of the activations, which a dense twin does not round. Garbage is near 1.
 _TOLERANCES = {16: 0.08, 8: 0.2, 4: 0.6}
+# transformers loads these formats through gptqmodel.
+KERNEL_SCHEMES = {"gptq": "w4a16-g32", "awq": "w4a16-g32-asym"}
 _CALIBRATED = ("fp8-static", "nvfp4")
 
 

@@ -117,7 +117,7 @@ def test_a_model_that_hardly_reads_its_text_is_held_to_its_noise_and_no_less(tmp
     report = serve(tmp_path / "w8")
     assert report.passed and codes(report) == {"serve-insensitive": "warning"}
     assert not serve(tmp_path / "w8", lambda logprobs: logprobs * 1.05).passed
-    trial = weighbridge.verify(tmp_path / "w8", tmp_path / "w8", checks="model", max_tokens=64)
+    trial = weighbridge.verify(tmp_path / "w8", source, checks="model", max_tokens=64)
     assert trial.passed and "transformers agrees" in trial.check("model").summary
 
 

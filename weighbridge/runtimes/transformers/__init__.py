@@ -22,6 +22,7 @@ _SCALED_ACTIVATION_TYPES = (
     *("starcoder2", "RefinedWebModel", "falcon", "mpt"),
     *("gptj", "gpt_neox", "gpt_bigcode", "bloom"),
 )
+_KERNEL_LIMITS = (architectures.unstackable_expert, architectures.quantized_modules)
 
 
 def _other_weights(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -86,9 +87,11 @@ class Transformers(Runtime):
             ),
             is_own=True,
         ),
-        "gptq": Support(rules=(_gptq_dynamic_rules,), is_own=True),
+        "gptq": Support(_KERNEL_LIMITS, rules=(_gptq_dynamic_rules,), is_own=True),
         "awq": Support(
-            rules=(_awq_activation_scales, ignore_list({"suffix", "parent", "glob"})), is_own=True
+            _KERNEL_LIMITS,
+            rules=(_awq_activation_scales, ignore_list({"suffix", "parent", "glob"})),
+            is_own=True,
         ),
         "fp-quant": Support(is_own=True),
         "auto-round": Support(is_own=True),

@@ -1,4 +1,4 @@
-"""What stops transformers in single architectures, from a table that dry loads made.
+"""What stops transformers in single architectures, from a table that its own loads made.
 
 Some models read a Linear's `weight` themselves, which a packed layer does not have. Others rearrange tensors
 as they load, in ways that do not allow for scales. `python -m scripts.transformers_limits` writes the table.
@@ -23,6 +23,7 @@ TABLE = "architectures.json"
 # The code of findings from the table. A dry load asks the installed release, and takes their place.
 CODE = "loader-architecture-limit"
 EVERY_MODULE, DENSE = "*", "16-bit"
+_USE_FP8 = "--to compressed-tensors --scheme fp8a16 loads."
 USE_DENSE = "For transformers, convert with --to dense, or run it with weighbridge.load_model."
 
 
@@ -33,12 +34,13 @@ def module_kind(module: str) -> str:
 
 
 def quantized_modules(use: Use, deployment: Deployment) -> Iterator[Problem]:
-    storage, entry = _storage(use.scheme), _entry(use.config)
+    storage = _storage(use.scheme) if use.format == "compressed-tensors" else use.format
+    entry = _entry(use.config)
     if {EVERY_MODULE, module_kind(use.module)} & set(entry.get(storage, ())):
         message = (
             f"transformers cannot load this layer of a {use.family.model_type} model with {storage} codes"
         )
-        yield _limit(message, USE_DENSE if "fp8" in entry else f"--scheme fp8a16 loads. {USE_DENSE}")
+        yield _limit(message, USE_DENSE if "fp8" in entry else f"{_USE_FP8} {USE_DENSE}")
 
 
 def short_floats(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -52,6 +54,14 @@ def split_expert(use: Use, deployment: Deployment) -> Iterator[Problem]:
     if use.is_expert and use.format not in ("fp8", "mxfp4") and _needs_stacks(use.config, use.format):
         message = "transformers reads this model's experts only as dense stacks, and leaves others random"
         yield limit(message, USE_DENSE, Effect.UNAPPLIED)
+
+
+def unstackable_expert(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    """For GPTQ and AWQ the loader replaces Linears, and it holds experts as stacks."""
+    has_linears = (use.format, use.family.model_type) == ("awq", "minicpm5_moe")
+    if use.is_expert and expert_layout(use.config).is_known and not has_linears:
+        message = "transformers does not read GPTQ or AWQ experts, and leaves them random without an error"
+        yield limit(message, "For transformers, convert with --to compressed-tensors.", Effect.UNAPPLIED)
 
 
 def dense_split_experts(stored: Stored, deployment: Deployment) -> Iterator[Problem]:

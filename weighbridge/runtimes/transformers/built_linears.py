@@ -17,14 +17,16 @@ _CONVERTED = {
         r"layers\.(\d+)\.feed_forward\.gate_kernel": [r"model.layers.\1.mlp.gate.linear"],
         r"layers\.(\d+)\.feed_forward\.shared_(\w+_proj)": [r"model.layers.\1.mlp.shared_experts.\2"],
     },
-    "kimi_k25": {r"blocks\.(\d+)\.wqkv\.weight": _qkv(r"vision_tower.layers.\1.attn")},
+    "kimi_k25": {
+        r"blocks\.(\d+)\.wqkv\.weight": _qkv(r"vision_tower.layers.\1.attn"),
+        r"blocks\.(\d+)\.mlp\.fc1\.weight": [r"model.vision_tower.layers.\1.mlp.fc2"],
+    },
     "mistral_large4": {
         r"vision_\w+\.transformer\.layers\.(\d+)\.attention\.w([qk])\.weight": [
             r"model.vision_tower.transformer.layers.\1.attention.\2_proj"
         ]
     },
     "ovis2_5": {r"vte\.weight": ["model.multi_modal_projector.visual_embeddings_table"]},
-    "qianfan_ocr": {r"layers\.(\d+)\.attn\.qkv\.weight": _qkv(r"vision_tower.layers.\1.attention")},
     "step3p7": {r"resblocks\.(\d+)\.attn\.in_proj_weight": _qkv(r"vision_model.layers.\1.self_attn")},
     "unlimited_ocr": {
         r"vision_model\.transformer\.layers\.(\d+)\.self_attn\.qkv_proj\.weight": _qkv(

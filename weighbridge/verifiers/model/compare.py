@@ -9,7 +9,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError, damaged
 from weighbridge.reports.model import Check
 from weighbridge.verifiers.job import Job, Outcome
-from weighbridge.verifiers.model.divergence import Divergence, exceeds
+from weighbridge.verifiers.model.divergence import Divergence, exceeds, kl_limit
 from weighbridge.verifiers.model.loader import try_real_loader
 from weighbridge.verifiers.model.text import choose_sample
 
@@ -71,7 +71,7 @@ def _judge(figures: dict[str, float], label: str) -> list[Finding]:
     if not exceeds(figures, _BROKEN_SHARE):
         return []
     message = "the model's predictions have little to do with the reference's"
-    expected = f"KL under {_BROKEN_SHARE * figures['kl_without_context']:.3g}"
+    expected = f"KL under {kl_limit(figures, _BROKEN_SHARE):.3g}"
     return [Finding("model-diverges", "error", message, label, None, expected, f"{figures['kl']:.3g}", fix)]
 
 

@@ -11,6 +11,8 @@ from weighbridge.ir.tensor import spans
 # Neighbouring tokens err together, so the standard error is taken over runs of this many.
 _RUN_TOKENS = 32
 _CHUNK_LOGITS = 1 << 21
+# Of all that a model knows beyond a uniform guess, the text is taken to supply at least this much.
+_LEAST_SHARE_READ = 0.2
 
 
 class Divergence:
@@ -58,6 +60,7 @@ class Divergence:
                 **{f"kl_p{percent}": np.percentile(kl, percent) for percent in (50, 90, 99)},
                 "kl_max": kl.max(),
                 "kl_without_context": float(torch.special.entr(average).sum()) - entropy.mean(),
+                "kl_to_uniform": math.log(len(average)) - entropy.mean(),
                 "top1_agreement": agrees.mean(),
                 "perplexity": np.exp(loss.mean()),
                 "reference_perplexity": np.exp(reference_loss.mean()),
@@ -67,7 +70,14 @@ class Divergence:
         return {name: float(value) for name, value in figures.items()}
 
 
+def kl_limit(figures: dict[str, float], share: float) -> float:
+    """A model that hardly reads its text still has predictions to lose, and rounding still moves them."""
+    rounding = 1e-6
+    return (
+        share * max(figures["kl_without_context"], _LEAST_SHARE_READ * figures["kl_to_uniform"], 0) + rounding
+    )
+
+
 def exceeds(figures: dict[str, float], share: float) -> bool:
     """Whether the KL is over `share` of that of a model that ignores the text, or is not a number."""
-    rounding = 1e-6
-    return not figures["kl"] <= share * max(figures["kl_without_context"], 0) + rounding
+    return not figures["kl"] <= kl_limit(figures, share)

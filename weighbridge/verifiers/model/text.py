@@ -23,6 +23,8 @@ WINDOW_TOKENS = 512
 _DEFAULT_TOKENS = 8192
 _RANDOM_TOKENS = 1024
 _FEWEST_TOKENS = 16
+# With fewer different tokens than this, attention has nothing to choose between.
+_FEWEST_DISTINCT = 4
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def choose_sample(
                 f"{path} cannot be used: neither checkpoint has a tokenizer. "
                 "Copy the tokenizer's files into one of them, or leave out --text to run on random tokens."
             )
-        return random_sample(reference, options.max_tokens or _RANDOM_TOKENS, length)
+        return _random_sample(reference, options.max_tokens or _RANDOM_TOKENS, length)
     tokens, *others = (encode(each, text, options.max_tokens or _DEFAULT_TOKENS) for each in tokenizers)
     if len(tokens) < _FEWEST_TOKENS:
         raise WeighbridgeError(f"{path} has {len(tokens)} tokens, and the model check needs {_FEWEST_TOKENS}")
@@ -57,11 +59,15 @@ def choose_sample(
         message = "its tokenizer gives other tokens than the reference's, which both models were run on"
         fix = "Copy the tokenizer's files from the reference."
         findings.append(Finding("tokenizer-differs", "error", message, checkpoint.origin.label, fix=fix))
+    is_unread = options.text is None and len(set(tokens)) < _FEWEST_DISTINCT
+    if is_unread and "vocab_size" in text_config(reference.config):
+        windows = _random_sample(reference, options.max_tokens or _RANDOM_TOKENS, length).windows
+        return Sample(windows, "random tokens (the tokenizer cannot read the built-in text)", findings)
     kind = f"tokens of {path.name if options.text else 'the built-in text'}"
     return Sample(cut_windows(tokens, length, opening_tokens(tokenizers[0])), kind, findings)
 
 
-def random_sample(reference: Checkpoint, count: int, length: int) -> Sample:
+def _random_sample(reference: Checkpoint, count: int, length: int) -> Sample:
     vocabulary = text_config(reference.config).get("vocab_size")
     if not isinstance(vocabulary, int) or vocabulary < 2:
         raise WeighbridgeError(

@@ -11,7 +11,7 @@ import torch
 
 from weighbridge.inference.assembly import choose_device
 from weighbridge.inference.tokenizer import context_length, tokenizer_folder
-from weighbridge.ir.checkpoint import Checkpoint, text_config
+from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding, WeighbridgeError
 from weighbridge.reports.model import Check, Engine
 from weighbridge.runtimes.engines.interface import EngineError, Request, Scores
@@ -19,15 +19,13 @@ from weighbridge.runtimes.engines.process import TIME_LIMIT_VARIABLE
 from weighbridge.runtimes.registry import find_runtime
 from weighbridge.runtimes.stored import Stored
 from weighbridge.verifiers.job import Job, Outcome
-from weighbridge.verifiers.model.text import Sample, choose_sample, random_sample
+from weighbridge.verifiers.model.text import Sample, choose_sample
 from weighbridge.verifiers.serve.agreement import Agreement, NotFiniteError, Reference
 
 _DEFAULT_TOKENS = 1024
 # A router that flips early moves the rest of its window, so there are several.
 _WINDOW_TOKENS = 128
 _TOP = 20
-# With fewer different tokens than this, attention has nothing to choose between.
-_FEWEST_DISTINCT = 8
 _SECONDS, _BYTES_A_SECOND = 900, 50e6
 
 
@@ -86,11 +84,7 @@ def _sample(job: Job) -> Sample:
     checkpoint, options = job.checkpoint, job.options
     count = _DEFAULT_TOKENS if options.max_tokens is None else options.max_tokens
     length = max(context_length(checkpoint, _WINDOW_TOKENS + 1) - 1, 2)
-    sample = choose_sample(checkpoint, checkpoint, replace(options, max_tokens=count), length)
-    is_monotonous = len(torch.cat(sample.windows).unique()) < _FEWEST_DISTINCT
-    if is_monotonous and options.text is None and "vocab_size" in text_config(checkpoint.config):
-        return Sample(random_sample(checkpoint, count, length).windows, "random tokens", [])
-    return sample
+    return choose_sample(checkpoint, checkpoint, replace(options, max_tokens=count), length)
 
 
 def _check_form(name: str, scores: Scores, request: Request) -> None:
