@@ -21,6 +21,7 @@ from weighbridge.runtimes.stored import Stored
 from weighbridge.verifiers.job import Job, Outcome
 from weighbridge.verifiers.model.text import Sample, choose_sample
 from weighbridge.verifiers.serve.agreement import Agreement, NotFiniteError, Reference
+from weighbridge.verifiers.serve.token_ids import TokenIds
 
 _DEFAULT_TOKENS = 1024
 # A router that flips early moves the rest of its window, so there are several.
@@ -34,8 +35,10 @@ def check_serve(job: Job) -> Outcome:
     runtime, checkpoint = find_runtime(job.options.runtime), job.checkpoint
     sample = _sample(job)
     request = make_request(job, sample.windows)
+    token_ids = TokenIds(job, runtime.own_vocabulary_size(request.stored))
+    request = replace(request, texts=token_ids.texts)
     device = choose_device(None if request.use_gpu else "cpu")
-    reference = Reference(checkpoint, sample.windows, device)
+    reference = Reference(checkpoint, sample.windows, device, runtime.input_rounding(request.stored))
     if device.type == "cuda":
         torch.cuda.empty_cache()  # earlier checks' memory is the engine's now
     try:
@@ -54,8 +57,13 @@ def check_serve(job: Job) -> Outcome:
         f"distance {agreement.distance:.3g}, limit {agreement.limit:.3g}, "
         f"on {agreement.tokens:,} {sample.kind}"
     )
-    findings = [*sample.findings, *reference.notes, *scores.findings, *faults]
-    return _outcome(runtime.name, vars(scores), summary, findings, agreement.figures())
+    figures = agreement.figures()
+    id_faults = list(token_ids.findings(runtime.name, scores.text_tokens))
+    if token_ids.count:
+        summary += f"; its token ids {'differ' if id_faults else 'agree'}"
+        figures["token_ids"] = token_ids.count
+    findings = [*sample.findings, *reference.notes, *scores.findings, *faults, *id_faults]
+    return _outcome(runtime.name, vars(scores), summary, findings, figures)
 
 
 def make_request(job: Job, windows: list[torch.Tensor]) -> Request:
