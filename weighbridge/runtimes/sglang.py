@@ -31,7 +31,6 @@ from weighbridge.runtimes.common.layers import (
     Fits,
     Kind,
     Layer,
-    TornLayerError,
     any_scheme,
     bank_layer,
     check_layers,
@@ -155,7 +154,6 @@ def _look_up(builder: Callable[[Stored], Building], reads_dtypes: bool = False) 
             is_asked = is_known or family.is_block_linear(module) or family.expert_bank(module)
             return usual_layer(family, module) if is_asked and not family.is_embedding(module) else None
 
-        # Its own names for a model's parts are not recorded, so an entry counts under any loader's.
         return check_layers(stored, place, builder(stored), reads_dtypes)
 
     return rule
@@ -181,17 +179,11 @@ def _compressed_tensors_layers(stored: Stored) -> Building:
         by_class = "Linear" if layer.kind is not Kind.HEAD and "Linear" in entries else None
         return by_class if index is None else entries[index]
 
-    def build(layer: Layer) -> Fits | None:
-        asked = [Layer(layer.kind, part) for part in layer.parts] if layer.kind is Kind.EXPERTS else [layer]
-        group, *others = {config.groups.get(target(each) or "") for each in asked}
-        if others:
-            raise TornLayerError
-        return builders.group_fits(group) if group else None
-
-    return build
+    return builders.by_group(lambda layer: config.groups.get(target(layer) or ""))
 
 
 def _under_any_name(stored: Stored, holds: Callable[[str], bool], name: str) -> bool:
+    """Its own names for a model's parts are not recorded, so an entry counts under any loader's."""
     return holds(name) or any(map(holds, stored.family.loader_names([name]) - {name}))
 
 

@@ -12,7 +12,15 @@ from weighbridge.formats.gptq.config import Config as GptqConfig
 from weighbridge.formats.humming.config import Config as HummingConfig
 from weighbridge.ir.scheme import Scheme
 from weighbridge.runtimes.common.ignore_lists import ignore_entries
-from weighbridge.runtimes.common.layers import Building, Fits, Kind, Layer, all_or_none, any_scheme
+from weighbridge.runtimes.common.layers import (
+    Building,
+    Fits,
+    Kind,
+    Layer,
+    TornLayerError,
+    all_or_none,
+    any_scheme,
+)
 from weighbridge.runtimes.stored import Stored
 
 # What the server makes of an entry of the config, for this model.
@@ -36,6 +44,19 @@ def group_fits(group: WeightArguments) -> Fits:
         return built == (*cells, scheme.zero is None, scheme.activations)
 
     return fits
+
+
+def by_group(group_of: Callable[[Layer], WeightArguments | None]) -> Building:
+    """For compressed-tensors, which asks about a bank under the names of its first expert's matrices."""
+
+    def build(layer: Layer) -> Fits | None:
+        asked = [Layer(layer.kind, part) for part in layer.parts] if layer.kind is Kind.EXPERTS else [layer]
+        group, *others = set(map(group_of, asked))
+        if others:
+            raise TornLayerError
+        return group_fits(group) if group else None
+
+    return build
 
 
 def humming(stored: Stored, rename: Rename = str) -> Building:

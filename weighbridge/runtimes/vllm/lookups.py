@@ -17,7 +17,6 @@ from weighbridge.runtimes.common.layers import (
     Fits,
     Kind,
     Layer,
-    TornLayerError,
     all_or_none,
     any_scheme,
     check_layers,
@@ -95,14 +94,7 @@ def compressed_tensors(stored: Stored, architecture: Architecture) -> Building:
         classes = _CLASSES[layer.kind].lower()
         return next((e for e in entries if e.lower() in classes), None) if index is None else entries[index]
 
-    def build(layer: Layer) -> Fits | None:
-        asked = [Layer(layer.kind, part) for part in layer.parts] if layer.kind is Kind.EXPERTS else [layer]
-        group, *others = {groups.get(target(each) or "") for each in asked}
-        if others:
-            raise TornLayerError
-        return builders.group_fits(group) if group else None
-
-    return build
+    return builders.by_group(lambda layer: groups.get(target(layer) or ""))
 
 
 def humming(stored: Stored, architecture: Architecture) -> Building:
