@@ -120,6 +120,7 @@ def test_a_single_fault_fails_its_layer_alone(method, fault):
         ("64 rows times 1.5", "times its size in rows 128 to 191"),
         ("one run of columns times 1.5", "times its size in columns 128 to 191"),
         ("last word of every row zeroed", "one code throughout in columns 248 to 255"),
+        ("all scales times 0.875", "times its size in the whole layer"),
         ("two rows swapped", "rows that were swapped"),
         ("two columns swapped", "columns that were swapped"),
         ("neighbouring codes swapped throughout", "codes packed in another order"),

@@ -12,6 +12,10 @@ from weighbridge.verifiers.weights.evidence import Region
 _SAMPLED_ROWS = 64
 # A mistake is named if undoing it leaves no more than this share of the squared error.
 _LEFT_OVER = 0.4
+# Where none does, a change of size may still be the most that can be said.
+_LEFT_BY_A_SMALL_FACTOR = 0.85
+# Lines that are this share of all stand for all. The others hid in their noise.
+_NEARLY_ALL = 0.95
 _FEWEST_VALUES, _FEWEST_TO_MATCH = 4, 32
 # Cosines: of two lines that are the same but for rounding and their scales, and of two that are not.
 _ALIKE, _UNLIKE = 0.7, 0.5
@@ -28,11 +32,11 @@ class _Sample:
     values: Array
     picked: Array
 
-    def fits(self, mended: Array) -> bool:
+    def fits(self, mended: Array, left_over: float = _LEFT_OVER) -> bool:
         before, after = (
             np.square((each - self.tile.wanted)[self.picked]).sum() for each in (self.values, mended)
         )
-        return bool(after < _LEFT_OVER * before)
+        return bool(after < left_over * before)
 
 
 def describe(comparison: Comparison, region: Region) -> str:
@@ -49,7 +53,11 @@ def place_of(comparison: Comparison, region: Region) -> str:
         return f"{region.cells:,} cells, the worst in row {region.row}, {_cell_of(comparison, region.column)}"
     if region.cells == 1:
         return f"row {region.row}" + ("" if columns.all() else f", {_cell_of(comparison, region.column)}")
-    parts = [_lines(noun, lines) for noun, lines in (("row", rows), ("column", columns)) if not lines.all()]
+    parts = [
+        _lines(noun, lines)
+        for noun, lines in (("row", rows), ("column", columns))
+        if lines.mean() < _NEARLY_ALL
+    ]
     return ", ".join(parts) or "the whole layer"
 
 
@@ -100,6 +108,8 @@ def _accounts(sample: _Sample, region: Region) -> Iterator[tuple[str, str]]:
             yield f"values off by about {offset:+.2g} steps", "wrong zero points"
         yield from _misplaced_parameters(sample)
         yield from _misplaced_lines(sample, region)
+        if factor > 0 and sample.fits(sample.values / factor, _LEFT_BY_A_SMALL_FACTOR):
+            yield f"about {factor:.3g} times its size", "wrong scales"
     if found.size == 1:
         yield f"{found[0]:.3g} for {wanted[0]:.3g}", "a wrong code"
     error = np.sqrt(np.square(found - wanted).sum() / np.square(wanted).sum())
