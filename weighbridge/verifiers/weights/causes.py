@@ -14,8 +14,8 @@ _SAMPLED_ROWS = 64
 _LEFT_OVER = 0.4
 # Where none does, a change of size may still be the most that can be said.
 _LEFT_BY_A_SMALL_FACTOR = 0.85
-# Lines that are this share of all stand for all. The others hid in their noise.
-_NEARLY_ALL = 0.95
+# Lines that are this share of all, with gaps, stand for all. The others hid in their noise.
+_NEARLY_ALL = 0.75
 _FEWEST_VALUES, _FEWEST_TO_MATCH = 4, 32
 # Cosines: of two lines that are the same but for rounding and their scales, and of two that are not.
 _ALIKE, _UNLIKE = 0.7, 0.5
@@ -54,11 +54,15 @@ def place_of(comparison: Comparison, region: Region) -> str:
     if region.cells == 1:
         return f"row {region.row}" + ("" if columns.all() else f", {_cell_of(comparison, region.column)}")
     parts = [
-        _lines(noun, lines)
-        for noun, lines in (("row", rows), ("column", columns))
-        if lines.mean() < _NEARLY_ALL
+        _lines(noun, lines) for noun, lines in (("row", rows), ("column", columns)) if not _are_all(lines)
     ]
     return ", ".join(parts) or "the whole layer"
+
+
+def _are_all(lines: Array) -> bool:
+    if lines.mean() <= _NEARLY_ALL:
+        return False
+    return bool(lines.all() or np.ptp(np.flatnonzero(lines)) >= lines.sum())
 
 
 def _cell_of(comparison: Comparison, column: int) -> str:
