@@ -122,18 +122,20 @@ def test_the_dry_load_reads_no_values(fp8, monkeypatch):
     )
 
 
-def test_a_model_larger_than_memory_is_loaded_and_run(tmp_path):
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_model_larger_than_memory_is_loaded_and_run(tmp_path, is_tied):
     sizes = {"hidden_size": 2**15, "intermediate_size": 2**20, "vocab_size": 2**20, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(**sizes, dtype="bfloat16")
+    config = transformers.LlamaConfig(**sizes, dtype="bfloat16", tie_word_embeddings=is_tied)
     with torch.device("meta"):
         state = transformers.LlamaForCausalLM(config).state_dict()
     tensors = {name: constant("BF16", tuple(value.shape), 0) for name, value in state.items()}
-    del tensors["lm_head.weight"]
+    lost = "model.layers.1.mlp.up_proj.weight"
+    del tensors[lost]
     origin, settings = Origin("huge", tmp_path), json.loads(config.to_json_string())
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     stored = Stored(Source(origin, settings, tensors), Checkpoint("dense", origin, settings, {}, tensors))
     assert [(each.code, each.tensor) for each in RUNTIME.dry_load(stored).findings] == [
-        ("loader-keys-missing", "lm_head.weight")
+        ("loader-keys-missing", lost)
     ]
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 500_000
 

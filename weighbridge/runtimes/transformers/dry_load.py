@@ -16,7 +16,7 @@ from weighbridge.runtimes.transformers import architectures
 from weighbridge.runtimes.transformers.engine import LIBRARIES, config_to_load
 from weighbridge.runtimes.transformers.findings import failure, key_findings
 from weighbridge.runtimes.transformers.fp8 import needs_gpu
-from weighbridge.runtimes.transformers.hollow import Hollow, NoLargeTensors
+from weighbridge.runtimes.transformers.hollow import Hollow, NeedsValuesError, NoLargeTensors
 from weighbridge.runtimes.transformers.worker import logits_of, silenced
 from weighbridge.storage.containers.torch_types import TORCH_DTYPES
 
@@ -55,6 +55,8 @@ def dry_load(stored: Stored) -> DryLoad:
             findings += [*key_findings(keys), *_dropped_scales(model, keys["unexpected_keys"])]
             step = "loads this checkpoint, and fails at the first forward pass"
             logits_of(model, torch.arange(_TOKENS)[None])
+    except NeedsValuesError as error:
+        return DryLoad(None, [*findings, *DryLoad.untried(f"{error} needs the real weights").findings])
     except Exception as error:  # whatever the libraries raise is the result
         findings += _merge_failures(error) or [failure(step, cause_of(error))]
     return DryLoad(release, findings, settles=(architectures.CODE,))

@@ -21,6 +21,10 @@ _ATEN, _CPU, _META = torch.ops.aten, torch.device("cpu"), torch.device("meta")
 _PRODUCTS = (_ATEN.mm, _ATEN.bmm, _ATEN.addmm, _ATEN.baddbmm, _ATEN.convolution)
 
 
+class NeedsValuesError(Exception):
+    """An operation cannot be followed without the values of a tensor that is too large to make up."""
+
+
 class _Form(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -68,9 +72,12 @@ def _run(operation: Any, arguments: Any, keywords: dict[str, Any], known: dict[H
     key = operation, _described(arguments, tensors), _described(tuple(keywords.items()), tensors)
     has_hollow = any(isinstance(tensor, Hollow) for tensor in tensors)
     changes_in_place = operation._schema.is_mutable
-    on_meta = any(tensor.is_meta for tensor in tensors) or keywords.get("device") == _META
+    device = keywords.get("device")
+    on_meta = any(tensor.is_meta for tensor in tensors) if device is None else device == _META
     if not has_hollow and (on_meta or operation.is_view or changes_in_place):
         return operation(*arguments, **keywords)
+    if has_hollow and operation.overloadpacket is _ATEN.equal:
+        return arguments[0].shape == arguments[1].shape
     if on_meta:
         return _on_meta(operation, arguments, keywords)
     if key not in known:
@@ -93,10 +100,12 @@ def _result_forms(
             dtypes = " and ".join(dict.fromkeys(str(tensor.dtype) for tensor in tensors))
             raise RuntimeError(f"a product needs one dtype, and has {dtypes}")
         return _mapped(_form, _on_meta(operation, arguments, keywords))
-    except Exception:
-        if sum(tensor.numel() for tensor in tensors if isinstance(tensor, Hollow)) > _MOST_FILLED:
-            raise
-        return None
+    except Exception as error:
+        if sum(tensor.numel() for tensor in tensors if isinstance(tensor, Hollow)) <= _MOST_FILLED:
+            return None
+        if isinstance(error, NotImplementedError):
+            raise NeedsValuesError(str(operation)) from error
+        raise
 
 
 def _on_meta(operation: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
