@@ -184,3 +184,10 @@ def test_what_makes_no_sense_is_refused_before_anything_is_written(tmp_path):
     with pytest.raises(weighbridge.WeighbridgeError):
         weighbridge.convert(dense, original, like=original, overwrite=True)
     assert not out.exists() and schemes_of(original)
+
+
+def test_a_refusal_offers_only_what_can_be_done(tmp_path):
+    original = fixture("vendor/bnb-nf4-double-skip")
+    weighbridge.convert(original, tmp_path / "dense", "dense")
+    with pytest.raises(weighbridge.RefusedError, match="name a --scheme in place of --like"):
+        weighbridge.convert(tmp_path / "dense", tmp_path / "out", CT, like=original)

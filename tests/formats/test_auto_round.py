@@ -10,6 +10,7 @@ from tests.support.adapters import (
     open_headers,
     relative_error,
 )
+from tests.support.checkpoints import codes_of
 from tests.support.fixtures import fixture, writable_copy
 from weighbridge.ir.scheme import NVFP4_ACTIVATIONS
 
@@ -95,3 +96,13 @@ def test_what_is_not_read_is_refused_by_name(tmp_path, changes, named):
 def test_vllm_does_not_read_the_plain_packing():
     assert weighbridge.audit(fixture("vendor/auto-round-awq-asym"), runtime="vllm").passed
     assert not weighbridge.audit(fixture(PLAIN), runtime="vllm").passed
+
+
+def test_awqs_packing_cannot_deny_its_zero_points(tmp_path):
+    assert fault_code(edited("vendor/auto-round-awq-asym", tmp_path, sym=True)) == "zero-point-invalid"
+
+
+def test_transformers_quantizes_only_the_blocks_that_the_config_names(tmp_path):
+    assert weighbridge.audit(fixture(PLAIN), runtime="transformers").passed
+    folder = edited(PLAIN, tmp_path, block_name_to_quantize="model.blocks")
+    assert codes_of(weighbridge.audit(folder, runtime="transformers")) == {"quantized-layer-ignored"}

@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 
 import weighbridge
 from tests.support.adapters import edit_settings, edit_tensors, fault_code, note_codes
+from tests.support.checkpoints import codes_of
 from tests.support.fixtures import fixture, writable_copy
 from weighbridge.ir.reference import decode_reference
 from weighbridge.ir.scheme import INT8_DYNAMIC
@@ -104,3 +105,28 @@ def test_stacked_parameters_and_gpu_tilings_are_refused_by_name(folder, tmp_path
     edit_tensors(tiled, lambda tensors: tensors[f"{DOWN}.weight_format"].fill_(2))
     with pytest.raises(weighbridge.UnsupportedError, match="weight_format 2"):
         weighbridge.open(tiled)
+
+
+@pytest.mark.parametrize("name", [NF4, INT8, "vendor/auto-round-gptq-mixed"])
+def test_a_merged_model_that_kept_its_config_fails_the_audit_and_converts(name, tmp_path):
+    weighbridge.convert(fixture(name), tmp_path / "merged", "dense")
+    (tmp_path / "merged/config.json").write_bytes((fixture(name) / "config.json").read_bytes())
+    report = weighbridge.audit(tmp_path / "merged")
+    assert codes_of(report) == {"dense-layer-not-ignored"}
+    assert "--to dense" in next(finding.fix for finding in report.findings if finding.severity == "error")
+    assert weighbridge.convert(tmp_path / "merged", tmp_path / "out", "dense").passed
+
+
+@pytest.mark.parametrize(
+    ("skipped", "code"),
+    [(None, "dense-layer-not-ignored"), (["lm_head", "o_proj", "down_proj"], "quantized-layer-ignored")],
+)
+def test_a_skip_list_that_makes_transformers_build_another_model(folder, skipped, code):
+    assert weighbridge.audit(folder, runtime="transformers").passed
+    edit_settings(folder, llm_int8_skip_modules=skipped)
+    assert codes_of(weighbridge.audit(folder, runtime="transformers")) == {code}
+
+
+def test_another_outlier_threshold_is_another_model(tmp_path):
+    edit_settings(changed := writable_copy(INT8, tmp_path), llm_int8_threshold=0.01)
+    assert codes_of(weighbridge.verify(changed, fixture(INT8), checks="weights")) == {"activations-differ"}

@@ -9,7 +9,13 @@ from safetensors.numpy import load_file
 
 import weighbridge
 from scripts.tiny_models import save_tiny_model
-from tests.support.adapters import edit_settings, edit_tensors, fault_code, note_codes, open_headers
+from tests.support.adapters import (
+    edit_settings,
+    edit_tensors,
+    fault_code,
+    note_codes,
+    open_headers,
+)
 from tests.support.checkpoints import DOWN, codes_of, dense_llama, largest_change, schemes_of, stored_bytes
 from tests.support.fixtures import find, fixture, writable_copy
 from tests.support.models import edit_config, save_model
@@ -292,3 +298,52 @@ def test_mistrals_own_config_is_not_carried_into_another_format(tmp_path):
     (folder / "params.json").write_text('{"dim": 64, "quantization": {"qformat_weight": "fp8_e4m3"}}')
     assert weighbridge.convert(folder, tmp_path / "out", "dense").passed
     assert not (tmp_path / "out/params.json").exists()
+
+
+def test_verify_notices_a_cap_that_changed_or_was_lost(dense, tmp_path):
+    original = tmp_path / "original"
+    weighbridge.convert(dense, original, CT, scheme="fp8")
+    weighbridge.convert(original, tmp_path / "lost", CT)
+    edit_config(original, quantization_config={"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0})
+    assert weighbridge.verify(tmp_path / "lost", original, checks="weights").fidelity == "lossy"
+    weighbridge.convert(original, tmp_path / "changed", "fp8")
+    edit_settings(tmp_path / "changed", activation_scale_ub=1.2)
+    report = weighbridge.verify(tmp_path / "changed", original, checks="weights")
+    assert codes_of(report) == {"activations-differ"}
+    edit_settings(tmp_path / "changed", activation_scale_ub=0)
+    assert fault_code(tmp_path / "changed") == "config-invalid"
+
+
+def test_mimos_blocks_for_each_shard_are_refused_by_name_and_not_called_damaged(tmp_path):
+    folder, scale = writable_copy(RAGGED, tmp_path), "model.layers.0.self_attn.o_proj.weight_scale_inv"
+    edit_tensors(folder, lambda tensors: tensors.update({scale: tensors[scale].repeat(2, 1)}))
+    assert fault_code(folder) == "tensor-shape"
+    edit_config(folder, model_type="mimo_v2")
+    with pytest.raises(weighbridge.UnsupportedError, match="MiMo V2"):
+        weighbridge.open(folder)
+
+
+def test_deepseek_v32_needs_no_skip_list_for_what_its_class_keeps_dense(tmp_path):
+    base = save_tiny_model("deepseek_v32", tmp_path / "base")
+    weighbridge.convert(base, tmp_path / "out", "fp8", scheme="fp8-block")
+    assert not any("weights_proj" in module for module in weighbridge.open(tmp_path / "out").weights)
+    edit_settings(tmp_path / "out", ignored_layers=None, modules_to_not_convert=["indexer.wk"])
+    assert runtime_errors(tmp_path / "out", "transformers", gpu="h100", headers_only=True) == []
+
+
+def test_steps_experts_are_stacked_as_they_are_published(tmp_path):
+    base = save_tiny_model("step3p7", tmp_path / "base")
+    assert weighbridge.convert(base, tmp_path / "out", "fp8", scheme="fp8-block").passed
+    names = {name.partition(".moe.")[2] for name in stored_bytes(tmp_path / "out")}
+    assert {"down_proj.weight", "down_proj.weight_scale_inv"} <= names
+    assert not any(name.startswith("experts.") for name in names)
+
+
+def test_auto_rounds_fp8_export_converts_without_consent(tmp_path):
+    folder = writable_copy(RAGGED, tmp_path)
+    scheme = {"bits": 8, "data_type": "fp", "sym": True, "group_size": [128, 128]}
+    inputs = {f"act_{key}": value for key, value in scheme.items()} | {"act_group_size": 128}
+    edit_settings(folder, **scheme, **inputs, act_dynamic=True, amp=False, autoround_version="0.16.1")
+    (folder / "quantization_config.json").write_text(json.dumps(config_of(folder)["quantization_config"]))
+    assert weighbridge.convert(folder, tmp_path / "out", CT).fidelity == "exact"
+    assert not (tmp_path / "out/quantization_config.json").exists()

@@ -39,6 +39,10 @@ class Dialect:
         """The settings that any other format loses, each with the reason."""
         return {}
 
+    def activation_settings(self) -> dict[str, float]:
+        """The settings that change how activations are quantized, and that no scheme holds."""
+        return {}
+
 
 @dataclass(frozen=True, slots=True)
 class Origin:

@@ -101,6 +101,8 @@ class Plan:
                 *dict.fromkeys(loss.way_out for loss in self.losses if loss.way_out),
                 "pass --allow-lossy",
             ]
+            if self.options.like:
+                ways = ["name a --scheme in place of --like" if way == OTHER_WAYS else way for way in ways]
             reasons = _list_reasons([(loss.module, loss.reason) for loss in self.losses])
             raise RefusedError(f"{title} is lossy. {reasons} To go on, {', or '.join(ways)}.")
         inexact = [

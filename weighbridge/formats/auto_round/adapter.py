@@ -6,7 +6,7 @@ from weighbridge.formats.auto_round.config import COMPANION, KEYS, MINIFLOATS, C
 from weighbridge.formats.auto_round.floats import read_floats
 from weighbridge.formats.auto_round.integers import read_integers
 from weighbridge.formats.common.naming import dense_matrices
-from weighbridge.formats.common.reading import FLOATS, Module, Reader
+from weighbridge.formats.common.reading import FLOATS, STALE_CONFIG, Module, Reader
 from weighbridge.ir.checkpoint import Checkpoint, KVCache
 from weighbridge.ir.scheme import FP8_STATIC
 from weighbridge.ir.weight import Weight
@@ -59,14 +59,18 @@ def _read_kv_cache(config: Config, reader: Reader) -> KVCache | None:
 
 
 def _check_dense_layers(checkpoint: Checkpoint, config: Config, reader: Reader) -> None:
-    """auto-round itself writes entries for layers that it then leaves dense, so this is only a warning."""
+    """auto-round itself writes entries for layers that it then leaves dense, which is only a warning."""
     family = family_of(checkpoint.config)
     for module in dense_matrices(checkpoint):
         declared = config.declared(module)
         is_covered = declared.origin == "name" or (family.is_block_linear(module) and config.covers(module))
-        if is_covered and not declared.is_dense:
-            message = "the config calls this layer quantized, but it is stored dense"
+        if not is_covered or declared.is_dense:
+            continue
+        message = "the config calls this layer quantized, but it is stored dense"
+        if checkpoint.weights:
             reader.note("config-conflict", "warning", message, module, "Give it 16 bits in extra_config.")
+        else:
+            reader.note("dense-layer-not-ignored", "error", message, module, STALE_CONFIG)
 
 
 ADAPTER = AutoRound()

@@ -34,9 +34,12 @@ def read_integers(module: Module, declared: Declared, config: Config, reader: Re
     bits, width = _stored_form(module, said, config)
     if (bits, width) != said:
         _note_conflict(module, declared, reader, f"{said[0]} bits, group size {said[1] or -1}")
+    is_symmetric = declared.settings.flag("sym", False)
     if config.packing == INTERLEAVED:
-        return read_interleaved(module, width, True, reader.source.headers_only)
-    layer = LayerSettings(bits, width, declared.settings.flag("sym", False), desc_act=False)
+        # Symmetric layers store zero points too, so their absence is a fault either way.
+        has_zeros = not is_symmetric or "qzeros" not in module.tensors
+        return read_interleaved(module, width, has_zeros, reader.source.headers_only)
+    layer = LayerSettings(bits, width, is_symmetric, desc_act=False)
     weight = read_column_stream(module, layer, config.packing, reader)
     return (
         weight if config.packing != V1 or reader.source.headers_only else _unwrapped(weight, module, reader)

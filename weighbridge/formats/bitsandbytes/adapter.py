@@ -1,12 +1,14 @@
 """Reading bitsandbytes checkpoints: NF4, FP4 and LLM.int8."""
 
+from dataclasses import dataclass
 from functools import partial
 
 from weighbridge.formats.adapter import Adapter, ReadOptions
 from weighbridge.formats.bitsandbytes.four_bits import FourBitReader
 from weighbridge.formats.common.reading import FLOATS, Module, Reader
 from weighbridge.formats.common.settings import KnownKeys, Settings, find_quantization
-from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.formats.common.skip_lists import all_but_skipped
+from weighbridge.ir.checkpoint import Checkpoint, Dialect
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.scheme import INT8_DYNAMIC, WHOLE, Scheme, integer
 from weighbridge.ir.tensor import InMemory, Tensor
@@ -15,14 +17,23 @@ from weighbridge.storage.source import Source
 
 # `SCB` is a row's largest magnitude, which has the code 127.
 _PEAK_TO_STEP = Factor(InMemory("F32", [1 / 127]), applied_last=True)
-_USUAL_THRESHOLD = 6.0
+_THRESHOLD, _USUAL_THRESHOLD = "llm_int8_threshold", 6.0
+SKIPPED = "llm_int8_skip_modules"
+
+
+@dataclass(frozen=True, slots=True)
+class _Int8Dialect(Dialect):
+    threshold: float
+
+    def activation_settings(self) -> dict[str, float]:
+        return {_THRESHOLD: self.threshold}
 
 
 class BitsAndBytes(Adapter):
     name = "bitsandbytes"
     summary = "NF4, FP4 and LLM.int8, as transformers saves them"
     methods = ("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit")
-    # Every key is always written, and a skip list may name what the model lacks. The tensors decide.
+    # Every key is always written, whichever width it is for.
     known_keys = KnownKeys(
         """load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_quant_type bnb_4bit_use_double_quant
         bnb_4bit_quant_storage bnb_4bit_compute_dtype llm_int8_threshold llm_int8_skip_modules
@@ -41,7 +52,8 @@ class BitsAndBytes(Adapter):
         _gather_parts(reader)
         reader.read_modules(_is_four_bits, FourBitReader(source.headers_only))
         four_bits = set(reader.weights)
-        has_outliers = settings.number("llm_int8_threshold", _USUAL_THRESHOLD) > 0
+        threshold = settings.number(_THRESHOLD, _USUAL_THRESHOLD)
+        has_outliers = threshold > 0
         reader.read_modules(_is_int8, partial(_read_int8, has_outliers, source.headers_only))
         eight_bits = reader.weights.keys() - four_bits
         if eight_bits and has_outliers:
@@ -51,7 +63,9 @@ class BitsAndBytes(Adapter):
             if modules and not settings.flag(key, settings.flag(f"_{key}", False)):
                 message = f"the layer is stored as under {key}, which the config does not set"
                 reader.note("config-conflict", "error", message, min(modules), f"Set {key} to true.")
-        return reader.finish()
+        checkpoint = reader.finish(all_but_skipped(reader, settings.names(SKIPPED)), f"Correct {SKIPPED}.")
+        checkpoint.dialect = _Int8Dialect(threshold) if eight_bits else None
+        return checkpoint
 
 
 def _gather_parts(reader: Reader) -> None:

@@ -23,6 +23,7 @@ from weighbridge.storage.source import Source
 
 FLOATS = ("BF16", "F16", "F32")
 EXPORT_AGAIN = "Export the model again."
+STALE_CONFIG = "No layer is quantized. Remove the quantization config, or convert with --to dense."
 
 # A tensor with one of these names changes what its module's weight means, so it must never pass as plain.
 _QUANTIZATION_TENSORS = frozenset(
@@ -152,8 +153,11 @@ class Reader:
     def record_stack(self, block: str, stack: Stack) -> None:
         self.stacks[block] = (*self.stacks.get(block, ()), stack)
 
-    def finish(self, is_declared_quantized: Callable[[str], bool] | None = None) -> Checkpoint:
-        """The checkpoint. Whatever the adapter did not take is a plain tensor, unless it cannot be."""
+    def finish(self, is_declared_quantized: Callable[[str], bool] | None = None, fix: str = "") -> Checkpoint:
+        """The checkpoint. Whatever the adapter did not take is a plain tensor, unless it cannot be.
+
+        `fix` is for a wrong declaration in a format that cannot be rewritten.
+        """
         source = self.source
         tensors = {}
         for module, parts in self.modules.items():
@@ -178,7 +182,7 @@ class Reader:
             stacks=self.stacks,
         )
         if is_declared_quantized is not None:
-            self._check_declarations(checkpoint, is_declared_quantized)
+            self._check_declarations(checkpoint, is_declared_quantized, fix)
         return checkpoint
 
     def _has_strays(self, module: str, parts: dict[str, Tensor]) -> bool:
@@ -201,10 +205,11 @@ class Reader:
         return True
 
     def _check_declarations(
-        self, checkpoint: Checkpoint, is_declared_quantized: Callable[[str], bool]
+        self, checkpoint: Checkpoint, is_declared_quantized: Callable[[str], bool], fix: str
     ) -> None:
         family = family_of(checkpoint.config)
-        fix = f"Rewrite the config with `weighbridge convert SRC DST --to {self.format_name}`."
+        rewrite = f"Rewrite the config with `weighbridge convert SRC DST --to {self.format_name}`."
+        fix = (fix or rewrite) if self.weights else STALE_CONFIG
         for module in dense_matrices(checkpoint):
             if (family.is_block_linear(module) or module == family.head) and is_declared_quantized(module):
                 message = "the config calls this layer quantized, but it is stored dense"

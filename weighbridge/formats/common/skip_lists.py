@@ -1,10 +1,13 @@
 """`modules_to_not_convert`, as transformers reads it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from weighbridge.families import family_of
 from weighbridge.formats.common.matching import Patterns
+from weighbridge.formats.common.reading import Reader
 from weighbridge.formats.common.substrings import Substrings
+from weighbridge.ir.modules import first_of_its_kind
 
 _PLAIN_NAME = re.compile(r"[\w.-]*")
 
@@ -27,3 +30,21 @@ class SkipList:
             stop == len(module) or (start == 0 and "." in module[stop - 1 : stop + 1])
             for start, stop in self._plain.spans(module)
         )
+
+
+def all_but_skipped(reader: Reader, entries: Iterable[str]) -> Callable[[str], bool]:
+    """Whether the config calls a module quantized.
+
+    Skip lists often leave out what loaders never quantize, such as the head.
+    So a dense layer is at fault only if the same layer of other blocks is quantized, or no layer at all is.
+    """
+    skipped, family = SkipList(entries, reader.source.config_file), family_of(reader.source.config)
+    kinds = set(map(first_of_its_kind, reader.weights))
+
+    def is_declared_quantized(module: str) -> bool:
+        if module in reader.weights:
+            return module not in skipped.names
+        is_suspect = first_of_its_kind(module) in kinds if kinds else not family.is_head(module)
+        return is_suspect and not any(map(skipped.covers, family.served_names([module])))
+
+    return is_declared_quantized

@@ -1,6 +1,5 @@
 """Reading and writing native FP8 checkpoints, and what they can hold."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from weighbridge.families import family_of
@@ -8,14 +7,13 @@ from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Targ
 from weighbridge.formats.common.companion import lists_algorithms, read_companion
 from weighbridge.formats.common.reading import Reader
 from weighbridge.formats.common.settings import find_quantization
-from weighbridge.formats.common.skip_lists import SkipList
-from weighbridge.formats.fp8.config import KEYS, Config, dynamic_activations, read_config, write_config
+from weighbridge.formats.common.skip_lists import all_but_skipped
+from weighbridge.formats.fp8.config import KEYS, dynamic_activations, read_config, write_config
 from weighbridge.formats.fp8.dialect import FBGEMM, MXFP8, Fp8Dialect, usual_dialect
 from weighbridge.formats.fp8.reading import WeightReader, take_kv_cache
 from weighbridge.formats.fp8.writing import write_tensors
 from weighbridge.ir.checkpoint import Checkpoint, Dialect, KVCache
 from weighbridge.ir.findings import RefusedError, UnsupportedError
-from weighbridge.ir.modules import first_of_its_kind
 from weighbridge.ir.scheme import FP4, FP8, FP8_STATIC, WHOLE, Activations, Scheme
 from weighbridge.storage.source import Source
 
@@ -49,7 +47,7 @@ class Fp8(Adapter):
         weights = WeightReader(reader, config)
         weights.read_all()
         cache = take_kv_cache(reader, config)
-        checkpoint = reader.finish(_declarations(reader, config))
+        checkpoint = reader.finish(all_but_skipped(reader, config.skipped))
         checkpoint.kv_cache, checkpoint.dialect = cache, weights.dialect
         if checkpoint.config.pop("expert_dtype", None):
             checkpoint.dialect = replace(weights.dialect, repeats_expert_dtype=True)
@@ -117,23 +115,6 @@ class Fp8(Adapter):
 
 def _dialect(target: Target) -> Fp8Dialect:
     return target.dialect if isinstance(target.dialect, Fp8Dialect) else Fp8Dialect()
-
-
-def _declarations(reader: Reader, config: Config) -> Callable[[str], bool]:
-    """Skip lists often leave out what loaders never quantize, such as the head.
-
-    So a dense layer is at fault only if the same layer of other blocks is quantized, or no layer at all is.
-    """
-    skipped, family = SkipList(config.skipped, reader.source.config_file), family_of(reader.source.config)
-    kinds = set(map(first_of_its_kind, reader.weights))
-
-    def is_declared_quantized(module: str) -> bool:
-        if module in reader.weights:
-            return module not in skipped.names
-        is_suspect = first_of_its_kind(module) in kinds if kinds else not family.is_head(module)
-        return is_suspect and not any(map(skipped.covers, family.served_names([module])))
-
-    return is_declared_quantized
 
 
 ADAPTER = Fp8()

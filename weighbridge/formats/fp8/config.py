@@ -3,14 +3,20 @@
 from dataclasses import dataclass, replace
 
 from weighbridge.formats.common.exclusions import dense_names
+from weighbridge.formats.common.gptq_keys import TOOL_RECORDS
 from weighbridge.formats.common.settings import KnownKeys, Settings
-from weighbridge.formats.fp8.dialect import FBGEMM, MXFP8, Fp8Dialect
+from weighbridge.formats.fp8.dialect import CAP, FBGEMM, MXFP8, Fp8Dialect
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.scheme import FP8, FP8_DYNAMIC, FP8_STATIC, MXFP4_ACTIVATIONS, Activations, Scheme
 from weighbridge.kernels.scales import are_powers_of_two
 
-KEYS = KnownKeys(
+# auto-round repeats the scheme in its own words, which no loader of this format reads.
+_AUTO_ROUND = TOOL_RECORDS | KnownKeys(
+    """bits=8 data_type=fp sym=true group_size act_bits=8 act_data_type=fp act_sym=true act_group_size
+    act_dynamic packing_format=fp8 extra_config"""
+)
+KEYS = _AUTO_ROUND | KnownKeys(
     """activation_scheme weight_block_size scale_fmt expert_dtype modules_to_not_convert ignored_layers
     modules_to_convert kv_cache_scheme activation_scale_ub dequantize fmt=e4m3 fmt=float8_e4m3fn
     store_dtype=mxfp4 store_dtype=fp8 mxfp4_block_size=32 weight_per_tensor act_per_tensor=false
@@ -46,6 +52,9 @@ def read_config(settings: Settings) -> Config:
     block = _block(settings) or (_MX_BLOCK if method == MXFP8 else None)
     if method == MXFP8 and block != _MX_BLOCK:
         raise settings.invalid(f"{settings.where}.weight_block_size must be [1, 32] in mxfp8", block)
+    cap = settings.number(CAP) if method == FBGEMM else None
+    if cap is not None and cap <= 0:
+        raise settings.invalid(f"{settings.where}.{CAP} must be positive", cap)
     return Config(
         method,
         is_static,
@@ -54,7 +63,7 @@ def read_config(settings: Settings) -> Config:
         settings.text("scale_fmt", "float", ("float", "ue8m0")) == "ue8m0",
         settings.text("kv_cache_scheme", "none", ("static", "none")) == "static",
         (*settings.names("ignored_layers"), *settings.names("modules_to_not_convert")),
-        settings.number("activation_scale_ub") if method == FBGEMM else None,
+        cap,
         settings.text("store_dtype", "") == "mxfp4",
     )
 
@@ -74,7 +83,7 @@ def write_config(checkpoint: Checkpoint, dialect: Fp8Dialect) -> Json:
     scheme = fp8[0].scheme if fp8 else Scheme(FP8, *USUAL_BLOCK, "F32")
     skipped = list(dense_names(checkpoint))
     if scheme.granularity == "channel":
-        section: Json = {"quant_method": FBGEMM, "activation_scale_ub": dialect.activation_cap}
+        section: Json = {"quant_method": FBGEMM, CAP: dialect.activation_cap}
         return checkpoint.config | {"quantization_config": section | {"modules_to_not_convert": skipped}}
     section = {
         "quant_method": MXFP8 if scheme.is_microscaled else "fp8",

@@ -7,6 +7,7 @@ from weighbridge.ir.checkpoint import Dialect, Json
 from weighbridge.ir.scheme import Scheme
 
 FBGEMM, MXFP8 = "fbgemm_fp8", "mxfp8"
+CAP = "activation_scale_ub"
 SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 INPUT_SCALE_NAMES = ("input_scale", "activation_scale", "qscale_act")
 
@@ -42,7 +43,10 @@ class Fp8Dialect(Dialect):
     def untranslatable(self) -> dict[str, str]:
         if self.activation_cap is None:
             return {}
-        return {"activation_scale_ub": "no other format caps a token's peak before it scales the activations"}
+        return {CAP: "no other format caps a token's peak before it scales the activations"}
+
+    def activation_settings(self) -> dict[str, float]:
+        return {} if self.activation_cap is None else {CAP: self.activation_cap}
 
 
 def scale_field(scheme: Scheme) -> str:

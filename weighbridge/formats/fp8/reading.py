@@ -26,6 +26,8 @@ _FP4_BYTES = ("I8", "U8", "F4_X2")
 _MXFP4 = Scheme(FP4, 1, 32, "F8_E8M0")
 # What a stack such as `gate_up_proj_scale_inv` leaves of the name.
 _STACKED_SCALE = "scale_inv"
+# By how the model type starts. Loaders disagree on which rows these scales belong to.
+_SHARDED_ATTENTION = "mimo_v2"
 
 
 class WeightReader:
@@ -115,6 +117,12 @@ class WeightReader:
 
     def _take_scales(self, module: Module, part: str, grid: tuple[int, int]) -> Tensor:
         stored = module.tensors.get(part)
+        has_spare_rows = stored and stored.shape[1:] == grid[1:] and stored.shape[0] > grid[0]
+        if stored and has_spare_rows and self._family.model_type.startswith(_SHARDED_ATTENTION):
+            raise UnsupportedError(
+                f"{stored.file}: {module.name}: MiMo V2's FP8 attention, whose blocks start anew in each "
+                "tensor-parallel shard, is not supported. Dequantize the model with its own code first."
+            )
         # Whether a single row or column of a stack's scales was transposed makes no difference.
         if stored and module.name in self._reader.stacked_as and 1 in grid and stored.shape == grid[::-1]:
             module.tensors[part] = stored.reshape(*grid)

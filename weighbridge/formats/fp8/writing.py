@@ -62,7 +62,8 @@ def _stacks(checkpoint: Checkpoint, block: str, dialect: Fp8Dialect) -> tuple[St
     first = checkpoint.weights.get(expert_module(block, 0, layout.members[0]))
     is_in_blocks = first is not None and first.scheme.granularity == "block"
     # transformers reads such a family's experts only as its own stacks, and vLLM reads those with blocks.
-    if not is_in_blocks or layout.saved != layout.loaded or any(stack.transposed for stack in layout.saved):
+    is_read = layout.saved == layout.loaded or all(s.name == f"{s.members[0]}.weight" for s in layout.saved)
+    if not is_in_blocks or not is_read or any(stack.transposed for stack in layout.saved):
         return ()
     return tuple(replace(stack, transposed=layout.either_way) for stack in layout.saved)
 

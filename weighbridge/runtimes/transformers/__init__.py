@@ -13,7 +13,13 @@ from weighbridge.runtimes.engines.interface import DryLoad, Request, Scores
 from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored
-from weighbridge.runtimes.transformers import architectures, compressed_tensors, config_reading, fp8
+from weighbridge.runtimes.transformers import (
+    architectures,
+    compressed_tensors,
+    config_reading,
+    fp8,
+    layer_choice,
+)
 from weighbridge.runtimes.transformers.built_linears import built_linears
 from weighbridge.storage import inventory
 
@@ -94,8 +100,8 @@ class Transformers(Runtime):
             is_own=True,
         ),
         "fp-quant": Support(is_own=True),
-        "auto-round": Support(is_own=True),
-        "bitsandbytes": Support(is_own=True),
+        "auto-round": Support(rules=(layer_choice.auto_round,), is_own=True),
+        "bitsandbytes": Support(rules=(layer_choice.bitsandbytes,), is_own=True),
         "fp8": Support((fp8.limits,), (fp8.stored_form,)),
         "mxfp4": Support(is_own=True),
         "dense": Support(rules=(architectures.dense_split_experts,), is_own=True),

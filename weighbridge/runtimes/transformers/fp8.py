@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from weighbridge.families.experts import expert_layout
-from weighbridge.formats.common.skip_lists import SkipList
 from weighbridge.formats.fp8.dialect import FBGEMM
-from weighbridge.ir.findings import Finding
 from weighbridge.runtimes.common.fp8_format import (
     TO_COMPRESSED_TENSORS,
     method,
@@ -17,6 +15,7 @@ from weighbridge.runtimes.common.ignore_lists import ignore_entries
 from weighbridge.runtimes.deployment import ADA, DEFAULT_GPU, Deployment
 from weighbridge.runtimes.problems import Effect, Problem, limit, rewrite_as
 from weighbridge.runtimes.stored import Stored, Use
+from weighbridge.runtimes.transformers.layer_choice import skip_list
 
 _SCALES = ("weight_scale_inv", "scale", "qscale_weight")
 _NAMES = dict.fromkeys(("block", "tensor", "group"), _SCALES) | {"input": ("activation_scale",)}
@@ -66,21 +65,10 @@ def stored_form(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
 
 
 def _built_as_stored(stored: Stored) -> Iterator[Problem]:
-    family, settings = stored.family, stored.settings.values if stored.settings else {}
+    settings = stored.settings.values if stored.settings else {}
     if "weight_block_size" not in settings and any(use.scheme.granularity == "tensor" for use in stored.uses):
         message = "without this key the loader takes blocks of 128 x 128"
         yield limit(message, rewrite_as(stored.format)).at(["weight_block_size"])
-    skipped = SkipList(ignore_entries(stored.source), stored.source.config_file)
-    linears = (m for use, modules in stored.uses.items() for m in modules if not use.is_expert)
-    for module in (*linears, *filter(family.is_block_linear, stored.dense_matrices)):
-        is_quantized = module in stored.checkpoint.weights
-        if (
-            any(map(skipped.covers, family.loader_names([family.expert_bank(module) or module])))
-            == is_quantized
-        ):
-            code = "quantized-layer-ignored" if is_quantized else "dense-layer-not-ignored"
-            message = (
-                "as the loader reads modules_to_not_convert, it builds this layer otherwise than it is stored"
-            )
-            finding = Finding(code, "warning", message, tensor=module, fix=rewrite_as(stored.format))
-            yield Problem(Effect.UNAPPLIED, finding)
+    yield from skip_list(
+        stored, "modules_to_not_convert", ignore_entries(stored.source), rewrite_as(stored.format)
+    )

@@ -27,7 +27,8 @@ from weighbridge.runtimes.vllm.renames import renamed
 
 def names(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     if method(stored) == FBGEMM:
-        yield limit("vLLM runs fbgemm_fp8 only with --allow-deprecated-quantization", TO_COMPRESSED_TENSORS)
+        fix = "Pass that flag, or convert it with --to compressed-tensors --allow-lossy, which drops the cap."
+        yield limit("vLLM runs fbgemm_fp8 only with --allow-deprecated-quantization", fix)
     yield from unread_names(stored, server_names(stored), Effect.UNSUPPORTED, TO_COMPRESSED_TENSORS)
     stacked = stacked_modules(stored)
     if stacked and stored.family.model_type.startswith("granitemoe"):

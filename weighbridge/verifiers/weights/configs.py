@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from weighbridge.families import Family, family_of
-from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.checkpoint import Checkpoint, Dialect
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.verifiers.alignment import Items, embedding_like, head_of, same_way_round
@@ -26,6 +26,23 @@ def compare_configs(
         expected, value = (side.get(key, "none")[:80] for side in (wanted, found))
         finding = Finding("setting-unknown", "warning", message, None, key, expected, value)
         yield Verdict(Fidelity.LOSSY, findings=(finding,))
+    if reference.dialect and checkpoint.weights:
+        yield from _activation_settings(checkpoint.dialect or Dialect(), reference.dialect)
+
+
+def _activation_settings(ours: Dialect, theirs: Dialect) -> Iterator[Verdict]:
+    message = "a setting of the activations' quantization is not the reference's"
+    for key, wanted in theirs.activation_settings().items():
+        found = ours.activation_settings().get(key)
+        if found is None and key in theirs.untranslatable():
+            finding = Finding("activations-differ", "warning", message, None, key, f"{wanted:g}", "none")
+            yield Verdict(Fidelity.LOSSY, findings=(finding,))
+        elif found not in (None, wanted):
+            fix = "Restore it in config.json."
+            finding = Finding(
+                "activations-differ", "error", message, None, key, f"{wanted:g}", f"{found:g}", fix
+            )
+            yield Verdict(None, findings=(finding,))
 
 
 def _tie_matters(family: Family, tied: bool, ours: Items, theirs: Items) -> bool:
