@@ -105,6 +105,25 @@ def test_other_kinds_are_refused_unless_left_out(tmp_path, kind):
     assert tokenizer_metadata(files, {}, ROWS, "none") == {KEY + "model": "none"}
 
 
+def test_runs_of_spaces_that_are_listed_as_special_stay_text(tmp_path):
+    plain, run = written(tmp_path, "gemma"), "\u2581" * 2
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_bytes()) | {"extra_special_tokens": [run]}
+    files = files_of(tmp_path) | {"tokenizer_config.json": json.dumps(settings).encode()}
+    assert tokenizer_metadata(files, {}, ROWS)[KEY + "token_type"][plain[KEY + "tokens"].index(run)] == 1
+
+
+def test_gemma_s_runs_of_spaces_may_be_added_tokens_as_llama_cpp_s_converter_has_them(tmp_path):
+    metadata = written(tmp_path, "gemma")
+    for count in (2, 3):
+        number = metadata[KEY + "tokens"].index("\u2581" * count)
+        metadata[KEY + "tokens"][number], metadata[KEY + "token_type"][number] = " " * count, 4
+    assert not faults(metadata, tmp_path)
+    assert (
+        "\u2581" * 3
+        in Tokenizer.from_str(rebuilt(metadata)["tokenizer.json"].decode()).encode("a   b").tokens
+    )
+
+
 def test_bad_files_are_named(tmp_path):
     save_tokenizer(tmp_path, "gpt-2")
     with pytest.raises(CheckpointError, match="no row"):

@@ -13,9 +13,9 @@ from tokenizers import Tokenizer
 
 from weighbridge.formats.common.tokenizer_files import FAST, TokenizerFiles
 from weighbridge.formats.gguf.tokenizer.from_files import read_vocabulary
-from weighbridge.formats.gguf.tokenizer.splitting import name_of, splitting_of_class
+from weighbridge.formats.gguf.tokenizer.splitting import RULES, name_of, splitting_of_class
 from weighbridge.formats.gguf.tokenizer.to_files import fast_tokenizer
-from weighbridge.formats.gguf.tokenizer.vocabulary import BYTE_LEVEL, KEYS, Vocabulary
+from weighbridge.formats.gguf.tokenizer.vocabulary import BYTE_LEVEL, KEYS, SPACE, Vocabulary
 from weighbridge.ir.findings import CheckpointError, Finding, Severity, UnsupportedError
 from weighbridge.verifiers.tokenizers import probes
 from weighbridge.verifiers.tokenizers.excerpts import first_difference
@@ -61,7 +61,7 @@ class _Comparison:
             message = "only one of the two tokenizers drops the spaces after added tokens"
             yield _differs(message, "general.name", bool(theirs.stripping), bool(ours.stripping), "warning")
         if losses:
-            message = "GGUF cannot hold all that the original tokenizer does, so some texts get other ids"
+            message = "GGUF cannot hold all that the original tokenizer does, so some texts may get other ids"
             yield Finding("tokenizer-approximated", "info", message, found="; ".join(losses))
 
     def _moved(self) -> Finding | None:
@@ -113,22 +113,21 @@ class _Comparison:
         ours, theirs = self.ours, self.theirs
         if ours.kind == BYTE_LEVEL and not (ours.splitting and theirs.splitting):
             raise UnsupportedError("a splitting rule does more than cut the text at patterns")
-        if ours.splitting != theirs.splitting:
+        if ours.splitting not in (theirs.splitting, RULES.get(name_of(theirs.splitting) or "")):
             finding = self._other_splitting()
             if finding:
                 yield finding
             if finding and finding.severity == "error":
                 return
         # The other differences have been told.
-        ours = replace(
-            ours, splitting=theirs.splitting, adds_space=theirs.adds_space, stripping=theirs.stripping
-        )
+        told = {name: getattr(theirs, name) for name in ("splitting", "adds_space", "stripping")}
+        ours, theirs = _with_runs_of(replace(ours, **told), theirs), _with_runs_of(theirs, ours)
         shared = min(len(ours.tokens), len(theirs.tokens))
         added = [{n: token for n, token in side.added.items() if n < shared} for side in (ours, theirs)]
         if ours.kind == BYTE_LEVEL:
             key, is_same = KEYS.MERGES, ours.merges == theirs.merges
         else:
-            key, is_same = KEYS.SCORES, ours.scores[:shared] == theirs.scores[:shared]
+            key, is_same = KEYS.SCORES, _by_score(ours) == _by_score(theirs)
         if (not is_same or added[0] != added[1]) and (example := _example(ours, theirs)):
             yield _differs("a text gets other token ids", KEYS.TOKEN_TYPE if is_same else key, *example)
 
@@ -145,6 +144,26 @@ class _Comparison:
             "warning" if ours.splitting == splitting_of_class(self.wanted.settings) else "error"
         )
         return _differs(message, KEYS.PRE, f"{wanted}: {example[0]}", f"{found}: {example[1]}", severity)
+
+
+def _with_runs_of(vocabulary: Vocabulary, other: Vocabulary) -> Vocabulary:
+    """SentencePiece takes Gemma's runs of spaces whole, and its `tokenizer.json` merges them. Both are right."""
+    runs = {
+        number
+        for number, token in other.added.items()
+        if not token.strip(SPACE) and other.types[number] == TokenType.USER_DEFINED
+    }
+    if not runs or vocabulary.adds_space:
+        return vocabulary
+    types = [other.types[number] if number in runs else kind for number, kind in enumerate(vocabulary.types)]
+    return replace(vocabulary, types=types)
+
+
+def _by_score(vocabulary: Vocabulary) -> list[str]:
+    """The pieces in the order in which they are merged."""
+    rows = zip(vocabulary.tokens, vocabulary.types, vocabulary.scores, strict=True)
+    scores = {token: score for token, kind, score in rows if kind == TokenType.NORMAL and len(token) > 1}
+    return sorted(scores, key=lambda token: -scores[token])
 
 
 def _example(ours: Vocabulary, theirs: Vocabulary) -> tuple[str, str] | None:

@@ -101,6 +101,11 @@ def _read_fast(files: TokenizerFiles) -> Vocabulary:
     vocabulary.merges = [each if isinstance(each, str) else " ".join(each) for each in model.pop("merges")]
     if is_bytes:
         vocabulary.splitting = splitting.read_splitting(cuts, bool(model.get("ignore_merges")))
+        if splitting.RULES.get(splitting.name_of(vocabulary.splitting) or "") not in (
+            None,
+            vocabulary.splitting,
+        ):
+            vocabulary.losses.append("it treats a word that is a token in another way (ignore_merges)")
         if any(step["type"] != "NFC" for step in normalizers):
             raise _unsupported(FAST, "it normalizes text")
         vocabulary.losses += ["it composes accents (NFC)"] if normalizers else []
@@ -226,9 +231,9 @@ def _take_settings(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
             vocabulary.special[role] = number
     listed = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
     for token in (*stated.values(), *(listed.values() if isinstance(listed, dict) else listed)):
-        number = numbers.get(token["content"] if isinstance(token, dict) else token)
-        if number is not None and vocabulary.types[number] not in ADDED_TYPES:
-            vocabulary.types[number] = TokenType.CONTROL
+        text = token["content"] if isinstance(token, dict) else token
+        if text in numbers and vocabulary.types[numbers[text]] not in ADDED_TYPES:
+            _add(vocabulary, numbers[text], {"content": text, "special": True})
     if vocabulary.kind == SENTENCEPIECE and "unk" in vocabulary.special:
         vocabulary.types[vocabulary.special["unk"]] = TokenType.UNKNOWN
     if vocabulary.stripping and not vocabulary.strips_like_phi3:
