@@ -193,6 +193,10 @@ def test_one_calibrated_layer_among_rounded_ones_is_only_doubted():
     assert graded(findings("rounding", sound("gptq", 0))) == [("layer-unlike-peers", "warning")]
 
 
+def test_a_layer_in_a_scheme_of_its_own_may_have_a_quantizer_of_its_own():
+    assert findings("rounding", sound("tuned", 0, 3)) == []
+
+
 SCHEMES = [
     Scheme(integer(4), 1, 20, "F16", "float"),
     Scheme(integer(3), 1, 32, "BF16", "int", reordered=True),

@@ -42,6 +42,8 @@ _QUIET = 0.02
 _MANY_MISSES = 12
 _MANY_CELLS, _RARE = 0.05, 8
 _FEWEST_CELLS = 20
+# Fitting a scale to codes already chosen, as llama.cpp does, enlarges it too, but spoils fewer than these.
+_REFITTED = 0.015
 _CHANCE, _SHORTEST_RUN = 1e-4, 4
 _WITHIN_NOISE = "the reference's values, to within the layer's own noise"
 
@@ -334,6 +336,8 @@ def _other_weights(evidence: Evidence, straying: Straying) -> Objection | None:
             return Objection(Kind.OTHER_WEIGHTS, expected, straying.found, is_certain)
         found = describe(comparison, _worst_cell(evidence))
         return Objection(Kind.UNEXPLAINED if is_certain else Kind.UNSETTLED, expected, found, is_certain)
+    if evidence.row_misses.sum() < _REFITTED * comparison.weight.size:
+        return None
     cells, over = evidence.opening_cells, evidence.slightly_over
     if not comparison.doubt and over >= max(_MANY_CELLS * cells, _RARE * evidence.far_over, _FEWEST_CELLS):
         found = f"{over / cells:.0%} of them slightly larger, and {straying.found}"

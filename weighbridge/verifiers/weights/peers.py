@@ -10,6 +10,7 @@ from weighbridge.families import Family
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import CheckpointError
 from weighbridge.ir.modules import block_of
+from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.verifiers.weights.causes import best_match
@@ -18,7 +19,7 @@ from weighbridge.verifiers.weights.lossy import Habit, Kind, Objection
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, objected
 from weighbridge.verifiers.weights.values import as_values
 
-# A calibrated method shows in more than these shares of all layers, or of those of one role and shape.
+# A calibrated method shows in more than these shares of all layers, or of those of one role, shape and scheme.
 _OF_ALL, _OF_A_KIND = 0.25, 0.5
 _CALIBRATED = (Habit.BARELY, Habit.SCATTERED, Habit.THINLY, Habit.AFTER_A_COLUMN, Habit.EVERYWHERE)
 # Unrelated weights of the same size are at 1.41.
@@ -29,7 +30,9 @@ _OPENING_VALUES, _MOST_CANDIDATES = 256, 512
 def against_peers(family: Family, pairs: dict[str, Pair], verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
     """The verdicts that change once each layer that passed alone is held against the others."""
     straying = {name: verdict.straying for name, verdict in verdicts.items() if verdict.straying}
-    kinds = {name: (family.role(name), pairs[name].found.shape) for name in straying}
+    schemes = {name: _scheme(pairs[name]) for name in straying}
+    sharing = Counter(schemes.values())
+    kinds = {name: (family.role(name), pairs[name].found.shape, schemes[name]) for name in straying}
     by_kind: dict[object, Counter[Habit]] = defaultdict(Counter)
     by_block: dict[object, Counter[Habit]] = defaultdict(Counter)
     for name, own in straying.items():
@@ -52,7 +55,7 @@ def against_peers(family: Family, pairs: dict[str, Pair], verdicts: dict[str, Ve
             and _share(others, *_CALIBRATED) <= _OF_ALL
             and _share(alike, *_CALIBRATED) <= _OF_A_KIND
         )
-        if are_nearest and (others or own.habit is Habit.IN_PLACES):
+        if are_nearest and (sharing[schemes[name]] > 1 or own.habit is Habit.IN_PLACES):
             # A tuner may improve one block alone, and GPTQ may reach one expert alone.
             is_certain = own.habit is Habit.IN_PLACES or not (
                 own.habit is Habit.AFTER_A_COLUMN or _share(beside, *_CALIBRATED) > _OF_A_KIND
@@ -63,7 +66,7 @@ def against_peers(family: Family, pairs: dict[str, Pair], verdicts: dict[str, Ve
             objection = Objection(Kind.UNLIKE_PEERS, expected, own.found)
         elif own.is_far and own.habit is not Habit.EVERYWHERE and _share(others, Habit.EVERYWHERE) > _OF_ALL:
             expected = "codes within a step of the nearest, as tuned rounding left in the other layers"
-            is_certain = _bits(pairs[name]) > FEW_BITS
+            is_certain = schemes[name].element.bits > FEW_BITS
             objection = Objection(Kind.UNLIKE_PEERS, expected, own.found, is_certain)
         else:
             continue
@@ -71,9 +74,9 @@ def against_peers(family: Family, pairs: dict[str, Pair], verdicts: dict[str, Ve
     return changed
 
 
-def _bits(pair: Pair) -> int:
+def _scheme(pair: Pair) -> Scheme:
     assert isinstance(pair.found, Weight)
-    return pair.found.scheme.element.bits
+    return pair.found.scheme
 
 
 def _share(habits: Counter[Habit], *counted: Habit) -> float:
