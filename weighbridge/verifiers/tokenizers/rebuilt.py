@@ -147,7 +147,7 @@ class _Comparison:
 
 
 def _with_runs_of(vocabulary: Vocabulary, other: Vocabulary) -> Vocabulary:
-    """SentencePiece takes Gemma's runs of spaces whole, and its `tokenizer.json` merges them. Both are right."""
+    """SentencePiece takes Gemma's runs of spaces whole, and `tokenizer.json` merges them. Both are right."""
     runs = {
         number
         for number, token in other.added.items()
