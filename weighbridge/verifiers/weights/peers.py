@@ -19,7 +19,7 @@ from weighbridge.verifiers.weights.lossy import Habit, Kind, Objection
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, objected
 from weighbridge.verifiers.weights.values import as_values
 
-# A calibrated method shows in more than these shares of all layers, or of those of one role, shape and scheme.
+# A calibrated method shows in more than these shares: of all layers, or of one role, shape and scheme.
 _OF_ALL, _OF_A_KIND = 0.25, 0.5
 _CALIBRATED = (Habit.BARELY, Habit.SCATTERED, Habit.THINLY, Habit.AFTER_A_COLUMN, Habit.EVERYWHERE)
 # Unrelated weights of the same size are at 1.41.
