@@ -8,9 +8,10 @@ from tests.support.checkpoints import largest_change
 from tests.support.fixtures import base_of, checkpoints
 from weighbridge.formats.common.experts import split_like
 from weighbridge.formats.registry import ADAPTERS
+from weighbridge.storage.containers.kinds import CONTAINERS
 
 TARGETS = [
-    (name, "out.pt" if kind == "file" else "out")
+    (name, CONTAINERS[kind].staged_file or "out")
     for name, adapter in ADAPTERS.items()
     for kind in adapter.destinations
     if adapter.writable
@@ -31,6 +32,12 @@ def holds(adapter, scheme):
         and (is_int or is_float)
         and not (scheme.activations and scheme.activations.peak),
         "humming": plain and (is_int or is_float) and not scheme.activations,
+        "gguf": plain
+        and not scheme.activations
+        and (
+            (is_fp4 and scheme.is_microscaled and not scheme.global_scale)
+            or (is_int and scheme.cell_columns % 32 == 0 and not (scheme.zero and element.bits == 8))
+        ),
         "gptq": is_int and not transform and not scheme.activations,
         "awq": is_int and plain and element.bits <= 4 and not scheme.activations,
         "modelopt": is_fp4 and plain and not (scheme.activations and scheme.is_microscaled),
@@ -57,6 +64,10 @@ def test_each_pair_is_exact_or_rounded_within_its_bound_or_refused(path, tmp_pat
             with pytest.raises(weighbridge.RefusedError, match="gpt_oss"):
                 weighbridge.convert(path, output, name, allow_lossy=True, **options)
             continue
+        if name == "gguf" and ADAPTERS[name].model_objection(source.config):
+            with pytest.raises(weighbridge.RefusedError, match=repr(model_type)):
+                weighbridge.convert(path, output, name, allow_lossy=True, **options)
+            continue
         try:
             report = weighbridge.convert(path, output, name, **options)
         except weighbridge.RefusedError as refusal:
@@ -64,7 +75,7 @@ def test_each_pair_is_exact_or_rounded_within_its_bound_or_refused(path, tmp_pat
             assert "--allow-lossy" in str(refusal)
             fits = all(holds(ADAPTERS[name], weight.scheme) for weight in source.weights.values())
             is_capped = "activation_scale_ub" in str(refusal)
-            assert not fits or source.kv_cache or is_capped or (name, leaf) == ("nvfp4", "out.pt"), (
+            assert not fits or source.kv_cache or is_capped or (name, leaf) == ("nvfp4", "model.pt"), (
                 name,
                 refusal,
             )

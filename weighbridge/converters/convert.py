@@ -23,7 +23,7 @@ from weighbridge.converters.planning.plan import Plan
 from weighbridge.converters.quantizing.nearest import NewWeights, requantize
 from weighbridge.converters.quantizing.spool import Spool
 from weighbridge.converters.target_choice import formats_for, plan_conversion
-from weighbridge.converters.writing.output_files import PACKAGE_FILE, Files, lay_out_files
+from weighbridge.converters.writing.output_files import Files, lay_out_files
 from weighbridge.converters.writing.readback import read_back
 from weighbridge.converters.writing.shards import fingerprint, write_files
 from weighbridge.execution.cluster import open_runner
@@ -31,7 +31,7 @@ from weighbridge.execution.progress import size_text
 from weighbridge.execution.runner import Runner
 from weighbridge.formats.adapter import Adapter, SidecarOptions
 from weighbridge.formats.opening import Opener
-from weighbridge.formats.registry import Location, target_adapter
+from weighbridge.formats.registry import ADAPTERS, Location, target_adapter
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.reports.assembly import as_published, assemble, describe
@@ -39,6 +39,7 @@ from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.registry import find_runtime, runtime_name
+from weighbridge.storage.containers.kinds import CONTAINERS, GGUF_FILE, Container, container_of
 from weighbridge.storage.output.destination import check_destination
 from weighbridge.storage.output.staging import Staging, free_bytes, staged
 from weighbridge.storage.source import find_local
@@ -68,6 +69,7 @@ def convert(
     base: Location | None = None,
     base_biases: bool = True,
     model_id: str | None = None,
+    splitting_rule: str | None = None,
     calibration: Location | None = None,
     method: str | None = None,
     transform: str = "identity",
@@ -102,7 +104,7 @@ def convert(
             "--like takes the schemes and the choice of layers from its checkpoint: "
             "leave out --scheme, --include, --exclude, --transform and --calibration"
         )
-    adapters, reports = _targets(to, runtime, like), report_paths(report)
+    adapters, reports = _targets(to, runtime, like, container_of(Path(destination))), report_paths(report)
     options = ConvertOptions(
         dtype=parse_dtype(dtype),
         scheme=scheme,
@@ -115,6 +117,7 @@ def convert(
         keep_bits=keep_bits or stream,
         symmetric=symmetric,
         model_id=model_id,
+        splitting_rule=splitting_rule,
         sidecar=SidecarOptions(
             sidecar, kv_bits, keys_only, None if skip_layers is None else tuple(skip_layers)
         ),
@@ -132,7 +135,10 @@ def convert(
         raise WeighbridgeError(
             "--stream and --cluster exclude each other: a cluster reads a shared file system"
         )
-    path, single_file = _destination(destination, adapters[0])
+    path, container = _destination(destination, adapters[0])
+    if splitting_rule is not None and container is not GGUF_FILE:
+        raise WeighbridgeError("--splitting-rule applies to --to gguf alone")
+    single_file = container.staged_file
     named = (find_local(name) for name in (source, base, calibration, like) if name)
     check_destination(path, filter(None, named), overwrite)
 
@@ -144,7 +150,7 @@ def convert(
             original = opener.read(opener.source(like), checkpoint)
             check_destination(path, _inputs(original), overwrite)
             options = replace(options, like=original)
-        plan, output_files = plan_conversion(checkpoint, adapters, options, single_file)
+        plan, output_files = plan_conversion(checkpoint, adapters, options, single_file is not None)
         _check_space(path, plan, output_files)
         report_paths(reports, taken=[path / name for name in output_files.documents])
         if not plan.adapter.writes_sidecar and not single_file:
@@ -164,13 +170,13 @@ def convert(
         with staged(path) as staging:
             check_destination(path, (), overwrite)
             outcomes = _execute(plan, output_files, staging, origin, runner, verify, stream)
-            output = replace(origin, root=staging.output / PACKAGE_FILE if single_file else staging.output)
+            output = replace(origin, root=staging.output / (single_file or ""))
             result = _report(plan, output, outcomes, opener.notes, runner if reports else None, stream)
             opener.confirm_unchanged()
             if result.passed:
-                staging.publish(PACKAGE_FILE if single_file else None, overwrite)
+                staging.publish(single_file, overwrite)
     if single_file and result.checkpoint.files:
-        result.checkpoint.files = {path.name: result.checkpoint.files[PACKAGE_FILE]}
+        result.checkpoint.files = {path.name: result.checkpoint.files[single_file]}
     if options.runtime and result.passed:
         # A name that begins with a dash would be read as an option.
         place = os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)
@@ -180,13 +186,18 @@ def convert(
     return save(result, reports)
 
 
-def _targets(to: str | None, runtime: str | None, like: Location | None) -> list[Adapter]:
+def _targets(
+    to: str | None, runtime: str | None, like: Location | None, container: Container
+) -> list[Adapter]:
     if to is not None:
         return [target_adapter(to)]
     if like is not None:
         with Opener(headers_only=True) as opener:
             return [adapter_like(opener.source(like))]
     if runtime is None:
+        writers = [adapter for adapter in ADAPTERS.values() if container.name in adapter.destinations]
+        if len(writers) == 1:
+            return writers
         raise WeighbridgeError(
             "name a format with --to, a runtime with --runtime, or a checkpoint with --like"
         )
@@ -212,20 +223,18 @@ def _report(
     )
 
 
-def _destination(destination: Location, adapter: Adapter) -> tuple[Path, bool]:
+def _destination(destination: Location, adapter: Adapter) -> tuple[Path, Container]:
     if not str(destination).strip():
         raise WeighbridgeError("the destination is empty")
     path = Path(os.path.expanduser(destination))
-    single_file = path.suffix.lower() in (".pt", ".pth")
-    if single_file and "file" not in adapter.destinations:
-        raise WeighbridgeError(f"{path}: {adapter.name} is written as a folder, not as a {path.suffix} file")
-    if not single_file and "folder" not in adapter.destinations:
-        raise WeighbridgeError(
-            f"{path}: {adapter.name} is written as one file: give a destination that ends in .pt"
-        )
+    container = container_of(path)
+    if container.name not in adapter.destinations:
+        ways = " or ".join(str(CONTAINERS[name]) for name in adapter.destinations)
+        given = f"a {path.suffix} file" if container.suffixes else container
+        raise WeighbridgeError(f"{path}: {adapter.name} is written as {ways}, not as {given}")
     if path.suffix.lower() == ".safetensors":
         raise WeighbridgeError(f"{path}: the destination is a folder, for the weights and their config")
-    return path, single_file
+    return path, container
 
 
 def _inputs(checkpoint: Checkpoint) -> list[Path]:
@@ -282,5 +291,5 @@ def _execute(
     ]
     if not verify:
         return [*outcomes, *(skipped(name, "--no-verify turned it off") for name in _READ_BACK)]
-    written = staging.output / PACKAGE_FILE if plan.target.single_file else staging.output
+    written = staging.output.joinpath(*output_files.shards) if plan.target.single_file else staging.output
     return [*outcomes, *read_back(plan, output_files.model, written, origin.label, runner)]

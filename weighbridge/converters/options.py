@@ -41,6 +41,7 @@ class ConvertOptions:
     keep_bits: bool = False
     symmetric: bool = False
     model_id: str | None = None
+    splitting_rule: str | None = None
     sidecar: SidecarOptions = field(default_factory=SidecarOptions)
     shard_bytes: int = DEFAULT_SHARD_BYTES
     # The runtime that must run the result, and where.

@@ -70,7 +70,10 @@ def plan_conversion(
 
 
 def _planned(source: Checkpoint, adapter: Adapter, options: ConvertOptions, single_file: bool) -> Planned:
-    plan = (plan_like if options.like else make_plan)(source, adapter, options, single_file)
+    part = adapter.part_held(source)
+    plan = (plan_like if options.like else make_plan)(part, adapter, options, single_file)
+    for name in sorted(part.left_out.keys() - source.left_out.keys()):
+        plan.lose(name, part.left_out[name])
     new = {module: placeholder(recipe, adapter, plan.target) for module, recipe in plan.recipes.items()}
     return Planned(plan, lay_out_files(plan, new))
 

@@ -12,6 +12,8 @@ from weighbridge.ir.findings import Finding, UnsupportedError
 from weighbridge.ir.scheme import Activations, Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Transposed, Weight
+from weighbridge.storage.containers.gguf import GgufFile
+from weighbridge.storage.containers.kinds import ContainerName
 from weighbridge.storage.source import Source
 
 
@@ -21,6 +23,10 @@ class ReadOptions:
     open_base: Callable[[str | None], Checkpoint | None] = lambda suggested: None
     # Whether a format that stores no biases gets those of its base.
     base_biases: bool = True
+    # That of the model which this one is compared with. A format without a config.json takes its spelling.
+    compared_config: Json = field(default_factory=dict)
+    # Whether side files that lie inside a weight file are rebuilt, which takes a second or two.
+    unpacks_side_files: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +48,8 @@ class Target:
     model_id: str | None = None
     sidecar: SidecarOptions = SidecarOptions()
     dialect: Dialect | None = None
+    # llama.cpp's name for how the tokenizer splits text, where the user gave it.
+    splitting_rule: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,12 +67,13 @@ class Site:
 
 @dataclass(slots=True)
 class Output:
-    """A checkpoint laid out for writing: a folder of shards, or one `.pt` file that holds `package`."""
+    """A checkpoint laid out for writing: a folder of shards, one `.pt` file, or one GGUF file."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     config: Json = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
     package: dict[str, Any] | None = None
+    gguf: GgufFile | None = None
     # Side files of the source that must not be copied, each with the reason. `files` replace theirs anyway.
     left_out: dict[str, str] = field(default_factory=dict)
     # What the user should know of the result. What loaders make of it is for `runtimes` to say.
@@ -83,7 +92,7 @@ class Adapter(ABC):
     writable: ClassVar[bool] = True
     stores_dense_only: ClassVar[bool] = False
     writes_sidecar: ClassVar[bool] = False
-    destinations: ClassVar[tuple[Literal["folder", "file"], ...]] = ("folder",)
+    destinations: ClassVar[tuple[ContainerName, ...]] = ("folder",)
     model_dtypes: ClassVar[tuple[str, ...]] = ("BF16", "F16", "F32")
 
     # Which modules should have one scheme, and whether the format is unusable if they do not.
@@ -93,6 +102,8 @@ class Adapter(ABC):
     shares_global_scale: ClassVar[bool] = False
     # Whether the format's kernels gain from the fewest bits that hold the codes.
     narrows: ClassVar[bool] = False
+    # Whether a dense model is written as it is, where no scheme is named.
+    holds_unquantized: ClassVar[bool] = False
     holds_embeddings: ClassVar[bool] = False
     holds_head: ClassVar[bool] = False
     holds_only_experts: ClassVar[bool] = False
@@ -108,8 +119,8 @@ class Adapter(ABC):
     global_divides: ClassVar[bool] = False
     # The scheme that a bare --allow-lossy gives a dense model.
     default_scheme: ClassVar[str] = "w4a16-g128"
-    # Names of other schemes that mean that one here.
-    default_scheme_aliases: ClassVar[tuple[str, ...]] = ()
+    # Names of schemes, each with the one that it means here.
+    scheme_aliases: ClassVar[tuple[tuple[str, str], ...]] = ()
 
     def detect(self, source: Source, method: str | None) -> bool:
         return method in self.methods
@@ -129,12 +140,16 @@ class Adapter(ABC):
         """The spelling in which to write this model, if the format has several."""
         return None
 
+    def part_held(self, model: Checkpoint) -> Checkpoint:
+        """As much of a model as the format has room for. The rest is named in `left_out`."""
+        return model
+
     def model_objection(self, config: Json) -> str | None:
         """Why the format cannot hold this model, whatever its schemes."""
         found = config.get("model_type")
         if not self.model_types or found in self.model_types:
             return None
-        return f"{self.name} is a format for {' and '.join(self.model_types)} models, not for {found!r}"
+        return f"{self.name} is a format for {', '.join(self.model_types)} models, not for {found!r}"
 
     def is_declared_apart(self, scheme: Scheme, target: Target) -> bool:
         """Whether a format with one scheme for the whole model can have this one beside it."""

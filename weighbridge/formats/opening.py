@@ -6,7 +6,7 @@ from pathlib import Path
 
 from weighbridge.formats.adapter import ReadOptions
 from weighbridge.formats.common.settings import without_quantization
-from weighbridge.formats.registry import Location, UnreadFormatError, read_checkpoint
+from weighbridge.formats.registry import ADAPTERS, Location, UnreadFormatError, read_checkpoint
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
 from weighbridge.storage.changes import Watch
@@ -29,10 +29,12 @@ class Opener(ExitStack):
         *,
         headers_only: bool = False,
         needs_base: bool = True,
+        needs_side_files: bool = True,
     ) -> None:
         super().__init__()
         self._base, self._base_biases = base, base_biases
         self._headers_only, self._needs_base = headers_only, needs_base
+        self._needs_side_files = needs_side_files
         self._watches: list[Watch] = []
         # Of every source that the Hub's cache served in place of the Hub.
         self.notes: list[Finding] = []
@@ -73,7 +75,11 @@ class Opener(ExitStack):
         base = self._base
         if base is None and source.package is not None and reference and not reference.weights:
             base = reference
-        options = ReadOptions(cache(partial(self._open_base, source, base)), self._base_biases)
+        open_base, compared = (
+            cache(partial(self._open_base, source, base)),
+            reference.config if reference else {},
+        )
+        options = ReadOptions(open_base, self._base_biases, compared, self._needs_side_files)
         try:
             return read_checkpoint(source, options)
         except CheckpointError as error:
@@ -85,6 +91,16 @@ class Opener(ExitStack):
             source.notes.append(Finding("format-unreadable", "error", message, found=str(error)))
         config, files = without_quantization(source.config), dict(source.files)
         return Checkpoint(UNKNOWN, source.origin, config, {}, {}, side_files=files, notes=source.notes)
+
+    def part_to_compare(self, reference: Checkpoint | None, checkpoint: Checkpoint) -> Checkpoint | None:
+        """The reference, without what the checkpoint's format has no room for."""
+        if reference is None or checkpoint.format == UNKNOWN:
+            return reference
+        part = ADAPTERS[checkpoint.format].part_held(reference)
+        for name in sorted(part.left_out.keys() - reference.left_out.keys()):
+            message = f"this tensor of the reference is not compared: {part.left_out[name]}"
+            self.notes.append(Finding("tensor-lost", "warning", message, tensor=name))
+        return part
 
     def _open_base(
         self, source: Source, given: Location | Checkpoint | None, suggested: str | None

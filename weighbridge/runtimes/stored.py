@@ -93,6 +93,8 @@ class Stored:
     def planned(model: Checkpoint, output: Output) -> "Stored":
         """What a conversion is about to write. `model` is what the adapter laid out as `output`."""
         source = Source(Origin("", Path()), output.config, output.tensors, package=output.package)
+        if gguf := output.gguf:
+            source = Source(source.origin, {}, gguf.tensors, metadata=gguf.metadata, encodings=gguf.encodings)
         return Stored(source, model, is_planned=True)
 
     @property

@@ -54,7 +54,7 @@ class Watch:
             names = filter(inventory.shapes_the_model, inventory.list_files(root))
             paths = [root / name for name in names if not inventory.is_training_leftover(name)]
         else:
-            paths = [root, root.parent / inventory.CONFIG]
+            paths = [*inventory.split_paths(root), root.parent / inventory.CONFIG]
         for path in filter(Path.is_file, paths):
             with suppress(WeighbridgeError):  # whoever needs the file names that fault
                 stamps.add((path, _fresh_stamp(path)))

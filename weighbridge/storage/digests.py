@@ -5,13 +5,16 @@ from pathlib import Path
 
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import Runner
-from weighbridge.storage.inventory import list_files
+from weighbridge.storage.inventory import list_files, split_paths
 from weighbridge.storage.text import reading
 
 
 def digest_files(root: Path, runner: Runner) -> dict[str, str]:
-    """The digest of each file below a folder, by relative path; or of a single file, by its name."""
-    paths = {root.name: root} if root.is_file() else {name: root / name for name in list_files(root)}
+    """The digest of each file below a folder, by relative path; or of one file or its splits, by name."""
+    if root.is_file():
+        paths = {path.name: path for path in split_paths(root)}
+    else:
+        paths = {name: root / name for name in list_files(root)}
     paths = {name: path for name, path in paths.items() if path.is_file()}
     digests = {}
     with progress("hashing", sum(path.stat().st_size for path in paths.values())) as advance:

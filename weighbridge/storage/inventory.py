@@ -15,6 +15,7 @@ TORCH_SINGLE_FILE = "pytorch_model.bin"
 TORCH_INDEX = "pytorch_model.bin.index.json"
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 SHARD_NAME = re.compile(r"(.*)-(\d{1,9})-of-(\d{1,9})\.safetensors$", re.IGNORECASE)
+_SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII | re.DOTALL)
 
 _SKIPPED_FOLDERS = (".git", ".cache", "__pycache__", "__MACOSX")
 _READ_BY_LOADERS = re.compile(
@@ -50,6 +51,22 @@ _TRAINING_RECORD = re.compile(
 
 def is_weight_file(name: str) -> bool:
     return name.lower().endswith((".safetensors", *TORCH_SUFFIXES))
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def split_names(name: str) -> list[str]:
+    """All the splits of the GGUF model that this file is one of, in their order. Any other file is alone."""
+    match = _SPLIT_NAME.fullmatch(name)
+    if match is None or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    return [f"{match[1]}-{number + 1:05d}-of-{match[3]}{match[4]}" for number in range(int(match[3]))]
+
+
+def split_paths(file: Path) -> list[Path]:
+    return [file.with_name(name) for name in split_names(file.name)]
 
 
 def is_model_file(name: str) -> bool:

@@ -20,6 +20,10 @@ EMPTY_DIMENSION = 1 << 28
 # A dense transform of this size takes 2 GiB as float64.
 TRANSFORM_SIZE = 1 << 14
 PATTERN_CHARACTERS = 100_000
+# In one GGUF header, which `HEADER_BYTES` bounds too. The largest vocabularies have a million strings.
+GGUF_KEYS = 10_000
+GGUF_TENSORS = 100_000
+GGUF_STRINGS = 4_000_000
 
 
 def check_shape(shape: Sequence[int], file: str, tensor: str) -> None:

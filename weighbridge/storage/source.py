@@ -11,6 +11,8 @@ from weighbridge.ir.checkpoint import Json, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError, damaged
 from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import inventory, limits
+from weighbridge.storage.containers.gguf import GgufFile, Metadata, read_gguf
+from weighbridge.storage.containers.gguf_splits import choose_model, read_splits
 from weighbridge.storage.containers.safetensors import read_header
 from weighbridge.storage.hub import snapshots
 from weighbridge.storage.inventory import find_name
@@ -36,6 +38,9 @@ class Source:
     faults: list[Finding] | None = None
     # Tensor values cannot be read, so readers must do without them.
     headers_only: bool = False
+    # Of a GGUF file: its keys, and the block type of each tensor that `tensors` holds as bytes.
+    metadata: Metadata | None = None
+    encodings: dict[str, str] = field(default_factory=dict)
 
     @property
     def config_file(self) -> str:
@@ -70,15 +75,39 @@ def open_source(location: str | Path, faults: list[Finding] | None = None) -> So
     if path is None:
         snapshot = snapshots.download(label)
         origin = Origin(label, snapshot.folder, hub_id=snapshot.repository, commit=snapshot.commit)
-        return read_folder(Source(origin, notes=snapshot.notes, faults=faults), snapshot.files)
+        return _read_listed(
+            Source(origin, notes=snapshot.notes, faults=faults), snapshot.files, snapshot.gguf
+        )
     path = path.absolute()
     if path.is_dir():
-        return read_folder(Source(Origin(label, path), faults=faults), inventory.list_files(path))
+        names = inventory.list_files(path)
+        return _read_listed(Source(Origin(label, path), faults=faults), names, choose_model(label, names))
+    if inventory.is_gguf(path.name):
+        return read_gguf_model(Source(Origin(label, path), faults=faults), path)
     if _stands_for_its_folder(path):
         return read_folder(
             Source(Origin(label, path.parent), faults=faults), inventory.list_files(path.parent)
         )
     return _read_file(Source(Origin(label, path, (path,)), faults=faults))
+
+
+def _read_listed(source: Source, names: list[str], gguf: str | None) -> Source:
+    return read_gguf_model(source, source.origin.root / gguf) if gguf else read_folder(source, names)
+
+
+def _read_split(path: Path) -> GgufFile | None:
+    return read_gguf(path) if os.path.lexists(path) else None
+
+
+def read_gguf_model(
+    source: Source, path: Path, read: Callable[[Path], GgufFile | None] = _read_split
+) -> Source:
+    """Fill `source` from a GGUF file and its fellow splits. The first of them stands for the model."""
+    paths = inventory.split_paths(path)
+    source.origin = replace(source.origin, root=paths[0], weight_files=tuple(paths))
+    content = read_splits(paths, read, source.report) or GgufFile()
+    source.metadata, source.tensors, source.encodings = content.metadata, content.tensors, content.encodings
+    return source
 
 
 def read_folder(source: Source, names: list[str], read_shard: HeaderReader = read_header) -> Source:
@@ -125,8 +154,6 @@ def _stands_for_its_folder(path: Path) -> bool:
 
 def _read_file(source: Source) -> Source:
     path = source.origin.root
-    if path.suffix.lower() == ".gguf":
-        raise UnsupportedError(f"{path}: GGUF is not supported. Use the model's safetensors release.")
     with source.surviving_damage():
         if path.suffix.lower() in inventory.TORCH_SUFFIXES:
             source.tensors = _read_torch(source, path)

@@ -69,6 +69,7 @@ def verify(
     source = opener.source(path, faults=[] if "audit" in wanted else None)
     reference = None if against is None else opener.open(against)
     checkpoint = opener.read(source, reference)
+    reference = opener.part_to_compare(reference, checkpoint)
     with open_runner(workers, cluster) as runner:
         outcomes = _run(Job(source, checkpoint, reference, options, runner), wanted)
         insist(outcomes, asked or (["weights"] if reference else []), options)

@@ -38,6 +38,7 @@ _FORMATS = (
     "modelopt",
     "fp8",
     "mxfp4",
+    "gguf",
     "gptq",
     "awq",
     "dense",
@@ -88,6 +89,10 @@ def command(
     base: Base = None,
     base_biases: BaseBiases = True,
     model_id: Annotated[str | None, Option(metavar="ID", help="The base model that a package names.")] = None,
+    splitting_rule: Annotated[
+        str | None,
+        Option(metavar="NAME", help="For GGUF: llama.cpp's name for how the tokenizer splits text, or none."),
+    ] = None,
     calibration: Annotated[
         Path | None, Option(metavar="FILE", help="Plain text, or JSON Lines with `text` or `messages`.")
     ] = None,
@@ -160,6 +165,7 @@ def command(
         base=base,
         base_biases=base_biases,
         model_id=model_id,
+        splitting_rule=splitting_rule,
         calibration=calibration,
         method=method,
         transform=transform,

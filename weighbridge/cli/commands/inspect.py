@@ -57,7 +57,7 @@ def _open(path: str, base: str | None) -> tuple["Checkpoint", int]:
     from weighbridge.formats.opening import Opener
     from weighbridge.storage.source import find_local
 
-    with Opener(base) as opener:
+    with Opener(base, needs_side_files=False) as opener:
         try:
             remote = None if find_local(path) else opener.remote_source(path)
         except CheckpointError:

@@ -16,6 +16,7 @@ from weighbridge.ir.scheme import (
     Activations,
     Scheme,
     TransformKind,
+    affine,
     integer,
 )
 
@@ -40,15 +41,23 @@ _NAMED = {
     "mxfp4a16": MXFP4,
     "mxfp8": replace(_MXFP8, activations=replace(MXFP4_ACTIVATIONS, element=FP8)),
     "mxfp8a16": _MXFP8,
+    **{f"q{bits}_0": Scheme(integer(bits), 1, 32, ANY_FLOAT) for bits in (4, 5, 8)},
+    **{f"q{bits}_1": affine(bits, 32, ANY_FLOAT) for bits in (4, 5)},
 }
 _INTEGER = re.compile(r"w([2-8])a(8|16)(?:-(?:g([1-9]\d{0,5})|(channel)))?(?:-(a?sym))?")
+_READ_ONLY = re.compile(r"(q[2-6]-k|iq[1-4]|tq[12])(-\w{1,3})?")
 _ROTORQUANT = re.compile(r"rotorquant(?:-g([1-9]\d{0,5}))?(?:-rank(\d{1,3}))?")
 
 
 def parse_scheme(name: str) -> Scheme:
     text = name.strip().lower().replace("_", "-")
-    if text in _NAMED:
-        return _NAMED[text]
+    if named := _NAMED.get(text) or _NAMED.get(text.replace("-", "_")):
+        return named
+    if _READ_ONLY.fullmatch(text):
+        raise WeighbridgeError(
+            f"--scheme {name}: Weighbridge reads K-quants and I-quants, and writes none. Convert to a .gguf "
+            f"file without a scheme, and run `llama-quantize IN OUT {text.upper().replace('-', '_')}`."
+        )
     if match := _INTEGER.fullmatch(text):
         bits, activation_bits = int(match[1]), int(match[2])
         per_channel = match[4] or (bits == activation_bits and not match[3])

@@ -80,7 +80,8 @@ def _target(source: Checkpoint, adapter: Adapter, options: ConvertOptions, singl
     model_id = (
         options.model_id or source.model_id or (source.base and source.base.hub_id) or source.origin.hub_id
     )
-    return Target(dtype, single_file, model_id or None, options.sidecar, adapter.dialect(source))
+    dialect = adapter.dialect(source)
+    return Target(dtype, single_file, model_id or None, options.sidecar, dialect, options.splitting_rule)
 
 
 def _plan_dense(plan: Plan) -> None:
@@ -131,7 +132,7 @@ def _plan_quantized(plan: Plan) -> None:
         members = [fitter.reachable(source.weights[module]) for module in unit if module not in chosen]
         if members and (blocked := carry(plan, fitter, members)):
             fall_back(plan, fitter, blocked)
-    if not plan.result.weights and not plan.recipes:
+    if (source.weights or request) and not plan.result.weights and not plan.recipes:
         reasons = [f" {loss.module}: {loss.reason}." for loss in plan.losses[:1]]
         reasons += [f" {note.tensor}: {note.message}." for note in plan.findings[-1:]]
         raise RefusedError(

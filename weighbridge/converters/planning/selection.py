@@ -25,7 +25,7 @@ def requested_scheme(plan: Plan) -> Scheme | None:
     if name is None:
         if options.calibration:
             raise WeighbridgeError("--calibration needs a --scheme, such as nvfp4, fp8-static or w4a16-g128")
-        if plan.source.weights:
+        if plan.source.weights or plan.adapter.holds_unquantized:
             if options.include or options.exclude:
                 raise WeighbridgeError(
                     "--include and --exclude choose what --scheme quantizes: name a scheme"
@@ -37,8 +37,7 @@ def requested_scheme(plan: Plan) -> Scheme | None:
                 f"{plan.source.origin.label} is not quantized, so converting it to {plan.adapter.name} is "
                 f"lossy. Name a scheme, such as --scheme {name}, or pass --allow-lossy to get that one."
             )
-    is_alias = name.strip().lower() in plan.adapter.default_scheme_aliases
-    scheme = parse_scheme(plan.adapter.default_scheme if is_alias else name)
+    scheme = parse_scheme(dict(plan.adapter.scheme_aliases).get(name.strip().lower(), name))
     if options.transform == "identity":
         return scheme
     if scheme.input_transform:

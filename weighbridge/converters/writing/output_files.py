@@ -15,13 +15,15 @@ from weighbridge.ir.weight import Weight
 from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.verdicts import looked_up_names
 from weighbridge.storage import inventory
+from weighbridge.storage.containers import gguf
+from weighbridge.storage.containers.kinds import GGUF_FILE, TORCH_FILE
 from weighbridge.storage.output.provenance import Provenance
 from weighbridge.storage.output.writer import FilePlan
 from weighbridge.storage.text import json_bytes, unreadable
 
 # Keeps a header well under the safetensors library's limit, however small the tensors are.
 _MOST_TENSORS_A_SHARD = 100_000
-PACKAGE_FILE = "model.pt"
+_PROVENANCE_KEY = "weighbridge.provenance"
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
     output = plan.adapter.write(as_stored, plan.target)
     stored = Stored.planned(as_stored, output)
     left_out = model.left_out | output.left_out
+    if output.gguf is not None:
+        record = {_PROVENANCE_KEY: _provenance(plan, model, left_out).to_bytes().decode()}
+        header, placed = gguf.lay_out(replace(output.gguf, metadata=output.gguf.metadata | record))
+        whole = {str(GGUF_FILE.staged_file): FilePlan(header, tuple(placed))}
+        return Files(model, whole, {}, {}, [*output.notes, *_named(left_out)], stored)
     if output.package is not None:
         from weighbridge.storage.containers.torch_writer import plan_torch_file
 
@@ -70,7 +77,7 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
         )
         return Files(
             model,
-            {PACKAGE_FILE: plan_torch_file(output.package)},
+            {str(TORCH_FILE.staged_file): plan_torch_file(output.package)},
             {},
             {},
             [*output.notes, *_named(left_out)],

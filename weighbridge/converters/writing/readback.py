@@ -26,7 +26,9 @@ def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Run
     source = open_source(path, faults=[])
     source.origin = replace(source.origin, label=label)
     base = _as_base(model) if plan.target.single_file else None
-    written = read_checkpoint(source, ReadOptions(lambda _: base, base_biases=False))
+    written = read_checkpoint(
+        source, ReadOptions(lambda _: base, base_biases=False, compared_config=model.config)
+    )
     job = Job(source, replace(written, altered={}), _expected(plan, model), runner=runner)
     runtime, deployment = plan.options.runtime, plan.options.deployment
     options = CheckOptions(

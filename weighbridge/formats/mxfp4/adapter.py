@@ -35,7 +35,7 @@ class Mxfp4(Adapter):
     sharing_required = True
     default_scheme = "mxfp4a16"
     # The format has no setting for activations: each runtime chooses by the GPU.
-    default_scheme_aliases = ("mxfp4",)
+    scheme_aliases = (("mxfp4", "mxfp4a16"),)
 
     def detect(self, source: Source, method: str | None) -> bool:
         if method is None and any(name.endswith(".mlp1_weight.blocks") for name in source.tensors):

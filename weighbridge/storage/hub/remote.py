@@ -16,11 +16,18 @@ from weighbridge.ir.dtypes import NUMPY, Array
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
 from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import inventory, limits
+from weighbridge.storage.containers.gguf import GgufFile, parse_gguf
 from weighbridge.storage.containers.safetensors import parse_header
 from weighbridge.storage.containers.stored import StoredTensor
 from weighbridge.storage.hub.retries import retried
-from weighbridge.storage.hub.snapshots import TIMEOUT_SECONDS, hub_errors, is_a_models_file, parse_id
-from weighbridge.storage.source import Source, read_folder
+from weighbridge.storage.hub.snapshots import (
+    TIMEOUT_SECONDS,
+    gguf_model,
+    hub_errors,
+    is_a_models_file,
+    parse_id,
+)
+from weighbridge.storage.source import Source, read_folder, read_gguf_model
 
 # Most headers fit in the first request.
 _OPENING_BYTES = 64 << 10
@@ -101,10 +108,17 @@ def open_remote(label: str, faults: list[Finding] | None = None) -> Iterator[Sou
     repository, commit, files = list_remote_files(label)
     top_level = [name for name in files if "/" not in name]
     shards = [name for name in top_level if name.lower().endswith(".safetensors")]
-    if not shards and any(name.lower().endswith(inventory.TORCH_SUFFIXES) for name in top_level):
+    gguf = gguf_model(label, files)
+    if not (shards or gguf) and any(name.lower().endswith(inventory.TORCH_SUFFIXES) for name in top_level):
         raise UnsupportedError(f"{label}: only safetensors files have headers. Run without --headers-only.")
     with tempfile.TemporaryDirectory(prefix="weighbridge-") as folder:
         root, threads = Path(folder), Threads(_CONNECTIONS)
+        source = Source(
+            Origin(label, root, hub_id=repository, commit=commit), faults=faults, headers_only=True
+        )
+        if gguf:
+            yield read_gguf_model(source, root / gguf, partial(_read_remote_gguf, files, root))
+            return
         texts = [name for name in top_level if _is_worth_fetching(name, files[name].size)]
         contents = threads.map(lambda name: files[name].fetch(0, files[name].size), texts)
         for name, content in zip(texts, contents, strict=True):
@@ -119,8 +133,16 @@ def open_remote(label: str, faults: list[Finding] | None = None) -> Iterator[Sou
                 raise header
             return header
 
-        origin = Origin(label, root, hub_id=repository, commit=commit)
-        yield read_folder(Source(origin, faults=faults, headers_only=True), sorted(files), read_shard)
+        yield read_folder(source, sorted(files), read_shard)
+
+
+def _read_remote_gguf(files: dict[str, RemoteFile], root: Path, path: Path) -> GgufFile | None:
+    remote = files.get(path.relative_to(root).as_posix())
+    if remote is None:
+        return None
+    content = parse_gguf(str(path), remote.size, remote.fetch)
+    content.tensors = _remote_tensors(content.tensors, remote.fetch)
+    return content
 
 
 def list_remote_files(label: str) -> tuple[str, str, dict[str, RemoteFile]]:
@@ -138,7 +160,7 @@ def list_remote_files(label: str) -> tuple[str, str, dict[str, RemoteFile]]:
     def locate(name: str) -> RemoteFile:
         url, size = hf_hub_url(repository, name, revision=info.sha), sizes[name]
         # Mirrors list no sizes. Only files that may be read are worth a request each.
-        if size is None and name.lower().endswith((".safetensors", ".json", ".jinja")):
+        if size is None and name.lower().endswith((".safetensors", ".gguf", ".json", ".jinja")):
             with hub_errors(label):
                 size = retried(lambda: get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)).size
         return RemoteFile(label, url, size or 0)
@@ -169,10 +191,12 @@ def read_remote_header(
         tensors = parse_header(str(path), remote.size, fetch)
     except CheckpointError as error:
         return error
+    return _remote_tensors(tensors, fetch_values or remote.fetch)
+
+
+def _remote_tensors(tensors: dict[str, Tensor], fetch: Fetch) -> dict[str, Tensor]:
     return {
-        name: _RemoteTensor(
-            tensor.dtype, tensor.shape, tensor.path, fetch_values or remote.fetch, tensor.offset
-        )
+        name: _RemoteTensor(tensor.dtype, tensor.shape, tensor.path, fetch, tensor.offset)
         for name, tensor in tensors.items()
         if isinstance(tensor, StoredTensor)
     }

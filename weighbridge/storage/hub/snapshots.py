@@ -3,21 +3,23 @@
 import errno
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from weighbridge.execution.progress import progress_shown
-from weighbridge.ir.findings import Finding, WeighbridgeError
+from weighbridge.ir.findings import Finding, UnsupportedError, WeighbridgeError
 from weighbridge.storage import inventory
+from weighbridge.storage.containers.gguf_splits import choose_model
 from weighbridge.storage.hub.retries import busy_response, retried
 
 # The library waits for ever unless it is told otherwise.
 TIMEOUT_SECONDS = 30
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
+_GGUF_IN_REPOSITORY = re.compile(r"([^/@]+/[^/@]+)/([^@]+\.gguf)(@.*)?", re.IGNORECASE)
 _HUB_PAGE = re.compile(r"(?:https?://(?:huggingface|hf)\.co/|hf://)([\w.-]+/[\w.-]+)")
 _FILE_SUFFIXES = (".safetensors", ".json", *inventory.TORCH_SUFFIXES)
 
@@ -33,6 +35,8 @@ class Snapshot:
     from_cache: bool = False
     # Whether `commit` is known to be the revision that was asked for.
     is_confirmed: bool = True
+    # The first file of the GGUF model that is meant, if one is.
+    gguf: str | None = None
 
     @property
     def notes(self) -> list[Finding]:
@@ -46,7 +50,8 @@ class Snapshot:
 
 def parse_id(label: str) -> tuple[str, str | None]:
     """The repository and revision of a Hub id. Anything else is a path that does not exist."""
-    match = _HUB_ID.fullmatch(label)
+    inner = _GGUF_IN_REPOSITORY.fullmatch(label)
+    match = _HUB_ID.fullmatch(inner[1] + (inner[3] or "") if inner else label)
     if page := _HUB_PAGE.match(label):
         raise WeighbridgeError(f"{label}: name a Hub model by its id, {page[1]}")
     if match is None or label.lower().endswith(_FILE_SUFFIXES):
@@ -57,6 +62,12 @@ def parse_id(label: str) -> tuple[str, str | None]:
             f"{label}: no such file or folder in {parent}/. For the Hub model, write {label}@main."
         )
     return match[1], match[2]
+
+
+def gguf_model(label: str, files: Collection[str]) -> str | None:
+    """The GGUF model that `org/name/FILE.gguf[@revision]` names, or the only one of a repository."""
+    inner = _GGUF_IN_REPOSITORY.fullmatch(label)
+    return choose_model(label, files, inner[2] if inner else None)
 
 
 def download(label: str, with_weights: bool = True) -> Snapshot:
@@ -82,9 +93,15 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
             # A Hub that answers at all can say later what the branch points to.
             if isinstance(error, errors.HfHubHTTPError) and not is_pinned:
                 raise
-            return Snapshot(repository, folder.name, folder, inventory.list_files(folder), True, is_pinned)
+            files = inventory.list_files(folder)
+            return Snapshot(repository, folder.name, folder, files, True, is_pinned, gguf_model(label, files))
         files = sorted(item.rfilename for item in info.siblings or () if is_a_models_file(item.rfilename))
-        needed = _needed(files, with_weights)
+        gguf = gguf_model(label, files)
+        if gguf and not with_weights:
+            raise UnsupportedError(f"{label}: a GGUF file cannot be streamed. Run without --stream.")
+        needed = (
+            [n for n in inventory.split_names(gguf) if n in files] if gguf else _needed(files, with_weights)
+        )
         wanted = list(map(glob.escape, needed))
         with _download_bars():
             folder = Path(
@@ -97,7 +114,7 @@ def download(label: str, with_weights: bool = True) -> Snapshot:
                     inventory.CONFIG if inventory.CONFIG in needed else needed[0],
                     revision=revision,
                 )
-    snapshot = Snapshot(repository, folder.name, folder, files)
+    snapshot = Snapshot(repository, folder.name, folder, files, gguf=gguf)
     # When its own request fails, the library returns whatever part of the commit the cache has.
     download_files(snapshot, [name for name in needed if not (folder / name).exists()])
     return snapshot

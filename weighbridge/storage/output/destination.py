@@ -44,7 +44,7 @@ def _in_use(target: Path, overwrite: bool) -> str | None:
     if not os.path.lexists(target):
         return None
     if target.is_file():
-        is_checkpoint = target.suffix.lower() in inventory.TORCH_SUFFIXES
+        is_checkpoint = target.suffix.lower() in inventory.TORCH_SUFFIXES or inventory.is_gguf(target.name)
     else:
         names = {entry.name.lower() for entry in target.iterdir()}
         if not names:

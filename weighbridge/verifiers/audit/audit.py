@@ -54,6 +54,7 @@ def audit(
         else:
             source = opener.source(path, faults=[])
             checkpoint = opener.read(source, reference)
+            reference = opener.part_to_compare(reference, checkpoint)
             outcomes = _outcomes(Job(source, checkpoint, reference, options, runner), compare_values=True)
             format_name = None if checkpoint.format == UNKNOWN else checkpoint.format
             subject = describe(source.origin, format_name, hash_with)

@@ -21,6 +21,7 @@ from weighbridge.verifiers.job import Job, Outcome, skipped
 from weighbridge.verifiers.weights.activations import compare_kv_caches, with_activations
 from weighbridge.verifiers.weights.borrowed import judge_borrowed
 from weighbridge.verifiers.weights.configs import compare_configs
+from weighbridge.verifiers.weights.conventions import name_conventions
 from weighbridge.verifiers.weights.copies import is_dequantized_copy
 from weighbridge.verifiers.weights.pairs import Pair, Verdict, judge_all
 from weighbridge.verifiers.weights.peers import against_peers, name_swaps
@@ -52,6 +53,7 @@ def check_weights(job: Job) -> Outcome:
     verdicts |= _judge(chosen, job)
     if has_new_codes:
         verdicts |= _in_company(job, pairs, verdicts)
+    verdicts |= dict(name_conventions(family_of(checkpoint.config), checkpoint.config, pairs, verdicts))
     for pair in chosen:
         verdicts[pair.name] = with_activations(pair, verdicts[pair.name], not checkpoint.weights)
     for name, reason in (reference.altered | checkpoint.altered).items():
