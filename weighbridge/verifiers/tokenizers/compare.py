@@ -30,8 +30,6 @@ def compare_tokenizers(found: TokenizerFiles, wanted: TokenizerFiles) -> list[Fi
     if not (found.is_at_hand and wanted.is_at_hand):
         is_lost = wanted.settings.get("chat_template") and not found.has_template
         return [template_lost(SETTINGS)] if is_lost and found.settings else []
-    names = {*found.without_templates, *wanted.without_templates}
-    differing = sorted(name for name in names if not found.shares(name, wanted))
     tokens = [side.stated_tokens() for side in (found, wanted)]
     findings = []
     has_both = all(side.vocabularies or side.rebuilt for side in (found, wanted))
@@ -42,7 +40,7 @@ def compare_tokenizers(found: TokenizerFiles, wanted: TokenizerFiles) -> list[Fi
     elif wanted.vocabularies and not found.vocabularies:
         message = "the reference has a tokenizer, and the checkpoint has none"
         findings.append(Finding("side-file-lost", "error", message, wanted.vocabularies[0], fix=RESTORE))
-    elif wanted.vocabularies and (differing or found.config != wanted.config):
+    elif wanted.vocabularies and ((differing := _differing(found, wanted)) or found.config != wanted.config):
         from weighbridge.verifiers.tokenizers.behaviour import compare_loaded
 
         loaded = compare_loaded(found, wanted, differing)
@@ -53,6 +51,11 @@ def compare_tokenizers(found: TokenizerFiles, wanted: TokenizerFiles) -> list[Fi
         else:
             findings += _compare_spare_vocabularies(found, wanted, differing)
     return [*findings, *compare_templates(found, wanted, *tokens)]
+
+
+def _differing(found: TokenizerFiles, wanted: TokenizerFiles) -> list[str]:
+    names = {*found.without_templates, *wanted.without_templates}
+    return sorted(name for name in names if not found.shares(name, wanted))
 
 
 def _gained_lengths(found: TokenizerFiles, wanted: TokenizerFiles) -> Iterator[Finding]:

@@ -44,7 +44,7 @@ def compare_rebuilt(found: TokenizerFiles, wanted: TokenizerFiles) -> list[Findi
 class _Comparison:
     def __init__(self, found: TokenizerFiles, wanted: TokenizerFiles) -> None:
         self.found, self.wanted = found, wanted
-        self.ours, self.theirs = read_vocabulary(found), read_vocabulary(wanted)
+        self.theirs, self.ours = read_vocabulary(wanted), read_vocabulary(found)
 
     def findings(self) -> Iterator[Finding]:
         ours, theirs = self.ours, self.theirs

@@ -1,13 +1,16 @@
 """From a checkpoint's tokenizer files to GGUF metadata."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
+from pydantic_core import from_json
 
 from weighbridge.formats.common.tokenizer_files import FAST, SETTINGS, TokenizerFiles
 from weighbridge.formats.gguf.tokenizer import splitting
@@ -31,6 +34,7 @@ _UNMERGED_SCORE = -1e9
 # Far above any real vocabulary. One stray id would otherwise fill the memory with padding.
 _MOST_TOKENS = 1 << 22
 _OPTION = "--splitting-rule"
+_LAST_READ: dict[bytes, Vocabulary] = {}
 
 
 def tokenizer_metadata(
@@ -87,7 +91,15 @@ def _rule(vocabulary: Vocabulary, given: str | None) -> str:
 
 
 def _read_fast(files: TokenizerFiles) -> Vocabulary:
-    document = _document(files, FAST)
+    """A conversion asks for the same file while it plans, writes and reads back."""
+    digest = hashlib.sha256(files.read(FAST)).digest()
+    if (read := _LAST_READ.get(digest)) is None:
+        _LAST_READ.clear()
+        read = _LAST_READ[digest] = _fast_vocabulary(_document(files, FAST))
+    return Vocabulary(**{name: copy(value) for name, value in vars(read).items()})
+
+
+def _fast_vocabulary(document: Json) -> Vocabulary:
     model = document["model"]
     if "merges" not in model:
         raise _unsupported(FAST, f"its model is {model.get('type')}, and not BPE")
@@ -312,7 +324,9 @@ def _document(files: TokenizerFiles, name: str) -> Json:
     data = files.read(name) if name in files.files else b"{}"
     refuse_lfs_pointer(data, name)
     with _parsing(name):
-        return dict(json.loads(data))
+        # This parser shares equal strings, which halves the memory that merges take.
+        encoding = json.detect_encoding(data)
+        return dict(from_json(data if encoding == "utf-8" else data.decode(encoding)))
 
 
 @contextmanager
