@@ -55,7 +55,8 @@ def test_an_original_comes_back_and_follows_a_change(name, tmp_path):
     original = weighbridge.open(path, base=base)
     weighbridge.convert(path, dense, "dense", base=base, base_biases=False)
     suffix, options = "" if path.is_dir() else ".pt", {"like": path, "allow_lossy": path.is_file()}
-    assert weighbridge.convert(dense, tmp_path / f"back{suffix}", **options).passed
+    report = weighbridge.convert(dense, tmp_path / f"back{suffix}", **options)
+    assert report.passed and "left-dense" not in codes_of(report, "warning")
     back = weighbridge.open(tmp_path / f"back{suffix}", base=dense if suffix else None)
     assert (back.format, back.weights.keys()) == (original.format, original.weights.keys())
     assert largest_change(back, original) == 0
@@ -166,6 +167,13 @@ def test_a_layer_that_training_dropped_is_named(tmp_path):
     original, _ = original_and_dense(tmp_path, scheme="fp8")
     report = weighbridge.convert(dense_llama(tmp_path / "short", layers=1), tmp_path / "out", like=original)
     assert "original-layer-absent" in codes_of(report, "warning")
+
+
+def test_a_layer_that_training_added_is_named(tmp_path):
+    original, _ = original_and_dense(tmp_path, scheme="fp8", exclude=r"layers\.0\.mlp")
+    report = weighbridge.convert(dense_llama(tmp_path / "long", layers=3), tmp_path / "out", like=original)
+    (finding,) = [finding for finding in report.findings if finding.code == "left-dense"]
+    assert ".layers.2." in finding.tensor and finding.count == 7
 
 
 def test_what_makes_no_sense_is_refused_before_anything_is_written(tmp_path):

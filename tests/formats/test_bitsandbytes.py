@@ -130,3 +130,10 @@ def test_a_skip_list_that_makes_transformers_build_another_model(folder, skipped
 def test_another_outlier_threshold_is_another_model(tmp_path):
     edit_settings(changed := writable_copy(INT8, tmp_path), llm_int8_threshold=0.01)
     assert codes_of(weighbridge.verify(changed, fixture(INT8), checks="weights")) == {"activations-differ"}
+
+
+def test_unsloths_gpt_oss_is_refused_by_name(folder):
+    bias = {"model.layers.0.mlp.experts.gate_up_projs.0.bias": torch.zeros(8)}
+    edit_tensors(folder, lambda tensors: tensors.update(bias))
+    with pytest.raises(weighbridge.UnsupportedError, match="Unsloth"):
+        weighbridge.open(folder)

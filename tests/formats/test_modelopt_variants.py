@@ -21,6 +21,7 @@ from tests.support.adapters import (
     stored_tensors,
     write,
 )
+from tests.support.checkpoints import codes_of, dense_llama
 from tests.support.fixtures import fixture, writable_copy
 
 MIXED, GPT_OSS = "vendor/modelopt-mixed-moe", "variants/modelopt-gpt-oss-mixed"
@@ -175,3 +176,12 @@ def test_the_low_rank_branch_sees_the_scaled_inputs(tmp_path):
     }
     checkpoint = one_module(tmp_path / "in", tensors, quant_algo="NVFP4_SVD")
     np.testing.assert_allclose(checkpoint.dequantize(K_PROJ), (0.5 + left @ right) * factors, rtol=1e-6)
+
+
+def test_a_dense_layer_among_fused_ones_is_a_warning_unless_a_server_must_load_it(tmp_path):
+    base, options = dense_llama(tmp_path / "base"), {"scheme": "nvfp4a16", "exclude": "q_proj"}
+    report = weighbridge.convert(base, tmp_path / "out", "modelopt", **options)
+    assert report.passed and "fused-scheme-mismatch" in codes_of(report, "warning")
+    assert weighbridge.convert(tmp_path / "out", tmp_path / "again", "modelopt").fidelity == "exact"
+    with pytest.raises(weighbridge.RefusedError):
+        weighbridge.convert(tmp_path / "out", tmp_path / "served", "modelopt", runtime="vllm")

@@ -110,3 +110,13 @@ def test_openais_own_layout_is_refused_by_name(tmp_path):
     edit_config(folder, quantization_config=None)
     with pytest.raises(weighbridge.UnsupportedError, match="OpenAI's own"):
         weighbridge.open(folder)
+
+
+def test_the_configs_of_openais_own_copy_are_not_carried(tmp_path):
+    folder = writable_copy(FIXTURE, tmp_path)
+    (folder / "original").mkdir()
+    for name in ("config.json", "dtypes.json"):
+        (folder / "original" / name).write_text("{}")
+    assert weighbridge.convert(folder, tmp_path / "out", "dense").passed
+    assert not (tmp_path / "out/original").exists()
+    assert not codes_of(weighbridge.verify(tmp_path / "out", folder, checks="audit,weights"))

@@ -98,6 +98,8 @@ class Adapter(ABC):
     # Which modules should have one scheme, and whether the format is unusable if they do not.
     sharing: ClassVar[Literal["module", "fused", "model"]] = "module"
     sharing_required: ClassVar[bool] = False
+    # Whether some of them may be dense all the same. The runtimes' rules then say who cannot load that.
+    holds_dense_siblings: ClassVar[bool] = False
     # Whether fused siblings are run under one global scale.
     shares_global_scale: ClassVar[bool] = False
     # Whether the format's kernels gain from the fewest bits that hold the codes.

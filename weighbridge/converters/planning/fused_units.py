@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from weighbridge.converters.planning.exact_moves import Reached, share_global_scale
 from weighbridge.converters.planning.plan import Plan
+from weighbridge.formats.adapter import Adapter
 from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.ir.findings import RefusedError
 from weighbridge.ir.scheme import Scheme
@@ -28,7 +29,7 @@ def units(plan: Plan, modules: Iterable[str], schemes: Mapping[str, Scheme]) -> 
 
 def bound_to_dense(plan: Plan, chosen: set[str]) -> set[str]:
     """The quantized modules that the target cannot run, because they are fused with a dense one."""
-    if not (plan.adapter.sharing_required and plan.adapter.sharing == "fused"):
+    if not _forbids_dense_siblings(plan.adapter):
         return set()
     unit_of = plan.family.serving_unit
     dense = set(map(unit_of, dense_matrices(plan.source))) - set(map(unit_of, chosen))
@@ -62,7 +63,8 @@ def check_sharing(plan: Plan) -> None:
     schemes = {name: weight.scheme for name, weight in plan.result.weights.items()}
     schemes |= {name: recipe.scheme for name, recipe in plan.recipes.items()}
     is_fused = adapter.sharing == "fused"
-    for unit in units(plan, [*schemes, *dense_matrices(plan.result)] if is_fused else schemes, schemes):
+    dense = dense_matrices(plan.result) if _forbids_dense_siblings(adapter) else []
+    for unit in units(plan, [*schemes, *dense], schemes):
         kinds = {schemes[module].without_column_factors() if module in schemes else None for module in unit}
         if len(kinds if is_fused else {kind and _model_wide_part(kind) for kind in kinds}) > 1:
             scope = "this layer and its siblings" if is_fused else "the whole model"
@@ -80,6 +82,10 @@ def share_global_scales(plan: Plan) -> None:
         ):
             shared = share_global_scale([weights[name] for name in siblings])
             weights.update(zip(siblings, shared, strict=True))
+
+
+def _forbids_dense_siblings(adapter: Adapter) -> bool:
+    return adapter.sharing_required and adapter.sharing == "fused" and not adapter.holds_dense_siblings
 
 
 def _model_wide_part(scheme: Scheme) -> Scheme:

@@ -11,6 +11,7 @@ from weighbridge.converters.planning.fused_units import units
 from weighbridge.converters.planning.plan import Plan, Recipe, Step
 from weighbridge.converters.planning.planner import make_plan
 from weighbridge.converters.quantizing.old_parameters import FP4_HEADROOM, column_order
+from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Site
 from weighbridge.formats.common.experts import split_like
 from weighbridge.formats.common.naming import dense_matrices
@@ -97,8 +98,14 @@ def _respelled(tuned: Checkpoint, original: Checkpoint) -> Checkpoint:
 
 def _counterparts(tuned: Checkpoint, original: Checkpoint) -> tuple[dict[str, Weight], list[Finding]]:
     """The original's weights, by the names that the dense model has for their modules."""
-    found, findings = {}, []
-    for module, weight in aligned_items(tuned, original, headers_only=True)[1].items():
+    found, theirs = {}, aligned_items(tuned, original, headers_only=True)[1]
+    message = "the original has no such layer, so it is written dense"
+    findings = [
+        Finding("left-dense", "warning", message, tensor=module)
+        for module in filter(family_of(tuned.config).is_block_linear, dense_matrices(tuned))
+        if module not in theirs
+    ]
+    for module, weight in theirs.items():
         if not isinstance(weight, Weight):
             continue
         matrix = tuned.tensors.get(f"{module}.weight")

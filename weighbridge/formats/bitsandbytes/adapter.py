@@ -19,6 +19,8 @@ from weighbridge.storage.source import Source
 _PEAK_TO_STEP = Factor(InMemory("F32", [1 / 127]), applied_last=True)
 _THRESHOLD, _USUAL_THRESHOLD = "llm_int8_threshold", 6.0
 SKIPPED = "llm_int8_skip_modules"
+# A list of Linears in place of the stack, which only Unsloth's patched class builds.
+_UNSLOTH_EXPERTS = ".experts.gate_up_projs."
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,11 @@ class BitsAndBytes(Adapter):
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
         settings = find_quantization(source.config, source.config_file)
         assert settings is not None
+        if name := next((name for name in source.tensors if _UNSLOTH_EXPERTS in name), None):
+            raise UnsupportedError(
+                f"{source.tensors[name].file}: {name}: Unsloth's own layout of gpt-oss is not supported. "
+                "Merge the model to 16 bits with Unsloth, and convert that."
+            )
         reader = Reader(source, self.name)
         _gather_parts(reader)
         reader.read_modules(_is_four_bits, FourBitReader(source.headers_only))

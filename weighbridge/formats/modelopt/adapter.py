@@ -1,6 +1,7 @@
 """Reading and writing ModelOpt exports, and what they can hold."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from weighbridge.families import family_of
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
@@ -42,6 +43,7 @@ class ModelOpt(Adapter):
     sharing = "fused"
     turns_conv1d = True
     sharing_required = True
+    holds_dense_siblings = True
     shares_global_scale = True
     holds_head = True
     default_scheme = "nvfp4a16"
@@ -91,7 +93,8 @@ class ModelOpt(Adapter):
         if scheme.output_activations:
             return "ModelOpt does not quantize outputs"
         if written_as(scheme) is None:
-            return f"no ModelOpt algorithm runs {scheme.activations} activations on these weights"
+            weights = replace(scheme, activations=None)
+            return f"no ModelOpt algorithm runs {scheme.activations} activations on {weights} weights"
         return None
 
     def implied_activations(self, scheme: Scheme) -> Activations | None:

@@ -21,6 +21,8 @@ from weighbridge.storage.source import Source
 
 _GROUP, _GROUP_BYTES = 32, 16
 _SCHEME = Scheme(FP4, 1, _GROUP, "F8_E8M0")
+# OpenAI's repositories hold the model a second time, in its own layout. These describe that copy.
+_ORIGINAL_CONFIGS = ("original/config.json", "original/dtypes.json")
 _ALWAYS_DENSE = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
 
 
@@ -51,7 +53,7 @@ class Mxfp4(Adapter):
         if objection := self.model_objection(source.config):
             raise UnsupportedError(f"{source.config_file}: {objection}")
         skipped = SkipList(settings.names("modules_to_not_convert"), source.config_file)
-        reader = Reader(source, self.name)
+        reader = Reader(source, self.name, _ORIGINAL_CONFIGS)
         unstack_parameters(reader, "blocks")
         reader.read_modules(lambda parts: "blocks" in parts, _read_weight)
         checkpoint = reader.finish()
