@@ -106,6 +106,18 @@ def repacking(bench: Bench) -> None:
     bench.compare("W4", bench.copy() | bench.both_ways("gptq") | bench.both_ways("awq"))
 
 
+def gguf(bench: Bench) -> None:
+    source, model = bench.generate("w4"), bench.output / "model.gguf"
+    command = (*OURS, "convert", source, model)
+    commands = {"to `gguf`, `--no-verify`": (*command, "--no-verify"), "to `gguf`": command}
+    bench.compare("W4", bench.copy() | commands)
+    model = bench.folder / "vocabulary.gguf"
+    subprocess.run([PYTHON, "-m", "benchmarks.gguf_input", source, model], check=True)
+    commands = {"`python -c pass`": (PYTHON, "-c", "pass"), "`inspect`": (*OURS, "inspect", model)}
+    bench.compare("GGUF, 128,000 tokens", commands)
+    model.unlink()
+
+
 def dense(bench: Bench) -> None:
     size = sum(file.stat().st_size for file in bench.generate("w4").iterdir())
     plain = {"writing as many bytes": (*BASELINE, "write", int(size * 16 / 4.125), bench.output)}
@@ -177,7 +189,7 @@ def start_up(bench: Bench) -> None:
 
 SECTIONS = {
     section.__name__: section
-    for section in (copies, repacking, dense, fp8, rounding, checks, scaling, start_up)
+    for section in (copies, repacking, gguf, dense, fp8, rounding, checks, scaling, start_up)
 }
 
 

@@ -130,10 +130,12 @@ def test_lost_or_wrong_rope_scaling_is_named_even_with_the_original_as_base(chan
     assert any(finding.tensor.startswith("rope_scaling") for finding in errors(report).values())
 
 
-def test_a_zeroed_tensor_is_named_without_a_reference(tmp_path):
+def test_a_zeroed_tensor_is_named(tmp_path):
     path = edited_gguf(fixture(LLAMA), tmp_path / "m.gguf", {"blk.0.ffn_up.weight": np.zeros_like})
-    assert "model.layers.0.mlp.up_proj" in errors(weighbridge.audit(path))["scale-zero"].tensor
-    assert not verified(path).passed
+    (warning,) = (finding for finding in weighbridge.audit(path).findings if finding.code == "scale-zero")
+    assert "model.layers.0.mlp.up_proj" in warning.tensor
+    (error,) = errors(verified(path)).values()
+    assert error.tensor == "model.layers.0.mlp.up_proj" and "only zeros" in error.found
 
 
 @pytest.mark.parametrize(

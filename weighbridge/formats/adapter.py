@@ -108,6 +108,8 @@ class Adapter(ABC):
     holds_unquantized: ClassVar[bool] = False
     holds_embeddings: ClassVar[bool] = False
     holds_head: ClassVar[bool] = False
+    # Whether its runtime also takes a packed router, and a head that is tied to a packed embedding.
+    packs_any_matrix: ClassVar[bool] = False
     holds_only_experts: ClassVar[bool] = False
     # The only model types that the format is defined for. Empty: any.
     model_types: ClassVar[tuple[str, ...]] = ()

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from weighbridge.ir.dtypes import Array, round_to, to_float
+from weighbridge.ir.dtypes import NUMPY, Array, round_to, to_float
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import Computed, Tensor
 from weighbridge.ir.weight import Weight
@@ -33,6 +33,19 @@ def round_scales(wanted: Array, dtype: str) -> tuple[Array, float | None]:
     if not (beside_largest <= _NEGLIGIBLE).all():
         return stored, None
     return stored, float(max(relative[~coarse].max(initial=0), beside_largest.max(initial=0)))
+
+
+def surely_fit(scales: Tensor, dtype: str) -> bool:
+    """A quick test for 16-bit scales: whether `dtype` holds every number in their range of magnitudes."""
+    if scales.dtype not in ("BF16", "F16") or dtype not in ("BF16", "F16"):
+        return False
+    least, largest = 0x7FFF, 0
+    for tile in scales.tiles():
+        sizes = tile.view(np.uint16) & np.uint16(0x7FFF)
+        # A zero wraps around, and so is never the least.
+        least, largest = min(least, int((sizes - np.uint16(1)).min()) + 1), max(largest, int(sizes.max()))
+    between = np.arange(least, largest + 1, dtype=np.uint16).view(NUMPY[scales.dtype])
+    return round_scales(to_float(between, scales.dtype, np.float64), dtype)[1] == 0
 
 
 def are_powers_of_two(scales: Tensor) -> bool:

@@ -15,8 +15,9 @@ from weighbridge.ir.tensor import Computed, InMemory, Tensor, constant, mapped
 from weighbridge.ir.transform import hadamard
 from weighbridge.ir.weight import Codes, Factor, Packing, Weight
 from weighbridge.kernels.codes import code_range, read_stream, recode, recoded
+from weighbridge.kernels.dense import converted
 from weighbridge.kernels.quantize import stored_columns
-from weighbridge.kernels.scales import blank_cells, refines, round_scales, spread_cells
+from weighbridge.kernels.scales import blank_cells, refines, round_scales, spread_cells, surely_fit
 
 # The largest power of two in E4M3: the largest scale goes there, leaving the most room below it.
 _TOP_E4M3_EXPONENT = 8
@@ -236,6 +237,8 @@ class Reachable:
         has_factor = scheme.global_scale or source.global_scale or self._gain != 1
         if not has_factor and scheme.scale_dtype == source.scale_dtype:
             return weight.scales, None, 0.0
+        if not (has_factor or source.centered) and surely_fit(weight.scales, scheme.scale_dtype):
+            return converted(weight.scales, scheme.scale_dtype), None, 0.0
         with np.errstate(all="ignore"):
             folded = self._gain * (weight.global_scale.multipliers() if weight.global_scale else np.ones(1))
             factor, bound = None, 0.0

@@ -23,6 +23,7 @@ from weighbridge.converters.planning.selection import (
     with_head_apart,
 )
 from weighbridge.converters.planning.stacked_experts import note_assumed_layout, note_what_stays_dense
+from weighbridge.families import Role
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint, with_dtype
@@ -39,7 +40,7 @@ def make_plan(source: Checkpoint, adapter: Adapter, options: ConvertOptions, sin
         raise RefusedError(str(missing))
     if objection := adapter.model_objection(source.config):
         raise RefusedError(f"{source.origin.label}: {objection}. Convert it with --to compressed-tensors.")
-    source = with_head_apart(source, options)
+    source = source if adapter.packs_any_matrix else with_head_apart(source, options)
     target = _target(source, adapter, options, single_file)
     config = (
         source.config
@@ -146,13 +147,19 @@ def _plan_quantized(plan: Plan) -> None:
 
 
 def _lack_of_room(plan: Plan, fitter: Fitter, module: str, is_chosen: bool) -> str | None:
-    """Why an embedding, a head or a Conv1D must be dense."""
+    """Why an embedding, a head, a router or a Conv1D must be dense."""
     if plan.adapter.holds_only_experts and not plan.family.expert_bank(module):
         return f"{plan.adapter.name} quantizes only the routed experts"
     is_embedding, adapter = plan.family.is_embedding(module), plan.adapter
     weight = plan.source.weights.get(module)
     if weight is not None and weight.transposed != adapter.transposes(plan.family, module):
         return f"{adapter.name} packs this layer the other way round"
+    home = ADAPTERS.get(plan.source.format)
+    if weight is not None and home and home.packs_any_matrix and not adapter.packs_any_matrix:
+        if plan.family.role(module) is Role.ROUTER:
+            return f"the loaders of {adapter.name} take only a dense router"
+        if plan.family.ties_head and plan.family.is_token_embedding(module):
+            return f"the loaders of {adapter.name} tie a head only to a dense embedding"
     if not (is_embedding or plan.family.is_head(module)):
         return None
     if not (adapter.holds_embeddings if is_embedding else adapter.holds_head):

@@ -37,6 +37,8 @@ class Files:
     findings: list[Finding]
     # As the rules of the runtimes are asked about it.
     stored: Stored
+    # For a model in one file: how much is written between two points that a later run can go on from.
+    section_bytes: int | None = None
 
     @property
     def size(self) -> int:
@@ -68,7 +70,9 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
         record = {_PROVENANCE_KEY: _provenance(plan, model, left_out).to_bytes().decode()}
         header, placed = gguf.lay_out(replace(output.gguf, metadata=output.gguf.metadata | record))
         whole = {str(GGUF_FILE.staged_file): FilePlan(header, tuple(placed))}
-        return Files(model, whole, {}, {}, [*output.notes, *_named(left_out)], stored)
+        return Files(
+            model, whole, {}, {}, [*output.notes, *_named(left_out)], stored, plan.options.shard_bytes
+        )
     if output.package is not None:
         from weighbridge.storage.containers.torch_writer import plan_torch_file
 

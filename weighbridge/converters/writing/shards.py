@@ -1,13 +1,14 @@
 """Writing the files of a plan into the staging folder, going on from an earlier run's finished shards."""
 
 import hashlib
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from weighbridge.converters.writing.output_files import Files
-from weighbridge.execution.progress import progress
+from weighbridge.execution.progress import progress, size_text
 from weighbridge.execution.runner import Runner, batches
 from weighbridge.ir.findings import Finding
 from weighbridge.storage.containers.safetensors import library_objection
@@ -19,6 +20,9 @@ from weighbridge.storage.text import unreadable
 
 # What opening, reading and closing cost, in bytes copied: it keeps tasks of tiny tensors short too.
 _PIECE_OVERHEAD = 1 << 16
+
+# The receipt of a file that is on the disk up to some batch.
+_PARTLY = re.compile(r"batches (\d{1,12})")
 
 Batch = tuple[Path, list[Piece]]
 
@@ -36,6 +40,8 @@ def fingerprint(files: Files, job: str) -> str:
 
 def write_files(files: Files, staging: Staging, runner: Runner, trust_receipts: bool) -> list[Finding]:
     """`trust_receipts`: the source is fixed and dear to read, so a digest vouches for a finished shard."""
+    if files.section_bytes and not runner.is_remote:
+        return _write_in_sections(files, files.section_bytes, staging, runner)
     finished = [name for name in files.shards if staging.receipt(name) is not None]
     intact = [
         name for name in finished if _is_intact(name, files.shards[name], staging, runner, trust_receipts)
@@ -63,6 +69,36 @@ def write_files(files: Files, staging: Staging, runner: Runner, trust_receipts: 
     return findings
 
 
+def _write_in_sections(files: Files, section_bytes: int, staging: Staging, runner: Runner) -> list[Finding]:
+    """What an earlier run finished of the one file is checked, and written again only where it differs."""
+    ((name, shard),) = files.shards.items()
+    path, partly = staging.output / name, _PARTLY.fullmatch(staging.receipt(name) or "")
+    earlier = int(partly[1]) if partly and _is_laid_out(path, shard) else 0
+    if not earlier:
+        staging.forget(name)
+        shard.create(path)
+
+    def work(task: tuple[int, Batch]) -> tuple[int, bool]:
+        number, batch = task
+        is_kept = number < earlier and _holds(batch)
+        if not is_kept:
+            write_pieces(*batch)
+        return sum(piece.nbytes for piece in batch[1]), is_kept
+
+    count = kept = unrecorded = 0
+    with progress("writing", shard.size - len(shard.header)) as advance:
+        for count, (size, is_kept) in enumerate(runner.map(work, enumerate(_batches(path, shard))), start=1):
+            advance(size)
+            kept, unrecorded = kept + size * is_kept, unrecorded + size
+            if unrecorded >= section_bytes and count > earlier:
+                flush(path)
+                staging.mark_finished(name, f"batches {count}")
+                unrecorded = 0
+    _seal(path, shard)
+    staging.mark_finished(name, f"batches {count}")
+    return [Finding("resumed", "info", f"went on from {size_text(kept)} that were written")] if kept else []
+
+
 def _rejected_shards(files: Files, folder: Path) -> Iterator[Finding]:
     """Our reader shares its idea of the format with our writer, so the library is a second witness."""
     for name, shard in files.shards.items():
@@ -76,11 +112,15 @@ def _is_intact(name: str, shard: FilePlan, staging: Staging, runner: Runner, tru
     if trust_receipts:
         return staging.receipt(name) == digest_file(path)
     # A file that ends in checksums is quicker to write again than to check.
-    if type(shard) is not FilePlan or path.stat().st_size != shard.size:
-        return False
-    if read_range(str(path), 0, len(shard.header)).tobytes() != shard.header:
+    if type(shard) is not FilePlan or not _is_laid_out(path, shard):
         return False
     return all(runner.map(_holds, _batches(path, shard)))
+
+
+def _is_laid_out(path: Path, shard: FilePlan) -> bool:
+    if path.stat().st_size != shard.size:
+        return False
+    return read_range(str(path), 0, len(shard.header)).tobytes() == shard.header
 
 
 def _batches(path: Path, shard: FilePlan) -> Iterator[Batch]:

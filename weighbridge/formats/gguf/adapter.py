@@ -45,6 +45,7 @@ class Gguf(Adapter):
     holds_unquantized = True
     holds_embeddings = True
     holds_head = True
+    packs_any_matrix = True
     default_scheme = "q4_0"
     # GGUF has no setting for these activations: llama.cpp chooses by the hardware.
     scheme_aliases = (("mxfp4", "mxfp4a16"), ("nvfp4", "nvfp4a16"))

@@ -1,4 +1,4 @@
-"""Rows of GGUF blocks as a weight's codes, scales and centers. docs/formats/gguf.md gives the layouts.
+"""Rows of GGUF blocks as a weight's codes, scales and centers.
 
 Each function takes uint8 `[blocks, bytes]`, and gives one row for each block.
 """

@@ -200,7 +200,7 @@ def _as_llama3(rope: Rope) -> Json | None:
     """The divisors do not fix all four parameters, so those of every published model are tried."""
     factor, low, high = as_float32(max(rope.short)), 1.0, 4.0
     for original in (8192, *(1 << bits for bits in range(3, 21))):
-        if rope.acts_like(_with_divisors(rope, _llama3_divisors(rope, factor, low, high, original))):
+        if rope.acts_like(replace(rope, short=tuple(_llama3_divisors(rope, factor, low, high, original)))):
             found = {"factor": factor, "low_freq_factor": low, "high_freq_factor": high, _ORIGINAL: original}
             return {"rope_type": "llama3"} | found
     return None

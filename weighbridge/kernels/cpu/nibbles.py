@@ -100,4 +100,5 @@ def five_bit_blocks(stream: Array, scales: Array, zeros: Array, repeats: int, ta
 @helper
 def _fifth_bits(codes: int) -> int:
     """Of eight bytes. The product moves the bit of byte i to place 56 + i."""
-    return (codes >> 4 & _ONES) * 0x0102040810204080 >> 56 & 0xFF
+    product = np.uint64(codes >> 4 & _ONES) * np.uint64(0x0102040810204080)  # a signed one may not overflow
+    return int(np.int64(product >> np.uint64(56)))
