@@ -37,7 +37,13 @@ $(LOADERS)/.installed: tests/conformance/requirements.txt Makefile
 		sglang==1.0.1 humming-kernels==0.1.21.post1
 	touch $@
 
-conformance: install $(LOADERS)/.installed
+# Linux needs MLX's CPU backend by name. On a platform without a build, its tests are skipped.
+$(LOADERS)/mlx/.installed: $(LOADERS)/.installed
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile 'mlx[cpu]==0.32.5' mlx-lm==0.32.2 && touch $@ \
+		|| { rm -rf $(@D); test -z "$$CI"; }
+
+conformance: install $(LOADERS)/.installed $(LOADERS)/mlx/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m conformance tests/conformance
 
 demo: install

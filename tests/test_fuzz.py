@@ -35,6 +35,8 @@ MODELS = [
     "compressed-tensors/transform-hadamard-w4a16",
     "compressed-tensors/w3a16-padded",
     "humming/legacy_checkpoint/humming",
+    "gguf-mlx/mlx-qwen3moe-mixed",
+    "gguf-mlx/mlx-qwen35-dense",
     "gptq-awq/gptq-w4-g32-asym-descact",
     "gptq-awq/awq-gemm-w4-g128",
     "nvfp4/modelopt-nvfp4",
@@ -74,7 +76,8 @@ def damage_json(path, original, rng):
         path.write_bytes(mutate_bytes(json.dumps(original).encode(), rng))
     elif "quantization_config" in original and rng.random() < 0.7:
         section = mutate_document(original["quantization_config"], rng)
-        path.write_text(json.dumps(original | {"quantization_config": section}))
+        keys = original.keys() & {"quantization_config", "quantization"}
+        path.write_text(json.dumps(original | dict.fromkeys(keys, section)))
     else:
         path.write_text(json.dumps(mutate_document(original, rng)))
 

@@ -23,6 +23,8 @@ def holds(adapter, scheme):
     """What each format can hold, stated apart from its adapter. Only a source beyond this may be refused."""
     element, transform = scheme.element, scheme.input_transform and scheme.input_transform.name
     is_int, is_float = element.kind == "int", element.kind == "float"
+    # A center need not be near any zero point.
+    is_int &= not scheme.centered or adapter.name in ("gguf", "mlx")
     is_fp4 = is_float and element.bits == 4
     plain = not (transform or scheme.output_transform or scheme.reordered or scheme.residual_rank)
     return {
@@ -38,13 +40,17 @@ def holds(adapter, scheme):
             (is_fp4 and scheme.is_microscaled and not scheme.global_scale)
             or (is_int and scheme.cell_columns % 32 == 0 and not (scheme.zero and element.bits == 8))
         ),
+        "mlx": plain
+        and not (scheme.activations or scheme.global_scale)
+        and (scheme.is_microscaled or scheme.is_nvfp4 or (is_int and scheme.cell_columns % 32 == 0)),
         "gptq": is_int and not transform and not scheme.activations,
         "awq": is_int and plain and element.bits <= 4 and not scheme.activations,
         "modelopt": is_fp4 and plain and not (scheme.activations and scheme.is_microscaled),
         "fp8": not is_int and plain and element.bits == 8 and scheme.granularity in ("tensor", "block"),
         "mxfp4": is_fp4 and plain and scheme.is_microscaled and not scheme.activations,
         "nvfp4": is_fp4 and scheme.is_nvfp4 and not scheme.activations and plain,
-        "rotorquant": scheme.centered or (is_int and plain and element.bits <= 3 and not scheme.zero),
+        "rotorquant": (scheme.centered and not scheme.is_affine)
+        or (is_int and plain and element.bits <= 3 and not scheme.zero),
     }[adapter.name]
 
 
@@ -64,8 +70,8 @@ def test_each_pair_is_exact_or_rounded_within_its_bound_or_refused(path, tmp_pat
             with pytest.raises(weighbridge.RefusedError, match="gpt_oss"):
                 weighbridge.convert(path, output, name, allow_lossy=True, **options)
             continue
-        if name == "gguf" and ADAPTERS[name].model_objection(source.config):
-            with pytest.raises(weighbridge.RefusedError, match=repr(model_type)):
+        if name in ("gguf", "mlx") and ADAPTERS[name].model_objection(source.config):
+            with pytest.raises(weighbridge.RefusedError, match=f"{model_type!r}|no config makes"):
                 weighbridge.convert(path, output, name, allow_lossy=True, **options)
             continue
         try:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 CODES = ("weight_packed", "qweight", "e2m1", "packed_indices", "blocks", "weight")
 SCALES = ("weight_scale", "scales", "scale_quant", "weight_scale_inv", "scale_inv", "scale")
 SCALES += ("absmax", "SCB")
-ZEROS = ("weight_zero_point", "zero_point", "qzeros")
+ZEROS = ("weight_zero_point", "zero_point", "qzeros", "biases")
 GLOBALS = ("weight_global_scale", "weight_scale_2", "global_scale")
 INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
 TRANSFORMS = ("transform", "forward_hadamard_matrix", "pre_quant_scale")
@@ -54,6 +54,8 @@ class Files:
         """For one matrix of an expert, the tensors of the whole stack that holds it."""
         stack = re.sub(r"experts\.\d+\.(gate|up)_", "experts.gate_up_", module)
         stack = re.sub(r"experts\.\d+\.", "experts.", stack)
+        switched = re.sub(r"experts\.\d+\.", "switch_mlp.", module)
+        stack = switched if f"{switched}.weight" in self.content else stack
         names = [name for name in self.content if stack != module and name.startswith(stack)]
         return {name[len(stack) + 1 :] or "weight": (self.content, name) for name in names}
 

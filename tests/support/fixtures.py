@@ -11,6 +11,9 @@ FULL_SET = Path(os.environ.get("WEIGHBRIDGE_FIXTURES", Path(__file__).parents[3]
 # The folders that hold quantized checkpoints in formats that Weighbridge reads.
 _QUANTIZED = (
     "compressed-tensors/*",
+    "gguf-mlx/mlx-*-affine4",
+    "gguf-mlx/mlx-*-mixed",
+    "gguf-mlx/mlx-*-nvfp4",
     "gptq-awq/*",
     "humming/legacy_checkpoint/*",
     "nvfp4/*",

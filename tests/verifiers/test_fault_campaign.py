@@ -20,6 +20,7 @@ MADE = {
     "fp8": {"scheme": "fp8-block"},
     "nvfp4": {"scheme": "mxfp4", "transform": "hadamard", "allow_lossy": True},
     "rotorquant": {"scheme": "rotorquant-rank2", "model_id": "org/base"},
+    "mlx": {"scheme": "w3a16-g32-asym"},
     "dense": {},
 }
 
@@ -84,7 +85,7 @@ def test_no_fault_in_what_we_write_is_missed(tmp_path, format_name, record_prope
     assert weighbridge.convert(base, path, format_name, **MADE[format_name]).passed
     # Against the same weights in another format, where there is one, so that bytes alone settle nothing.
     reference = path
-    if format_name in ("gptq", "awq", "modelopt", "humming", "fp8"):
+    if format_name in ("gptq", "awq", "modelopt", "humming", "fp8", "mlx"):
         reference = tmp_path / "reference"
         assert weighbridge.convert(path, reference, "compressed-tensors").passed
     elif format_name == "compressed-tensors":

@@ -48,8 +48,8 @@ Runtime = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The runtime that must run it: transformers, vllm, sglang or humming.",
-        autocompletion=completing("transformers", "vllm", "sglang", "humming"),
+        help="The runtime that must run it: transformers, vllm, sglang, humming, llama.cpp or mlx.",
+        autocompletion=completing("transformers", "vllm", "sglang", "humming", "llama.cpp", "mlx"),
     ),
 ]
 Gpu = Annotated[

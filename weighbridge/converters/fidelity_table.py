@@ -20,6 +20,7 @@ from weighbridge.ir.scheme import (
     Fidelity,
     Scheme,
     TransformKind,
+    affine,
 )
 from weighbridge.ir.tensor import InMemory, constant
 from weighbridge.ir.weight import Factor, StaticScale, Weight
@@ -64,6 +65,7 @@ _SAMPLES: tuple[tuple[str, tuple[str, ...], Scheme], ...] = (
         replace(MXFP4, global_scale="tensor", activations=SCALED_MXFP4_ACTIVATIONS),
     ),
     ("3-bit codebook, rotor", ("rotorquant",), codebook_scheme(128)),
+    ("W4, centers", ("mlx", "gguf"), affine(4, 64, "BF16")),
     ("NF4", ("bitsandbytes",), Scheme(CODEBOOK4, 1, 64, "F32")),
 )
 
@@ -123,12 +125,17 @@ def _sample(scheme: Scheme, home: Adapter) -> Weight:
     )
     if scheme.element.kind == "int":
         codes = InMemory("U8", rng.integers(0, 0x100, codes.shape))
+    scales = InMemory(scheme.scale_dtype, rng.uniform(0.5, 2, shell.scales.shape) / 16)
+    zeros = shell.zeros and InMemory("U8", rng.integers(0, 1 << scheme.element.bits, shell.scales.shape))
+    if zeros and scheme.is_affine:
+        centers = InMemory(scheme.scale_dtype, -zeros.read_floats() * scales.read_floats())
+        shell, zeros = replace(shell, centers=centers), shell.zeros
     return replace(
         shell,
         scheme=scheme,
         codes=replace(shell.codes, tensor=codes),
-        scales=InMemory(scheme.scale_dtype, rng.uniform(0.5, 2, shell.scales.shape) / 16),
-        zeros=shell.zeros and InMemory("U8", rng.integers(0, 1 << scheme.element.bits, shell.scales.shape)),
+        scales=scales,
+        zeros=zeros,
         group_index=InMemory("I32", rng.permutation(_SIZE) // scheme.cell_columns)
         if scheme.reordered
         else None,

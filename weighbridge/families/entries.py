@@ -81,6 +81,20 @@ def _table(name: str) -> dict[str, Any]:
     return tomllib.loads((FOLDER / name).read_text(encoding="utf-8"))
 
 
+def inherited_tables(name: str) -> dict[str, dict[str, Any]]:
+    """By model type. Each starts from `shared` or from the one that it is `like`, `without` some keys."""
+    tables = {model_type: dict(own) for model_type, own in _table(name).items()}
+    whole = {"": tables.pop("shared")}
+    for model_type, own in tables.items():
+        without, fields = own.pop("without", ()), dict(whole[own.pop("like", "")])
+        for field_name, inherited in fields.items():
+            if isinstance(inherited, dict):
+                kept = {key: value for key, value in inherited.items() if key not in without}
+                fields[field_name] = kept | own.pop(field_name, {})
+        whole[model_type] = fields | own
+    return {model_type: fields for model_type, fields in whole.items() if model_type}
+
+
 def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     result = below | above
     for key in below.keys() & above.keys():

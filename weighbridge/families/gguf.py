@@ -1,11 +1,10 @@
 """How GGUF stores a model type: names, the order of rows, and which settings llama.cpp reads or fixes."""
 
-import tomllib
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 
-from weighbridge.families.entries import FOLDER
+from weighbridge.families.entries import inherited_tables
 
 _EXPERT_COUNT = "expert_count"
 
@@ -53,16 +52,7 @@ class GgufEntry:
 @cache
 def gguf_entries() -> dict[str, GgufEntry]:
     """By model type. Of those that share an architecture, the first is the one that a file is read as."""
-    tables = tomllib.loads((FOLDER / "gguf.toml").read_text(encoding="utf-8"))
-    whole = {"": tables.pop("shared")}
-    for model_type, own in tables.items():
-        without, fields = own.pop("without", ()), dict(whole[own.pop("like", "")])
-        for name, inherited in fields.items():
-            if isinstance(inherited, dict):
-                kept = {key: value for key, value in inherited.items() if key not in without}
-                fields[name] = kept | own.pop(name, {})
-        whole[model_type] = fields | own
-    return {name: GgufEntry(name, **fields) for name, fields in whole.items() if name}
+    return {name: GgufEntry(name, **fields) for name, fields in inherited_tables("gguf.toml").items()}
 
 
 def entry_for_architecture(architecture: str, has_experts: bool) -> GgufEntry | None:

@@ -74,6 +74,8 @@ class Output:
     files: dict[str, bytes] = field(default_factory=dict)
     package: dict[str, Any] | None = None
     gguf: GgufFile | None = None
+    # The `format` in each shard's metadata.
+    library: str = "pt"
     # Side files of the source that must not be copied, each with the reason. `files` replace theirs anyway.
     left_out: dict[str, str] = field(default_factory=dict)
     # What the user should know of the result. What loaders make of it is for `runtimes` to say.
@@ -179,6 +181,10 @@ class Adapter(ABC):
         if self.turns_conv1d and family.is_transposed(module):
             return "conv1d"
         return "embedding" if self.turns_embeddings and family.is_embedding(module) else None
+
+    def stored_offset(self, family: Family, name: str, tensor: Tensor) -> int:
+        """What the format adds to this plain tensor, rounding the sum to the model's dtype."""
+        return 0
 
     def bias_objection(self) -> str | None:
         """Why a quantized module cannot have a bias."""

@@ -22,7 +22,6 @@ _UNDECLARED_FORMATS = {
     ".W_q": "HQQ",
     ".q_invperm": "EXL2",
     ".trellis": "EXL3",
-    "_proj.biases": "MLX",
 }
 
 

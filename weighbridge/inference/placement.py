@@ -13,6 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
+from weighbridge.families import family_of
 from weighbridge.families.experts import expert_layout
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.inference import experts
@@ -199,9 +200,13 @@ class Placement:
         adapter = ADAPTERS.get(self._checkpoint.format)
         drops_biases = adapter is not None and adapter.bias_objection() is not None
         optional = self._model._keys_to_ignore_on_load_missing or ()
-        missing = []
+        config, missing = self._checkpoint.config, []
+        family = family_of(config)
+        # transformers builds a default tower where the config describes none. Text never reaches it.
+        sections = set(filter(None, family.entry.towers.values()))
+        is_text_only = bool(sections) and sections.isdisjoint(config)
         for name, value in self._wanted.items():
-            if name in self.sources:
+            if name in self.sources or (is_text_only and family.tower(name)):
                 continue
             if drops_biases and name.endswith(".bias") and name.removesuffix(".bias") in self.packed:
                 message = "the format stores no biases, so the layer runs without the one of its config"

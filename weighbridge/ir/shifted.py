@@ -1,10 +1,10 @@
-"""Norms that a format stores with their offset already added, in float32."""
+"""Norms that a format stores with their offset already added."""
 
 from functools import partial
 
 import numpy as np
 
-from weighbridge.ir.dtypes import Array, to_float
+from weighbridge.ir.dtypes import Array, round_to, to_float
 from weighbridge.ir.tensor import Tensor, mapped
 
 
@@ -34,6 +34,14 @@ def shifted(weight: Tensor, offset: int) -> Tensor:
     if isinstance(weight, Unshifted) and (weight.offset, weight.stored.dtype) == (offset, "F32"):
         return weight.stored
     return mapped(weight, "F32", partial(_plus, weight.dtype, offset))
+
+
+def is_same_sum(norm: Unshifted, other: Tensor) -> bool | None:
+    """Whether the model multiplies by the same under both. None: not even to `norm`'s precision."""
+    stored, total = norm.stored.read_floats(), shifted(other, norm.offset).read()
+    if np.array_equal(stored, total):
+        return True
+    return False if np.array_equal(stored, to_float(round_to(total, norm.stored.dtype), "F32")) else None
 
 
 def _plus(dtype: str, offset: int, values: Array) -> Array:

@@ -13,7 +13,7 @@ from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import inventory, limits
 from weighbridge.storage.containers.gguf import GgufFile, Metadata, read_gguf
 from weighbridge.storage.containers.gguf_splits import choose_model, read_splits
-from weighbridge.storage.containers.safetensors import read_header
+from weighbridge.storage.containers.safetensors import Header, read_header
 from weighbridge.storage.hub import snapshots
 from weighbridge.storage.inventory import find_name
 from weighbridge.storage.side_weights import read_side_weights
@@ -38,6 +38,8 @@ class Source:
     faults: list[Finding] | None = None
     # Tensor values cannot be read, so readers must do without them.
     headers_only: bool = False
+    # The libraries that the safetensors files say they are for, such as `pt` or `mlx`.
+    libraries: set[str] = field(default_factory=set)
     # Of a GGUF file: its keys, and the block type of each tensor that `tensors` holds as bytes.
     metadata: Metadata | None = None
     encodings: dict[str, str] = field(default_factory=dict)
@@ -158,7 +160,7 @@ def _read_file(source: Source) -> Source:
         if path.suffix.lower() in inventory.TORCH_SUFFIXES:
             source.tensors = _read_torch(source, path)
         else:
-            source.tensors = read_header(path)
+            _add_shard(source, path.name, read_header(path))
         if source.package is None and Path(source.config_file).is_file():
             source.config = read_json(Path(source.config_file))
     return source
@@ -261,6 +263,8 @@ def _add_shard(source: Source, shard: str, tensors: dict[str, Tensor]) -> None:
             )
         )
     source.tensors.update(tensors)
+    if isinstance(tensors, Header) and tensors.library:
+        source.libraries.add(tensors.library)
 
 
 def _check_index(source: Source, weight_map: dict[str, str], index: Path) -> None:

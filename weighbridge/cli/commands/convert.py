@@ -39,6 +39,7 @@ _FORMATS = (
     "fp8",
     "mxfp4",
     "gguf",
+    "mlx",
     "gptq",
     "awq",
     "dense",

@@ -101,7 +101,7 @@ def spellings(scheme: Scheme, dtype: str) -> Iterator[Scheme]:
     dtypes = (
         dict.fromkeys((dtype, *_WIDE_FLOATS)) if scheme.scale_dtype == ANY_FLOAT else (scheme.scale_dtype,)
     )
-    globals_: dict[GlobalKind | None, None] = dict.fromkeys((scheme.global_scale, "tensor"))
+    globals_: dict[GlobalKind | None, None] = dict.fromkeys((scheme.global_scale, "tensor", None))
     for global_scale, scale_dtype in product(globals_, dtypes):
         yield replace(scheme, scale_dtype=scale_dtype, global_scale=global_scale)
     if scheme.zero == "int" and scheme.cell_rows == 1:

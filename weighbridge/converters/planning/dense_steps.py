@@ -11,6 +11,7 @@ from weighbridge.ir.dtypes import MANTISSA_BITS, Array
 from weighbridge.ir.findings import RefusedError
 from weighbridge.ir.rearranged import transposed
 from weighbridge.ir.scheme import Fidelity
+from weighbridge.ir.shifted import Unshifted, shifted
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded, decodes_exactly
@@ -48,7 +49,9 @@ def cast_tensors(plan: Plan) -> None:
     source, result, dtype = plan.source, plan.result, plan.target.dtype
     changing = _model_dtypes(source) if plan.options.dtype or dtype != source.dtype else set()
     for name, tensor in result.tensors.items():
-        if tensor.dtype != dtype and (
+        if offset := plan.adapter.stored_offset(plan.family, name, tensor):
+            _shift(plan, name, tensor, offset)
+        elif tensor.dtype != dtype and (
             name in result.derived or (tensor.dtype in changing and name in source.tensors)
         ):
             result.tensors[name] = _in_range(name, converted(tensor, dtype), tensor)
@@ -58,6 +61,14 @@ def cast_tensors(plan: Plan) -> None:
                 )
     for name in result.derived & result.tensors.keys():
         plan.steps[name.removesuffix(".weight")] = _rounded(dtype, _ARITHMETIC_BOUND)
+
+
+def _shift(plan: Plan, name: str, norm: Tensor, offset: int) -> None:
+    total, dtype = shifted(norm, offset), plan.target.dtype
+    plan.result.tensors[name] = Unshifted(_in_range(name, converted(total, dtype), total), offset)
+    plan.result.derived.discard(name)
+    if not _survives(total, dtype):
+        plan.steps[name] = _rounded(dtype, 0.0)
 
 
 def _model_dtypes(source: Checkpoint) -> set[str]:

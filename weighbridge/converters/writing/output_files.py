@@ -99,7 +99,7 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
         for name, path in model.side_files.items()
         if name.lower() not in taken and name not in left_out
     }
-    files = {name: FilePlan.safetensors(tensors) for name, tensors in shards.items()}
+    files = {name: FilePlan.safetensors(tensors, output.library) for name, tensors in shards.items()}
     return Files(model, files, documents, copies, [*output.notes, *_named(left_out)], stored)
 
 

@@ -21,12 +21,18 @@ _FETCH_AGAIN = "Download or copy the file again."
 _STORED_BYTES = {name: size for name, size in ITEM_BYTES.items() if name not in ("F8_E5M3", "F4_X2")}
 
 
-def read_header(path: Path) -> dict[str, Tensor]:
+class Header(dict[str, Tensor]):
+    """A file's tensors. `library` is the `format` in its metadata, such as `pt` or `mlx`."""
+
+    library: str | None = None
+
+
+def read_header(path: Path) -> Header:
     size, file = file_size(path), StampedPath.of(path)
     return parse_header(file, size, lambda offset, length: read_range(file, offset, length).tobytes())
 
 
-def parse_header(file: str, size: int, fetch: Callable[[int, int], bytes]) -> dict[str, Tensor]:
+def parse_header(file: str, size: int, fetch: Callable[[int, int], bytes]) -> Header:
     """The tensors of a file of `size` bytes, whose bytes `fetch(offset, length)` returns."""
     opening = fetch(0, min(size, 32))
     refuse_lfs_pointer(opening, file)
@@ -48,8 +54,8 @@ def parse_header(file: str, size: int, fetch: Callable[[int, int], bytes]) -> di
 
     start = 8 + length
     parsed = sorted(_parse_entry(file, name, entry) for name, entry in entries.items())
-    tensors: dict[str, Tensor] = {}
-    position = 0
+    tensors, position = Header(), 0
+    tensors.library = metadata.get("format")
     for begin, end, name, dtype, shape in parsed:
         if begin != position:
             raise _invalid(file, "tensors overlap or leave a gap", name)
@@ -62,9 +68,9 @@ def parse_header(file: str, size: int, fetch: Callable[[int, int], bytes]) -> di
     return tensors
 
 
-def lay_out(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
+def lay_out(tensors: Mapping[str, Tensor], library: str = "pt") -> tuple[bytes, dict[str, int]]:
     """The header for these tensors, and the file offset of each. Wide types go first, to stay aligned."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, Any] = {"__metadata__": {"format": library}}
     offsets = {}
     position = 0
     for name in sorted(tensors, key=lambda name: -ITEM_BYTES[tensors[name].dtype]):

@@ -191,7 +191,8 @@ def read_remote_header(
         tensors = parse_header(str(path), remote.size, fetch)
     except CheckpointError as error:
         return error
-    return _remote_tensors(tensors, fetch_values or remote.fetch)
+    tensors.update(_remote_tensors(tensors, fetch_values or remote.fetch))
+    return tensors
 
 
 def _remote_tensors(tensors: dict[str, Tensor], fetch: Fetch) -> dict[str, Tensor]:

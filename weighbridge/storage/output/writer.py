@@ -57,8 +57,8 @@ class FilePlan:
     placed: tuple[tuple[Tensor, int], ...]
 
     @staticmethod
-    def safetensors(tensors: Mapping[str, Tensor]) -> "FilePlan":
-        header, offsets = lay_out(tensors)
+    def safetensors(tensors: Mapping[str, Tensor], library: str = "pt") -> "FilePlan":
+        header, offsets = lay_out(tensors, library)
         return FilePlan(header, tuple((tensors[name], offset) for name, offset in offsets.items()))
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import CheckpointError, Finding, Severity
 from weighbridge.ir.scheme import Fidelity
-from weighbridge.ir.shifted import Unshifted
+from weighbridge.ir.shifted import Unshifted, is_same_sum
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded, decodes_exactly
@@ -153,10 +153,11 @@ def _dense(pair: Pair, found: Tensor, wanted: Weight | Tensor) -> Verdict:
     if isinstance(wanted, Tensor) and found.dtype == wanted.dtype and identical(found, wanted):
         return _EXACT
     if isinstance(wanted, Tensor) and found.dtype in DENSE_FLOATS and wanted.dtype in DENSE_FLOATS:
+        for norm, other in ((found, wanted), (wanted, found)):
+            if isinstance(norm, Unshifted) and (is_same := is_same_sum(norm, other)) is not None:
+                return _EXACT if is_same else Verdict(Fidelity.ROUNDED, _figures(measure(found, wanted)))
         if isinstance(found, Unshifted):
             wanted = found.alike(wanted)
-        elif isinstance(wanted, Unshifted) and identical(wanted.alike(found), wanted):
-            return _EXACT
     theirs = as_values(wanted)
     if found.dtype not in DENSE_FLOATS or theirs.dtype not in DENSE_FLOATS:
         if found.dtype != theirs.dtype:

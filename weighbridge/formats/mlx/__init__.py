@@ -1,0 +1,1 @@
+"""Folders for mlx-lm, on Apple silicon."""
