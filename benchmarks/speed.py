@@ -118,6 +118,11 @@ def gguf(bench: Bench) -> None:
     model.unlink()
 
 
+def mlx(bench: Bench) -> None:
+    bench.generate("w4")
+    bench.compare("W4", bench.copy() | bench.both_ways("mlx"))
+
+
 def dense(bench: Bench) -> None:
     size = sum(file.stat().st_size for file in bench.generate("w4").iterdir())
     plain = {"writing as many bytes": (*BASELINE, "write", int(size * 16 / 4.125), bench.output)}
@@ -189,7 +194,7 @@ def start_up(bench: Bench) -> None:
 
 SECTIONS = {
     section.__name__: section
-    for section in (copies, repacking, gguf, dense, fp8, rounding, checks, scaling, start_up)
+    for section in (copies, repacking, gguf, mlx, dense, fp8, rounding, checks, scaling, start_up)
 }
 
 
