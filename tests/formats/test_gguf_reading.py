@@ -11,6 +11,8 @@ from safetensors.numpy import load_file
 import weighbridge
 from tests.support.fixtures import find, fixture, writable_copy
 from tests.support.gguf_files import edited_gguf
+from tests.support.range_hub import COMMIT, REPOSITORY, serving
+from tests.support.vendor import fully_loaded
 from weighbridge.formats.gguf.decoding import read_weight
 from weighbridge.ir.reference import decode_reference
 from weighbridge.ir.tensor import InMemory
@@ -207,3 +209,29 @@ def test_a_damaged_header_gives_a_finding_or_a_refusal_and_nothing_else(tmp_path
         except weighbridge.WeighbridgeError as error:
             assert "m.gguf" in str(error)
     assert failed > 10
+
+
+def test_one_file_of_a_hub_repository_is_audited_by_its_header_and_downloaded_alone(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    (folder := tmp_path / "repository").mkdir()
+    edited_gguf(fixture(LLAMA), folder / "m-Q4_0.gguf")
+    (folder / "m-Q8_0.gguf").write_bytes(b"another")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr("weighbridge.storage.containers.gguf._FIRST_READ", 1000)
+    with serving(folder, monkeypatch) as hub:
+        with pytest.raises(weighbridge.WeighbridgeError, match=f"as in {REPOSITORY}/m-Q4_0.gguf@main"):
+            weighbridge.open(f"{REPOSITORY}@main")
+        assert weighbridge.audit(f"{REPOSITORY}/m-Q4_0.gguf", headers_only=True).passed
+        assert sum(hub.sent) < 30_000
+        report = verified(f"{REPOSITORY}/m-Q4_0.gguf@main")
+    assert report.passed and report.checkpoint.hub_commit == COMMIT
+    assert hub.asked_for == {"m-Q4_0.gguf"}
+
+
+def test_a_tied_embedding_goes_onward_dense_so_that_transformers_loads_it(tmp_path):
+    report = weighbridge.convert(fixture(SPLIT), tmp_path / "out", "compressed-tensors")
+    assert report.passed and report.fidelity != "lossy"
+    assert "model.embed_tokens.weight" in weighbridge.open(tmp_path / "out").tensors
+    fully_loaded(tmp_path / "out")
