@@ -11,6 +11,8 @@ from safetensors.numpy import load_file
 import weighbridge
 from tests.support.fixtures import find, fixture, writable_copy
 from tests.support.gguf_files import edited_gguf
+from tests.support.models import edit_config
+from tests.support.planting import edited_tensors
 from tests.support.range_hub import COMMIT, REPOSITORY, serving
 from tests.support.vendor import fully_loaded
 from weighbridge.formats.gguf.decoding import read_weight
@@ -235,3 +237,32 @@ def test_a_tied_embedding_goes_onward_dense_so_that_transformers_loads_it(tmp_pa
     assert report.passed and report.fidelity != "lossy"
     assert "model.embed_tokens.weight" in weighbridge.open(tmp_path / "out").tensors
     fully_loaded(tmp_path / "out")
+
+
+def test_a_file_that_lost_its_tokenizer_fails(tmp_path):
+    keys = dict.fromkeys(key for key in read_gguf(fixture(LLAMA)).metadata if key.startswith("tokenizer."))
+    path = edited_gguf(fixture(LLAMA), tmp_path / "m.gguf", keys=keys | {"tokenizer.ggml.model": "none"})
+    assert "side-file-lost" in errors(verified(path))
+
+
+@pytest.mark.parametrize(("padding", "passes"), [(64, True), (65, False)])
+def test_an_embedding_may_be_cut_to_the_vocabulary_as_for_gemma_3(padding, passes, tmp_path):
+    original = writable_copy(ORIGINALS[SPLIT], tmp_path)
+    edit_config(original, vocab_size=320 + padding)
+    with edited_tensors(original) as tensors:
+        rows = tensors["model.embed_tokens.weight"]
+        tensors["model.embed_tokens.weight"] = np.concatenate([rows, rows[:padding]])
+    report = weighbridge.verify(fixture(SPLIT), original, checks="audit,weights")
+    assert report.passed == passes, report.findings
+    assert not passes or "model.embed_tokens.weight[320:]" in {each.tensor for each in report.findings}
+
+
+def test_one_flipped_bit_in_any_tensor_fails_against_the_file_as_it_was(tmp_path):
+    data, path, rng = fixture(LLAMA).read_bytes(), tmp_path / "m.gguf", np.random.default_rng(0)
+    reference = weighbridge.open(fixture(LLAMA))
+    for name, tensor in read_gguf(fixture(LLAMA)).tensors.items():
+        edited = bytearray(data)
+        # The lowest bits of a RoPE divisor are within the rounding of its arithmetic.
+        edited[tensor.offset + (2 if "rope" in name else rng.integers(tensor.nbytes))] ^= 1 << rng.integers(8)
+        path.write_bytes(edited)
+        assert not weighbridge.verify(path, reference, checks="weights").passed, name

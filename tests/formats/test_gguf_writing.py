@@ -256,6 +256,13 @@ def test_a_wrappers_text_decoder_is_written_with_consent_and_verifies(tmp_path):
     assert report.passed and "tensor-lost" in {finding.code for finding in report.findings}
 
 
+def test_nvfp4_is_refused_where_llama_cpp_ignores_its_global_scale(tmp_path):
+    with pytest.raises(weighbridge.RefusedError, match="without its global scale"):
+        weighbridge.convert(
+            fixture("gguf-mlx/sources/gemma3"), tmp_path / "m.gguf", scheme="nvfp4", include="up_proj"
+        )
+
+
 def test_a_k_quant_is_left_to_llama_quantize(tmp_path):
     with pytest.raises(weighbridge.WeighbridgeError, match="llama-quantize IN OUT Q4_K_M"):
         weighbridge.convert(fixture(LLAMA), tmp_path / "m.gguf", scheme="Q4_K_M")

@@ -31,7 +31,7 @@ class GgufEntry:
     unstated: dict[str, Any] = field(default_factory=dict)
     # The tensors that have a bias when a setting is on, or `always`.
     biases: dict[str, list[str]] = field(default_factory=dict)
-    # The tensors whose global scale llama.cpp applies.
+    # The tensors whose `.scale` llama.cpp b9222 was seen to apply. It may ignore that of others.
     scaled: list[str] = field(default_factory=list)
     # The tensors in which the two halves of each head's rows alternate.
     pairs_rotary_rows: list[str] = field(default_factory=list)

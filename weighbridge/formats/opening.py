@@ -6,10 +6,12 @@ from pathlib import Path
 
 from weighbridge.formats.adapter import ReadOptions
 from weighbridge.formats.common.settings import without_quantization
+from weighbridge.formats.common.text_decoder import without_padding
 from weighbridge.formats.registry import ADAPTERS, Location, UnreadFormatError, read_checkpoint
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
 from weighbridge.storage.changes import Watch
+from weighbridge.storage.containers.kinds import container_of
 from weighbridge.storage.source import Source, find_local, open_source
 
 # The format of a checkpoint that no reader could make sense of.
@@ -97,6 +99,8 @@ class Opener(ExitStack):
         if reference is None or checkpoint.format == UNKNOWN:
             return reference
         part = ADAPTERS[checkpoint.format].part_held(reference)
+        if container_of(checkpoint.origin.root).holds_tokenizer:
+            part = without_padding(part, checkpoint.config.get("vocab_size"))
         for name in sorted(part.left_out.keys() - reference.left_out.keys()):
             message = f"this tensor of the reference is not compared: {part.left_out[name]}"
             self.notes.append(Finding("tensor-lost", "warning", message, tensor=name))

@@ -1,11 +1,13 @@
-"""The text decoder of a model that wraps one, as a model of its own."""
+"""Parts of a model as models of their own: a wrapper's text decoder, and all but an embedding's padding."""
 
 from dataclasses import replace
 
 from weighbridge.families import family_of
+from weighbridge.formats.common.base_model import embedding_name
 from weighbridge.ir.checkpoint import Checkpoint, Json, declared_dtype, text_config, with_dtype
 
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_MOST_PADDING = 64
 
 
 def decoder_config(config: Json) -> Json:
@@ -46,4 +48,20 @@ def text_decoder(model: Checkpoint) -> Checkpoint:
         tensors={name: tensor for old, tensor in model.tensors.items() if (name := renamed(old))},
         derived=set(filter(None, map(renamed, model.derived))),
         left_out=left_out,
+    )
+
+
+def without_padding(model: Checkpoint, tokens: object) -> Checkpoint:
+    """With a tied embedding cut to this many tokens, if only a few rows lie beyond them."""
+    name = embedding_name(model) or ""
+    embedding = model.tensors.get(name)
+    if embedding is None or type(tokens) is not int or not family_of(model.config).ties_head:
+        return model
+    if not 0 < embedding.row_count - tokens <= _MOST_PADDING:
+        return model
+    return replace(
+        model,
+        config=model.config | {"vocab_size": tokens},
+        tensors=model.tensors | {name: embedding.slice_rows(0, tokens)},
+        left_out=model.left_out | {f"{name}[{tokens}:]": "the file's vocabulary ends before these rows"},
     )

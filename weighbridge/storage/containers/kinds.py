@@ -12,6 +12,8 @@ class Container:
     name: ContainerName
     # How the name of such a file ends. A folder's may end in anything else.
     suffixes: tuple[str, ...] = ()
+    # Whether the tokenizer lies inside the weight file.
+    holds_tokenizer: bool = False
 
     @property
     def staged_file(self) -> str | None:
@@ -25,7 +27,7 @@ class Container:
 FOLDER, TORCH_FILE, GGUF_FILE = (
     Container("folder"),
     Container("file", (".pt", ".pth")),
-    Container("gguf", (".gguf",)),
+    Container("gguf", (".gguf",), holds_tokenizer=True),
 )
 CONTAINERS = {container.name: container for container in (FOLDER, TORCH_FILE, GGUF_FILE)}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import CheckpointError, Finding, Severity, WeighbridgeError
+from weighbridge.storage.containers.kinds import container_of
 from weighbridge.storage.inventory import CONFIG, is_loaders_json, is_read_by_loaders
 from weighbridge.storage.text import is_plain_utf8, read_json, read_text
 from weighbridge.verifiers.audit.files import PARSED_JSON_BYTES
@@ -31,7 +32,7 @@ def check_beside_weights(checkpoint: Checkpoint, reference: Checkpoint, dropped:
     yield from (change.finding("warning") for change in config_changes(checkpoint, reference))
     if not checkpoint.origin.root.is_dir():
         # A single file has a tokenizer inside it, or takes its side files from a base model.
-        if checkpoint.base is None and checkpoint.side_files:
+        if container_of(checkpoint.origin.root).holds_tokenizer:
             yield from check_stop_tokens(checkpoint, reference)
             yield from compare_tokenizers(*_tokenizers(checkpoint, reference))
         return
