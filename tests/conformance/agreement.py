@@ -16,12 +16,15 @@ EXPECTED_ALARMS = {
         r"\+awq\+w4a16-g16": f"the AWQ kernel needs groups of 32: {_AFTER_THE_LOAD}",
     },
     "sglang": {
+        r"experts\+compressed-tensors\+fp8(-static)?$": f"an A100 has no FP8 for experts: {_AFTER_THE_LOAD}",
+        r"\+fp8\+mxfp8": "it reads these scales under another name, and the dispatch compares only codes",
         r"experts\+humming\+.*asym": "the experts' loader refuses zero points, after the dispatch",
         r"\+router": "the model classes build a dense router, and the dispatch builds none",
         r"\+hadamard": "the loader takes the codes and leaves out their rotation",
         r"compressed-tensors\+w4a16-g(16|256)": f"Marlin has no such groups: {_AFTER_THE_LOAD}",
     },
     "humming": {
+        r"\+fp8\+fp8-block": "the rules do not list this format, and the library reads this scheme of it",
         r"\+hadamard": "the loader takes the codes and leaves out their rotation",
         r"\+router": f"the kernel needs a multiple of 8 rows: {_AFTER_THE_LOAD}",
     },

@@ -119,7 +119,11 @@ def experts(config, prefix, quant_config, params_dtype):
         sizes, num_local_experts=count, moe_tp_size=1, moe_ep_size=1, moe_ep_rank=0, layer_name=prefix
     )
     vars(bank).update(
-        num_fused_shared_experts=0, with_bias=False, use_triton_kernels=False, serves_fused_mxfp4=False
+        use_presharded_weights=False,
+        num_fused_shared_experts=0,
+        with_bias=False,
+        use_triton_kernels=False,
+        serves_fused_mxfp4=False,
     )
     bank.moe_runner_config = MoeRunnerConfig(
         **sizes, num_local_experts=count, top_k=2, params_dtype=params_dtype

@@ -95,6 +95,10 @@ def test_writers_cover_names_that_vllm_changes(tiny, tmp_path, model_type, to):
     assert not errors(converted(tiny(model_type), tmp_path / "out", to))
 
 
+def test_a_dense_matrix_of_a_quantized_expert_is_still_ignored(tiny, tmp_path):
+    assert audit(converted(tiny("qwen3_moe"), tmp_path / "out", exclude="down_proj")).passed
+
+
 def test_only_the_last_part_of_a_fused_layer_may_end_inside_a_block():
     model = Checkpoint("dense", Origin("", Path()), {"model_type": "deepseek_v3"}, {}, {})
     for part, is_refused in (("q_a_proj", True), ("kv_a_proj_with_mqa", False)):

@@ -1,14 +1,19 @@
 """Builds one checkpoint's model, loads it, and looks for what went wrong without an error."""
 
+import os
 import re
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm import EngineArgs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import get_tp_group, init_distributed_environment, initialize_model_parallel
+from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import get_model_architecture
+from vllm.model_executor.models.interfaces import SupportsLoRA
 from vllm.model_executor.parameter import SharedWeightParameter
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -46,8 +51,30 @@ def configured(folder, tensor_parallel=1, **arguments):
         **arguments,
     ).create_engine_config()
     get_tp_group().world_size, get_tp_group().rank_in_group = tensor_parallel, tensor_parallel - 1
-    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype), torch.no_grad():
+    dtype = config.model_config.dtype
+    with (
+        _leaving_no_trace(config),
+        set_current_vllm_config(config),
+        set_default_torch_dtype(dtype),
+        torch.no_grad(),
+    ):
         yield config, get_model_loader(config.load_config)
+
+
+@contextmanager
+def _leaving_no_trace(config):
+    """Building a model sets environment variables and edits classes, which would change the next model."""
+    get_model_architecture(config.model_config)  # imports its class
+    classes, waiting = {SupportsLoRA}, [torch.nn.Module, QuantizationConfig]
+    while waiting:
+        fresh = set(waiting.pop().__subclasses__()) - classes
+        classes |= fresh
+        waiting += fresh
+    tables = (vars(each).get("packed_modules_mapping") for each in classes)
+    with ExitStack() as stack:
+        for table in (os.environ, *(table for table in tables if isinstance(table, dict))):
+            stack.enter_context(patch.dict(table))
+        yield
 
 
 def load(folder, tensor_parallel=1):

@@ -231,7 +231,8 @@ def _config_groups(checkpoint: Checkpoint) -> Json:
 
 
 def _name_list(modules: list[str], others: list[str], checkpoint: Checkpoint) -> list[str]:
-    excluded = loader_names(checkpoint, others)
+    # A bank's aliases name all matrices of an expert, and some of those may be dense.
+    excluded = loader_names(checkpoint, others) - (set(modules) - set(others))
     names = loader_names(checkpoint, modules) - excluded
     if len(names) <= _MOST_NAMES_LISTED:
         return sorted(names, key=natural_key)
