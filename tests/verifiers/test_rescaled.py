@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 import weighbridge
+from scripts.tiny_models import tiny_model
 from tests.support.checkpoints import DOWN, QKV, codes_of, dense_llama, save_tensors
 from tests.support.comparing import compare, edited, quantized
 from tests.support.fixtures import fixture
@@ -162,7 +164,7 @@ def test_a_real_awq_export_raises_no_false_alarm():
     assert report.passed and "weights-rescaled" in codes_of(report, "warning")
 
 
-@pytest.mark.parametrize("factor", [1.0, 2.0])
+@pytest.mark.parametrize("factor", [1.0, 3.0])
 def test_a_norm_that_changed_alone_is_no_rescaling(tmp_path, factor):
     name = "model.layers.0.input_layernorm.weight"
 
@@ -172,3 +174,46 @@ def test_a_norm_that_changed_alone_is_no_rescaling(tmp_path, factor):
     dense = dense_llama(tmp_path / "dense", layers=1)
     report = compare(quantized(edited(dense, tmp_path / "spoilt", spoil), tmp_path / "out"), dense)
     assert [(f.code, f.tensor) for f in report.findings] == [("weight-differs", name)]
+
+
+ATTENTION, MLP = ["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "source", "readers", "is_sound"),
+    [
+        ("llama", "input_layernorm", MLP, False),
+        ("gemma2", "post_attention_layernorm", MLP, False),
+        ("gemma2", "pre_feedforward_layernorm", MLP, True),
+        ("olmo2", "post_attention_layernorm", MLP, False),
+        ("cohere", "input_layernorm", ATTENTION, False),
+        ("cohere", "input_layernorm", ATTENTION + MLP, True),
+        ("mixtral", "post_attention_layernorm", ["w1", "w3", "gate"], True),
+        ("deepseek_v3", "input_layernorm", ["q_a_proj"], False),
+        ("bert", "attention.output.LayerNorm", ["intermediate.dense"], False),
+        ("gpt_neox", "dense_h_to_4h", ["dense_4h_to_h"], False),
+        ("opt", "fc1", ["fc2"], True),
+    ],
+)
+def test_factors_must_go_where_the_model_sends_its_values(tmp_path, model_type, source, readers, is_sound):
+    model = tiny_model(model_type)
+    model.save_pretrained(tmp_path / "dense")
+    offset = model_type == "gemma2"
+
+    def smooth(arrays):
+        for name, values in arrays.items():
+            module, _, part = name.rpartition(".")
+            if module.endswith(f".{source}"):
+                arrays[name] = ((values + offset).T / FACTORS[: len(values)]).T - offset
+            elif module.endswith(tuple(f".{reader}" for reader in readers)) and part == "weight":
+                values *= FACTORS[: values.shape[1]]
+
+    scaled = edited(tmp_path / "dense", tmp_path / "scaled", smooth)
+    ids = torch.arange(3, 11)[None]
+    with torch.no_grad():
+        before, after = (
+            type(model).from_pretrained(path, dtype=torch.float32)(ids)[0]
+            for path in (tmp_path / "dense", scaled)
+        )
+    assert bool((after - before).norm() < 0.02 * before.norm()) == is_sound
+    assert compare(quantized(scaled, tmp_path / "w4"), tmp_path / "dense").passed == is_sound

@@ -54,24 +54,24 @@ def compare_as_loaded(found_text: str, wanted_text: str) -> Loaded | None:
     """None if transformers does not load the reference's config."""
     with silenced():
         try:
-            wanted = _build_config(wanted_text)
+            wanted = build_config(wanted_text)
         except WeighbridgeError:
             return None
         model = None
         with suppress(WeighbridgeError):  # it may need a library that is not installed
-            model = _build_model(_build_config(wanted_text))
+            model = build_model(build_config(wanted_text))
         try:
-            found = _build_config(found_text)
+            found = build_config(found_text)
             usage = None if model is None else usage_of(model, list(_sections(wanted).values()))
             changes = list(_changes(found, wanted, usage)) if type(found) is type(wanted) else []
             if model is not None and not any(change.moves_logits for change in changes):
-                changes += _shape_changes(_build_model(_build_config(found_text)), model)
+                changes += _shape_changes(build_model(build_config(found_text)), model)
         except WeighbridgeError as error:
             return Loaded({}, {}, rejection=" ".join(str(error.__cause__ or error).split())[:200])
         return Loaded(found.to_dict(), wanted.to_dict(), tuple(changes))
 
 
-def _build_config(text: str) -> Any:
+def build_config(text: str) -> Any:
     if _is_absurd(config := json.loads(text)):
         raise WeighbridgeError("the model would be absurdly large")
     return model_config(config, CONFIG)
@@ -86,7 +86,7 @@ def _is_absurd(config: Json) -> bool:
     )
 
 
-def _build_model(config: Any) -> Any:
+def build_model(config: Any) -> Any:
     """Without weights. Building may change the config."""
     try:
         with torch.device("meta"):

@@ -120,7 +120,7 @@ def _in_company(job: Job, pairs: dict[str, Pair], alone: dict[str, Verdict]) -> 
     family = family_of(job.checkpoint.config)
     verdicts = alone | against_peers(family, pairs, alone)
     if failed := {name for name, verdict in verdicts.items() if not verdict.fidelity}:
-        undone = rejudge_rescaled(family, list(pairs.values()), failed, job.runner)
+        undone = rejudge_rescaled(job.checkpoint.config, list(pairs.values()), failed, job.runner)
         verdicts = {name: undone.get(name, verdict) for name, verdict in alone.items()}
         verdicts |= against_peers(family, pairs, verdicts)
     return verdicts | dict(name_swaps(pairs, verdicts))

@@ -1,9 +1,10 @@
 """AWQ and SmoothQuant move factors from a norm or a Linear's rows into the columns of the Linears after it.
 
 No such layer matches the original alone. It is excused only if it matches once the factors are moved back,
-and if what one tensor lost, another gained.
+and if what one tensor lost, all that read it gained.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from weighbridge.execution.runner import Runner
-from weighbridge.families import Family, Role
+from weighbridge.families import Family, Role, family_of
+from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import CheckpointError, Finding
 from weighbridge.ir.modules import block_of
@@ -54,6 +56,29 @@ class _Norm(NamedTuple):
     is_sound: bool
 
 
+class _Model(NamedTuple):
+    family: Family
+    config: str
+
+    def readers(self, source: str) -> set[str] | None:
+        """What a factor in this module's output reaches. None: not known."""
+        if not self.family.model_type:
+            return None
+        # Importing transformers takes seconds, so only a model in which factors were found pays for it.
+        from weighbridge.verifiers.weights.dataflow import readers_in
+
+        return readers_in(self.config).get(self.key(source))
+
+    def key(self, name: str) -> str:
+        """transformers holds all experts of a layer in one module."""
+        key = self.family.key(f"{name.removesuffix('.weight')}.weight")
+        return self.family.expert_bank(key) or key
+
+    def feeds(self, source: str, reader: str) -> bool:
+        readers = None if self.family.expert_bank(source) else self.readers(source)
+        return readers is None or self.key(reader) in readers
+
+
 @dataclass(slots=True)
 class _Linear:
     pair: Pair
@@ -91,9 +116,7 @@ class _Linear:
         return _Change(float(after / before), before - after > doubt, after - before > doubt)
 
 
-def rejudge_rescaled(
-    family: Family, pairs: list[Pair], failed: set[str], runner: Runner
-) -> dict[str, Verdict]:
+def rejudge_rescaled(config: Json, pairs: list[Pair], failed: set[str], runner: Runner) -> dict[str, Verdict]:
     """The verdicts that a rescaling changes. `pairs` also holds the neighbours of those that were judged."""
     blocks: dict[str, list[Pair]] = defaultdict(list)
     for pair in pairs:
@@ -101,11 +124,13 @@ def rejudge_rescaled(
         if floats and (block := block_of(pair.name)) and pair.found.shape == pair.wanted.shape:
             blocks[block].append(pair)
     suspects = [members for members in blocks.values() if any(pair.name in failed for pair in members)]
-    explained = runner.map(partial(_explain_block, family), suspects)
+    explained = runner.map(partial(_explain_block, config), suspects)
     return {name: verdict for verdicts in explained for name, verdict in verdicts.items()}
 
 
-def _explain_block(family: Family, pairs: list[Pair]) -> dict[str, Verdict]:
+def _explain_block(config: Json, pairs: list[Pair]) -> dict[str, Verdict]:
+    family = family_of(config)
+    model = _Model(family, json.dumps(config))
     by_name = {pair.name: pair for pair in pairs}
     parents: dict[str, list[Pair]] = defaultdict(list)
     for pair in pairs:
@@ -123,7 +148,8 @@ def _explain_block(family: Family, pairs: list[Pair]) -> dict[str, Verdict]:
     try:
         with np.errstate(all="ignore"):
             norms = list(_changed_norms(family, pairs))
-            for linear in (each for members in parents.values() for each in _fit(family, members, norms)):
+            linears = [each for members in parents.values() for each in _fit(model, members, norms)]
+            for linear in linears:
                 name, norm = linear.pair.name, linear.norm
                 if linear.was_left_out:
                     results[name] = _left_out(name)
@@ -137,6 +163,7 @@ def _explain_block(family: Family, pairs: list[Pair]) -> dict[str, Verdict]:
             for norm in {norm.name: norm for norm in readers.values()}.values():
                 results[norm.name] = _excused(norm.name) if norm.is_sound else _wrong_convention(family, norm)
                 undo(f"{norm.name.removesuffix('.weight')}.bias", norm.doubt, 1 / norm.ratio)
+                results |= _other_readers(model, norm, linears)
     except CheckpointError:  # reported with its layer
         return {}
     return results | {name: _left_out(name) for name in _forgotten(family, by_name, readers, results)}
@@ -153,6 +180,20 @@ def _changed_norms(family: Family, pairs: list[Pair]) -> Iterator[_Norm]:
                 doubt = min(_ROUNDING * np.fmax.reduce(np.abs(found / (found + offset))), _MOST_DOUBT)
                 if np.isfinite(ratio).all():
                     yield _Norm(pair.name, ratio, float(doubt), own in (None, offset))
+
+
+def _other_readers(model: _Model, norm: _Norm, linears: list[_Linear]) -> dict[str, Verdict]:
+    """A norm may feed attention and MLP at once, or the residual stream, as BERT's does."""
+    served = {model.key(each.pair.name) for each in linears if each.norm is norm}
+    others = (model.readers(norm.name) or set()) - served
+    unscaled = [each.pair.name for each in linears if model.key(each.pair.name) in others]
+    verdicts = {name: _left_out(name) for name in unscaled}
+    if rest := others - set(map(model.key, unscaled)):
+        message = "the norm was rescaled, and its output also goes where no layer has taken its factors"
+        fix = "Quantize the model again, with mappings that fit this architecture."
+        finding = Finding("rescaling-incomplete", "error", message, None, norm.name, None, min(rest), fix)
+        verdicts[norm.name] = Verdict(None, findings=(finding,))
+    return verdicts
 
 
 def _forgotten(
@@ -174,11 +215,12 @@ def _forgotten(
                 yield name
 
 
-def _fit(family: Family, members: list[Pair], norms: list[_Norm]) -> list[_Linear]:
+def _fit(model: _Model, members: list[Pair], norms: list[_Norm]) -> list[_Linear]:
     """The factors of the Linears of one attention or MLP."""
+    family = model.family
     linears = {pair.name: _Linear(pair, _opening(pair.found), _opening(pair.wanted)) for pair in members}
     for names in family.fused_sets(linears):
-        _fit_norm([linears[name] for name in names], norms)
+        _fit_norm(model, [linears[name] for name in names], norms)
     row_factors = {}
     for name, linear in linears.items():
         tiles = float_tiles(as_values(linear.pair.found), as_values(linear.pair.wanted))
@@ -189,7 +231,7 @@ def _fit(family: Family, members: list[Pair], norms: list[_Norm]) -> list[_Linea
         # Linears that share their input read a norm, never another Linear.
         if family.fused_name(name) is None:
             others = [other for other in linears if other != name and _hands_over(family, other)]
-            _fit_handover(consumer, [(linears[other], row_factors[other]) for other in others])
+            _fit_handover(model, consumer, [(linears[other], row_factors[other]) for other in others])
     return list(linears.values())
 
 
@@ -199,7 +241,7 @@ def _hands_over(family: Family, name: str) -> bool:
     return fused is None or family.fused_parts(fused)[-1] == name
 
 
-def _fit_norm(siblings: list[_Linear], norms: list[_Norm]) -> None:
+def _fit_norm(model: _Model, siblings: list[_Linear], norms: list[_Norm]) -> None:
     """What reads the same input has the same factors, or the model is broken."""
     best, chosen = _UNDECIDED, None
     for norm in norms:
@@ -209,7 +251,8 @@ def _fit_norm(siblings: list[_Linear], norms: list[_Norm]) -> None:
             is_possible = norm.is_sound and varies and not any(change.is_worse for change in changes)
             for change in changes:
                 share = change.share * (1 if norm.is_sound else _UNDECIDED)
-                if share < best and (change.is_better or is_possible):
+                is_likely = share < best and (change.is_better or is_possible)
+                if is_likely and model.feeds(norm.name, siblings[0].pair.name):
                     best, chosen = share, norm
     if chosen:
         for linear in siblings:
@@ -217,12 +260,12 @@ def _fit_norm(siblings: list[_Linear], norms: list[_Norm]) -> None:
             linear.norm, linear.columns, linear.column_doubt = chosen, chosen.ratio, chosen.doubt
 
 
-def _fit_handover(consumer: _Linear, producers: list[tuple[_Linear, Array]]) -> None:
+def _fit_handover(model: _Model, consumer: _Linear, producers: list[tuple[_Linear, Array]]) -> None:
     best, chosen = 1.0, None
     for producer, fitted in producers:
         for rows, columns in _handovers(fitted, consumer.found.shape[1]):
             share, is_better, _ = consumer.change_with(columns)
-            if is_better and share < best:
+            if is_better and share < best and model.feeds(producer.pair.name, consumer.pair.name):
                 best, chosen = share, (producer, rows, columns)
     if chosen:
         producer, rows, columns = chosen
