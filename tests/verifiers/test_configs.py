@@ -8,6 +8,7 @@ import transformers
 import weighbridge
 from tests.support.checkpoints import dense_llama
 from tests.support.comparing import compare
+from tests.support.edits import Edit
 from tests.support.fixtures import fixture, writable_copy
 from tests.support.models import ARCHITECTURES, edit_config, save_model, save_tokenizer
 from tests.support.planting import codes_of, edited_json, edited_tensors, only, remove
@@ -156,6 +157,56 @@ def test_an_image_processor_may_move_into_the_processors_config(tmp_path, sectio
     (reference / "preprocessor_config.json").write_text('{"size": 224}')
     (copy / "processor_config.json").write_text(f'{{"{section}": {{"size": 224}}}}')
     assert codes_of(weighbridge.audit(copy, against=reference)) == errors
+
+
+POOLING, IMAGES = "1_Pooling/config.json", "preprocessor_config.json"
+
+
+@pytest.mark.parametrize(
+    ("edit", "errors"),
+    [
+        (Edit(POOLING, ("pooling_mode_cls_token",), False), {"pipeline-changed"}),
+        (Edit(POOLING), {"side-file-lost"}),
+        (Edit("modules.json"), {"side-file-lost"}),
+        (Edit("modules.json", (), '[{"path": ""}]'), {"pipeline-changed"}),
+        (Edit("modules.json", (), "["), {"pipeline-changed"}),
+        (Edit(IMAGES, ("image_mean",), [128]), {"pipeline-changed"}),
+        (Edit("processor_config.json", ("image_processor",), {"size": 32}), {"pipeline-changed"}),
+        (Edit("generation_config.json", ("decoder_start_token_id",), 5), {"pipeline-changed"}),
+        (Edit(IMAGES, ("size",), {"height": 224, "width": 224}), set()),
+        (Edit(IMAGES, ("image_processor_type",), "CLIPImageProcessorFast"), set()),
+        (Edit(POOLING, ("include_prompt",), True), set()),
+    ],
+    ids=str,
+)
+def test_what_prepares_inputs_and_pools_outputs_must_stay(tmp_path, edit, errors):
+    reference = dense_llama(tmp_path / "reference", layers=1)
+    for name, text in {
+        "modules.json": '[{"path": ""}, {"path": "1_Pooling"}]',
+        POOLING: '{"pooling_mode_cls_token": true}',
+        IMAGES: '{"size": 224, "image_mean": [0.5], "image_processor_type": "CLIPImageProcessor"}',
+        "generation_config.json": '{"decoder_start_token_id": 0}',
+    }.items():
+        Edit(name, (), text).apply(reference)
+    edit.apply(copy := changed(reference))
+    assert codes_of(weighbridge.audit(copy, against=reference)) == errors
+
+
+def test_swapped_labels_are_named(tmp_path):
+    reference = dense_llama(tmp_path / "reference", layers=1)
+    edit_config(reference, id2label={"0": "no", "1": "yes"})
+    report = weighbridge.audit(changed(reference, id2label={"0": "yes", "1": "no"}), against=reference)
+    assert report.passed and codes_of(report, "warning") == {"pipeline-changed"}
+
+
+@pytest.mark.parametrize("name", ["old.safetensors", "adapter_config.json"])
+def test_a_file_that_a_loader_takes_instead_fails_unless_the_reference_has_it(tmp_path, name):
+    reference = dense_llama(tmp_path / "reference", layers=1)
+    copy = changed(reference)
+    shutil.copy(copy / ("config.json" if name.endswith(".json") else "model.safetensors"), copy / name)
+    assert codes_of(weighbridge.audit(copy, against=reference)) == {"weights-shadowed"}
+    shutil.copy(copy / name, reference / name)
+    assert weighbridge.audit(copy, against=reference).passed
 
 
 def test_biases_are_held_against_the_config(tmp_path):

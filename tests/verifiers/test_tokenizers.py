@@ -77,6 +77,24 @@ def test_an_edit_is_named_if_it_changes_what_the_tokenizer_does(pair, edit, code
     assert any(f.code == code and words in str(f) for f in errors) if code else not errors
 
 
+def with_token(content, special):
+    return Edit(
+        FAST, ("added_tokens",), lambda old: [*old, old[0] | {"content": content, "special": special}]
+    )
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_only_a_special_token_may_be_gained(pair, special):
+    report = audit(pair(with_token("of the", special)))
+    assert only(report, "tokenizer-differs") and report.passed == special
+
+
+def test_a_token_that_servers_parse_must_not_become_special(pair):
+    hidden = Edit(FAST, ("added_tokens", -1, "special"), True)
+    report = audit(pair(hidden, shared=[with_token("<think>", False)]))
+    assert "hidden" in only(report, "tokenizer-differs").message and not report.passed
+
+
 def test_the_order_of_two_merges_shows_where_they_overlap(pair):
     def with_merges(*merges):
         added = {"qz": 2000, "zx": 2001}

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from weighbridge.families import family_of
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_sections
@@ -35,6 +36,14 @@ def check_against(
     )
     yield from _check_tensors(found, wanted, unread, dropped, allow_lossy)
     yield from check_beside_weights(checkpoint, reference, dropped)
+
+
+def with_new_shadows_failing(findings: list[Finding], reference: Checkpoint) -> Iterator[Finding]:
+    """No comparison holds for a loader that takes its weights from a file which the reference lacks."""
+    known = {*reference.side_files, *reference.left_out}
+    for finding in findings:
+        is_new = finding.code == "weights-shadowed" and finding.file not in known
+        yield replace(finding, severity="error") if is_new else finding
 
 
 def _lost_head(checkpoint: Checkpoint, ours: Items, theirs: Items, headers_only: bool) -> str | None:

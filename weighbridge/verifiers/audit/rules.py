@@ -17,7 +17,7 @@ from weighbridge.runtimes.registry import find_runtime, runtime_name
 from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.verdicts import audit_runtimes
 from weighbridge.storage.source import Source
-from weighbridge.verifiers.audit.against import check_against
+from weighbridge.verifiers.audit.against import check_against, with_new_shadows_failing
 from weighbridge.verifiers.audit.biases import check_biases
 from weighbridge.verifiers.audit.config_labels import check_config_labels
 from weighbridge.verifiers.audit.converter_mistakes import check_misreadings
@@ -132,7 +132,7 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
     if is_understood:
         yield check_config_labels(source, checkpoint)
         yield (each for each in ambiguous_entries(stored) if (each.code, each.tensor) not in retold)
-    yield of_loaders
+    yield of_loaders if reference is None else with_new_shadows_failing(of_loaders, reference)
     if reference is not None:
         damaged = set(unread) if is_whole and is_understood else None
         yield check_against(checkpoint, reference, damaged, job.options.allow_lossy, source.headers_only)

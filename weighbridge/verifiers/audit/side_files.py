@@ -13,17 +13,18 @@ from weighbridge.storage.containers.kinds import container_of
 from weighbridge.storage.inventory import CONFIG, is_loaders_json, is_read_by_loaders
 from weighbridge.storage.text import is_plain_utf8, read_json, read_text
 from weighbridge.verifiers.audit.files import PARSED_JSON_BYTES
+from weighbridge.verifiers.audit.pipeline_settings import (
+    PROCESSOR,
+    PROCESSOR_SECTIONS,
+    check_pipeline_settings,
+    pipeline_files,
+)
 from weighbridge.verifiers.audit.stop_tokens import check_stop_tokens
 from weighbridge.verifiers.configs import config_changes
 from weighbridge.verifiers.configs.custom_code import parsed_code
 from weighbridge.verifiers.tokenizers import TokenizerFiles, compare_tokenizers, is_tokenizer_file
 
 _IN_TOKENIZER_JSON = ("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model")
-# transformers 5 saves these files as sections of `processor_config.json`.
-_PROCESSOR_SECTIONS = {
-    "preprocessor_config.json": ("image_processor", "feature_extractor"),
-    "video_preprocessor_config.json": ("video_processor",),
-}
 _COPY_IT = "Copy it from the reference."
 
 
@@ -38,6 +39,7 @@ def check_beside_weights(checkpoint: Checkpoint, reference: Checkpoint, dropped:
         return
     yield from _check_encodings(checkpoint, reference)
     yield from _check_method(checkpoint, reference)
+    yield from check_pipeline_settings(checkpoint, reference)
     yield from check_stop_tokens(checkpoint, reference)
     ours, theirs = _tokenizers(checkpoint, reference)
     findings = compare_tokenizers(ours, theirs)
@@ -46,8 +48,10 @@ def check_beside_weights(checkpoint: Checkpoint, reference: Checkpoint, dropped:
     reads_alike = bool(theirs.vocabularies) and ours.is_at_hand and theirs.is_at_hand and not errors
     runs_own_code = bool(reference.config.get("auto_map")) or theirs.has_own_code
     named = {finding.file for finding in errors if finding.code == "side-file-lost"}
+    of_pipeline = pipeline_files(reference)
     for name, original in reference.side_files.items():
         is_needed = is_read_by_loaders(name) and not (reads_alike and is_tokenizer_file(name))
+        is_needed |= name in of_pipeline
         if name in checkpoint.side_files:
             yield from _check_kept(name, checkpoint.side_files[name], original, is_needed, runs_own_code)
         elif name not in dropped and name not in named:
@@ -67,9 +71,9 @@ def _tokenizers(*sides: Checkpoint) -> list[TokenizerFiles]:
 
 
 def _is_in_processor_config(name: str, checkpoint: Checkpoint) -> bool:
-    path = checkpoint.side_files.get("processor_config.json")
+    path = checkpoint.side_files.get(PROCESSOR)
     with suppress(CheckpointError):
-        return path is not None and any(map(read_json(path).get, _PROCESSOR_SECTIONS.get(name, ())))
+        return path is not None and any(map(read_json(path).get, PROCESSOR_SECTIONS.get(name, ())))
     return False
 
 

@@ -78,11 +78,18 @@ class _Comparison:
                 message, f"{vocabulary[first]} for {first!r}", own.get(first), count=len(moved)
             )
             return
-        if gained := sorted(own.keys() - vocabulary.keys(), key=own.get):
-            message = "the tokenizer has tokens that the reference lacks"
-            yield self._differs(message, None, repr(gained[0]), "warning", len(gained))
+        yield from self._gained(sorted(own.keys() - vocabulary.keys(), key=own.get))
         # One example is enough: a fault in the ids makes the later comparisons fail too.
         yield from islice(self._texts(sorted(vocabulary.values())), 1)
+
+    def _gained(self, tokens: list[str]) -> Iterator[Finding]:
+        """Quantizers add special tokens, as for padding. Any other cuts up ordinary texts in a new way."""
+        ids = [[number] for number in self.ours.convert_tokens_to_ids(tokens)]
+        if example := next(self._encodings(_decode(self.ours, ids, skip_special_tokens=True)), None):
+            yield example
+        elif tokens:
+            message = "the tokenizer has tokens that the reference lacks"
+            yield self._differs(message, None, repr(tokens[0]), "warning", len(tokens))
 
     def _special_tokens(self) -> Iterator[Finding]:
         ours, theirs = self.ours.special_tokens_map, self.theirs.special_tokens_map
@@ -128,13 +135,12 @@ class _Comparison:
 
     def _decodings(self, sequences: list[list[int]]) -> Iterator[Finding]:
         yield from self._unequal("token ids are decoded to another text", sequences, _decode)
-        # A token that was special must stay hidden from the user.
-        added = [[number] for number in sorted(self.theirs.get_added_vocab().values())]
-        shown = _decode(self.theirs, added, skip_special_tokens=True)
-        hidden = [each for each, text in zip(added, shown, strict=True) if not text]
+        # Servers hide special tokens from the user, and parse others, such as `<think>`, in the text.
+        added = {*self.theirs.get_added_vocab().values(), *self.ours.get_added_vocab().values()}
+        new_padding = {self.ours.pad_token_id} - set(self.theirs.all_special_ids)
         yield from self._unequal(
-            "a special token now shows in decoded text",
-            hidden,
+            "a token is hidden from decoded text on one side only",
+            [[number] for number in sorted(added - new_padding) if number < len(self.theirs)],
             lambda side, batch: _decode(side, batch, skip_special_tokens=True),
         )
 
