@@ -70,6 +70,10 @@ def test_each_pair_is_exact_or_rounded_within_its_bound_or_refused(path, tmp_pat
             with pytest.raises(weighbridge.RefusedError, match="gpt_oss"):
                 weighbridge.convert(path, output, name, allow_lossy=True, **options)
             continue
+        if name == "gguf" and model_type == "qwen3_moe" and not source.config.get("norm_topk_prob"):
+            with pytest.raises(weighbridge.RefusedError, match="norm_topk_prob"):
+                weighbridge.convert(path, output, name, allow_lossy=True, **options)
+            continue
         if name in ("gguf", "mlx") and ADAPTERS[name].model_objection(source.config):
             with pytest.raises(weighbridge.RefusedError, match=f"{model_type!r}|no config makes"):
                 weighbridge.convert(path, output, name, allow_lossy=True, **options)

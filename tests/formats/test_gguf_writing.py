@@ -12,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 import weighbridge
 from scripts.tiny_models import logits, save_tiny_model
 from tests.support.fixtures import fixture, writable_copy
+from tests.support.gguf_files import save_gguf
 from tests.support.gguf_tokenizers import save_tokenizer
 from tests.support.models import edit_config
 from tests.support.weights import random_weight
@@ -25,7 +26,7 @@ from weighbridge.ir.reference import decode_reference
 from weighbridge.ir.scheme import FP4, WHOLE, Scheme, integer
 from weighbridge.ir.tensor import InMemory
 from weighbridge.ir.weight import affine_weight
-from weighbridge.storage.containers.gguf import GgufFile
+from weighbridge.storage.containers.gguf import GgufFile, read_gguf
 from weighbridge.verifiers.configs.settings import is_incidental
 
 LLAMA = "gguf-mlx/sources/llama"
@@ -261,6 +262,17 @@ def test_nvfp4_is_refused_where_llama_cpp_ignores_its_global_scale(tmp_path):
         weighbridge.convert(
             fixture("gguf-mlx/sources/gemma3"), tmp_path / "m.gguf", scheme="nvfp4", include="up_proj"
         )
+
+
+def test_the_audit_names_such_a_scale_in_a_file_from_elsewhere(tmp_path):
+    content = read_gguf(min(fixture("gguf-mlx/gemma3-q8_0-split").iterdir()))
+    content.metadata = {key: value for key, value in content.metadata.items() if not key.startswith("split.")}
+    content.tensors |= {f"blk.0.{kind}.scale": InMemory("F32", [0.5]) for kind in ("attn_q", "ffn_up")}
+    report = weighbridge.audit(save_gguf(content, tmp_path / "m.gguf"), runtime="llama.cpp")
+    named = [finding for finding in report.findings if (finding.tensor or "").endswith(".scale")]
+    assert [(each.tensor, each.severity, each.count) for each in named] == [
+        ("blk.0.ffn_up.scale", "error", 1)
+    ]
 
 
 def test_a_k_quant_is_left_to_llama_quantize(tmp_path):

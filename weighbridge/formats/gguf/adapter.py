@@ -103,7 +103,7 @@ class Gguf(Adapter):
             return extra
         type_name = block_type(scheme)
         if type_name is None or scheme.global_scale not in (None, "tensor" if scheme.is_nvfp4 else None):
-            return f"none of the GGUF types that are written holds {replace(scheme, activations=None)}"
+            return "none of the GGUF types that Weighbridge writes holds such codes"
         if site.columns % (block := TENSOR_TYPES[type_name].block_weights):
             return f"blocks of {block} do not divide the {site.columns} columns"
         if scheme.element != FP4 and (scheme.cell_rows != 1 or scheme.cell_columns % BLOCK):

@@ -17,7 +17,13 @@ class LlamaCpp(Runtime):
     formats: ClassVar = {
         "gguf": Support(
             (rules.own_activations,),
-            (rules.key_types, rules.float32_vectors, rules.some_full_attention, rules.tokenizer),
+            (
+                rules.key_types,
+                rules.float32_vectors,
+                rules.some_full_attention,
+                rules.global_scales,
+                rules.tokenizer,
+            ),
             is_own=True,
         )
     }

@@ -48,8 +48,18 @@ def some_full_attention(stored: Stored, deployment: Deployment) -> Iterator[Prob
     config = stored.checkpoint.config
     entry = gguf_entries()[config["model_type"]]
     has_window = metadata_of(stored).get(f"{entry.architecture}.attention.sliding_window")
-    if has_window and config["num_hidden_layers"] < (entry.window_period or 0):
+    period = metadata_of(stored).get(f"{entry.architecture}.attention.sliding_window_pattern")
+    period = int(period) if isinstance(period, np.integer) else entry.window_period or 0
+    if has_window and config["num_hidden_layers"] < period:
         yield limit("llama.cpp aborts on a model whose layers all have a sliding window", None)
+
+
+def global_scales(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    entry = gguf_entries()[stored.checkpoint.config["model_type"]]
+    scales = (name for name in stored.source.tensors if name.startswith("blk.") and name.endswith(".scale"))
+    if ignored := [name for name in scales if name.split(".")[-2] not in entry.scaled]:
+        message = "llama.cpp loads this global scale, and runs the layer without it"
+        yield limit(message, "Choose another --scheme, such as q4_0 or mxfp4.", Effect.UNAPPLIED).at(ignored)
 
 
 def tokenizer(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
