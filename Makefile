@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONSTRAINTS := torch==2.13.0
 LOADERS := .venv-loaders
+LLAMA_CPP := build/llama-cpp
 DEMO := demo-output
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -43,7 +44,14 @@ $(LOADERS)/mlx/.installed: $(LOADERS)/.installed
 	$(@D)/bin/pip install --quiet --no-compile 'mlx[cpu]==0.32.5' mlx-lm==0.32.2 && touch $@ \
 		|| { rm -rf $(@D); test -z "$$CI"; }
 
-conformance: install $(LOADERS)/.installed $(LOADERS)/mlx/.installed
+# Without micromamba, the tests take llama.cpp from the PATH. Without that too, they are skipped, except in CI.
+$(LLAMA_CPP)/bin/llama-results:
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(CURDIR)/$(LLAMA_CPP) --override-channels --channel conda-forge \
+			'llama.cpp=9222=cpu*'; \
+	else command -v llama-results >/dev/null || test -z "$$CI"; fi
+
+conformance: install $(LLAMA_CPP)/bin/llama-results $(LOADERS)/.installed $(LOADERS)/mlx/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m conformance tests/conformance
 
 demo: install

@@ -22,6 +22,7 @@ class LlamaCpp(Runtime):
                 rules.float32_vectors,
                 rules.some_full_attention,
                 rules.global_scales,
+                rules.rounded_yarn,
                 rules.tokenizer,
             ),
             is_own=True,

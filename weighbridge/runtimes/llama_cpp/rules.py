@@ -62,6 +62,13 @@ def global_scales(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
         yield limit(message, "Choose another --scheme, such as q4_0 or mxfp4.", Effect.UNAPPLIED).at(ignored)
 
 
+def rounded_yarn(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    config = stored.checkpoint.config
+    if (config.get("rope_scaling") or config.get("rope_parameters") or {}).get("truncate") is False:
+        message = "llama.cpp rounds the bounds of YaRN's ramp, and this model does not, so logits differ"
+        yield limit(message, None, Effect.CAVEAT)
+
+
 def tokenizer(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     # The `gguf` package is slow to import, and every command finds the runtimes.
     from weighbridge.runtimes.llama_cpp.tokenizer_rules import tokenizer_problems
