@@ -99,6 +99,10 @@ def convert(
     """
     if runtime is None and (gpu is not None or tensor_parallel != 1):
         raise WeighbridgeError("--gpu and --tensor-parallel say where a runtime runs: name it with --runtime")
+    if runtime is not None and tensor_parallel > 1 and not find_runtime(runtime).cuts_layers:
+        raise WeighbridgeError(
+            f"--tensor-parallel does not apply: {runtime} serves a model without cutting it"
+        )
     if like is not None and (scheme or include or exclude or calibration or transform != "identity"):
         raise WeighbridgeError(
             "--like takes the schemes and the choice of layers from its checkpoint: "

@@ -1,6 +1,7 @@
 """The Humming library's own loader, `HummingLayer.from_safetensors`, which loads one Linear at a time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 from weighbridge.formats.compressed_tensors.config import parse_config
@@ -9,10 +10,13 @@ from weighbridge.ir.scheme import FP4, WHOLE
 from weighbridge.runtimes.common import humming_format, weights
 from weighbridge.runtimes.common.builders import group_fits
 from weighbridge.runtimes.common.ignore_lists import ignore_list
+from weighbridge.runtimes.common.parallel import check_parallel
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored, Use
+from weighbridge.runtimes.vllm import RUNTIME as VLLM
+from weighbridge.runtimes.vllm import other_formats
 
 _AS_HUMMING = "Convert it with --to humming, which keeps the codes where it can."
 _IGNORED = ignore_list({"substring"}, reads_dtypes=True)
@@ -29,6 +33,13 @@ def _rotation(use: Use, deployment: Deployment) -> Iterator[Problem]:
             "HummingLayer.forward rotates its input only if given hadamard_block_size; the servers pass it"
         )
         yield Problem(Effect.CAVEAT, Finding("transform-ignored-by-loader", "warning", message))
+
+
+def _in_server(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    """The library loads single layers, and the serving command starts vLLM."""
+    for problem in (*humming_format.server_limits(use, deployment), *other_formats.humming(use, deployment)):
+        message = f"the library runs this layer, but in vLLM {problem.finding.message}"
+        yield Problem(Effect.CAVEAT, replace(problem.finding, message=message))
 
 
 def _grouped(use: Use, deployment: Deployment) -> Iterator[Problem]:
@@ -89,10 +100,11 @@ class Humming(Runtime):
     name = "humming"
     release = "humming-kernels 0.1.21"
     builds_models = False
-    common = Support((weights.whole_groups,), (weights.no_activation_order,))
+    cuts_layers = True
+    common = Support((weights.whole_groups,), (weights.no_activation_order, check_parallel))
     formats: ClassVar = {
         "humming": Support(
-            (humming_format.kernel_limits, _rotation),
+            (humming_format.kernel_limits, _rotation, _in_server),
             (
                 humming_format.no_short_group_size,
                 humming_format.no_stacked_experts,
@@ -112,7 +124,7 @@ class Humming(Runtime):
 
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         """Humming is a library of kernels, and vLLM is the server that can be told to use them."""
-        return ["vllm", "serve", path, "--quantization", "humming"]
+        return [*VLLM.serve_command(path, deployment), "--quantization", "humming"]
 
 
 RUNTIME = Humming()

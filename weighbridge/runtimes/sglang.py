@@ -189,7 +189,7 @@ def _under_any_name(stored: Stored, holds: Callable[[str], bool], name: str) -> 
 
 def _modelopt_layers(stored: Stored) -> Building:
     """An entry matches a whole name or one of its segments, and its only wildcard is `*`."""
-    entries = (re.escape(entry).replace(r"\*", ".*") + "$" for entry in ignore_entries(stored.source))
+    entries = (re.escape(entry).replace(r"\*", ".*") + "$" for entry in ignore_entries(stored))
     patterns = Patterns(entries, stored.source.config_file)
 
     def is_excluded(name: str) -> bool:
@@ -215,7 +215,7 @@ def _fp8_names(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
 
 
 def _fp8_layers(stored: Stored) -> Building:
-    skipped = SkipList(ignore_entries(stored.source), stored.source.config_file)
+    skipped = SkipList(ignore_entries(stored), stored.source.config_file)
 
     def build(layer: Layer) -> Fits | None:
         is_skipped = builders.is_listed(layer, partial(_under_any_name, stored, skipped.covers))
@@ -225,7 +225,7 @@ def _fp8_layers(stored: Stored) -> Building:
 
 
 def _awq_layers(stored: Stored) -> Building:
-    return builders.awq(stored, stored.family.loader_names(ignore_entries(stored.source)))
+    return builders.awq(stored, stored.family.loader_names(ignore_entries(stored)))
 
 
 def _gptq_layers(stored: Stored) -> Building:

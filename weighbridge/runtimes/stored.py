@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, TypeVar
@@ -109,6 +109,11 @@ class Stored:
     def settings(self) -> Settings | None:
         """The `quantization_config`."""
         return find_quantization(self.source.config, self.source.config_file)
+
+    @cached_property
+    def as_loaded(self) -> Source:
+        """For parsing the config anew. Loaders that find settings in `config.json` read no companion file."""
+        return replace(self.source, notes=[], files={} if self.settings else self.source.files)
 
     @cached_property
     def dense_matrices(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from weighbridge.formats.common.matching import Patterns
 from weighbridge.formats.common.settings import Settings
@@ -62,7 +61,7 @@ def by_group(group_of: Callable[[Layer], WeightArguments | None]) -> Building:
 def humming(stored: Stored, rename: Rename = str) -> Building:
     assert stored.settings is not None
     settings = stored.settings
-    entries = list(map(rename, ignore_entries(stored.source)))
+    entries = list(map(rename, ignore_entries(stored)))
     config = HummingConfig(
         Settings({**settings.values, "ignored_layers": entries}, settings.file, settings.where)
     )
@@ -87,7 +86,7 @@ def awq(stored: Stored, skipped: Iterable[str]) -> Building:
 
 
 def gptq(stored: Stored, is_quantized: Callable[[Layer], bool]) -> Building:
-    config = GptqConfig(replace(stored.source, notes=[]))
+    config = GptqConfig(stored.as_loaded)
 
     def build(layer: Layer) -> Fits | None:
         if not (is_offered(stored, layer) and is_quantized(layer)) or config.skips(layer.name):

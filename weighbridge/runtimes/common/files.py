@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from weighbridge.ir.findings import Finding
 from weighbridge.runtimes.deployment import Deployment
-from weighbridge.runtimes.problems import Effect, Problem
+from weighbridge.runtimes.problems import Effect, Problem, limit, rewrite_as
 from weighbridge.runtimes.runtime import Rule
 from weighbridge.runtimes.stored import Stored
 from weighbridge.storage import inventory
@@ -28,6 +28,13 @@ def loads_every_file(stored: Stored, deployment: Deployment) -> Iterator[Problem
     is_single = inventory.SINGLE_FILE in {path.name for path in origin.weight_files}
     if is_single and not (origin.root / inventory.INDEX).exists():
         yield from shadowing(n for n in other_files(stored) if n.endswith(".safetensors") and "/" not in n)
+
+
+def settings_in_config(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    """For GPTQ and AWQ, whose first tools wrote the settings only to a file of their own."""
+    if stored.settings is None:
+        message = "config.json has no quantization_config, so the loader takes the model for a dense one"
+        yield limit(message, rewrite_as(stored.format))
 
 
 def fatal_note(code: str, effect: Effect) -> Rule:

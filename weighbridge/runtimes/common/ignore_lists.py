@@ -2,20 +2,26 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from weighbridge.formats.common.matching import Patterns
-from weighbridge.formats.common.settings import find_quantization
 from weighbridge.formats.common.substrings import Substrings
+from weighbridge.formats.modelopt.config import COMPANION as MODELOPT_COMPANION
 from weighbridge.ir.findings import Finding
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Effect, Problem
 from weighbridge.runtimes.runtime import Rule
 from weighbridge.runtimes.stored import Stored, once
-from weighbridge.storage.source import Source
 from weighbridge.storage.text import read_json
 
-_KEYS = ("ignored_layers", "ignore", "modules_to_not_convert", "exclude_modules")
+# Where each format's loaders look for the list. They take the first key that has one, and no other key.
+_KEYS = {
+    "compressed-tensors": ("ignore",),
+    "awq": ("modules_to_not_convert",),
+    "modelopt": ("ignore", "exclude_modules"),
+    "fp8": ("ignored_layers", "modules_to_not_convert"),
+}
+_ANY_KEY = ("ignored_layers", "ignore", "modules_to_not_convert", "exclude_modules")
 
 
 class _IgnoreList:
@@ -87,7 +93,7 @@ def _ambiguous(module: str, held: set[str], is_quantized: bool) -> Finding:
 
 @once
 def _ignore_list(stored: Stored) -> _IgnoreList:
-    return _IgnoreList(ignore_entries(stored.source), stored.source.config_file)
+    return _IgnoreList(ignore_entries(stored), stored.source.config_file)
 
 
 @once
@@ -102,13 +108,16 @@ def _readings(stored: Stored) -> dict[str, set[str]]:
     return {name: found for name in modules if name not in reported and (found := entries.readings(name))}
 
 
-def ignore_entries(source: Source) -> list[str]:
-    settings = find_quantization(source.config, source.config_file)
-    sections = [dict(settings.values)] if settings else []
-    if (path := source.files.get("hf_quant_config.json")) and path.is_file():
-        sections.append(read_json(path).get("quantization") or {})
+def ignore_entries(stored: Stored, keys: Sequence[str] = ()) -> list[str]:
+    """`keys` are those of a loader that has other ones than the format's usual."""
+    companion = stored.source.files.get(MODELOPT_COMPANION)
+    sections: list[object] = [dict(stored.settings.values)] if stored.settings else []
+    if companion and companion.is_file():
+        sections.append(read_json(companion).get("quantization"))
     for section in sections:
-        for key in _KEYS:
-            if isinstance(section, dict) and isinstance(names := section.get(key), list):
+        for key in keys or _KEYS.get(stored.format, _ANY_KEY):
+            names = section.get(key) if isinstance(section, dict) else None
+            # Only fp8's loaders go on to the next key from an empty list.
+            if isinstance(names, list) and (names or stored.format != "fp8"):
                 return [name for name in names if isinstance(name, str)]
     return []

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from weighbridge.families.sizes import count
-from weighbridge.ir.checkpoint import Json, text_config
+from weighbridge.families.cuts import Cut, attention_heads, cut_of, mamba_groups, recurrent_heads
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Scheme
 from weighbridge.runtimes.deployment import Deployment
@@ -12,41 +11,28 @@ from weighbridge.runtimes.problems import Effect, Problem
 from weighbridge.runtimes.stored import Stored, Use
 
 _USUAL_SIZES = (1, 2, 4, 8, 16)
-_KEY_VALUE = ("k_proj", "v_proj", "wk", "wv")
-# Servers cut the first of these along their rows, and the second along their columns.
-_BY_ROWS = (
-    *_KEY_VALUE,
-    "q_proj",
-    "wq",
-    "qkv_proj",
-    "query_key_value",
-    "q_b_proj",
-    "kv_b_proj",
-    "gate_proj",
-    "up_proj",
-    "gate_up_proj",
-    "w1",
-    "w3",
-    "fc1",
-    "dense_h_to_4h",
-)
-_BY_COLUMNS = ("o_proj", "wo", "out_proj", "dense", "down_proj", "w2", "fc2", "dense_4h_to_h")
 
-# A module's last name, its shape and its scheme: all that the cut depends on.
-_Kind = tuple[str, tuple[int, int], Scheme]
+# How a module is cut, its shape and its scheme: all that matters to the cut.
+_Kind = tuple[Cut | None, tuple[int, int], Scheme]
 
 
 def check_parallel(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     checkpoint, family, size = stored.checkpoint, stored.family, deployment.tensor_parallel
-    heads, kv_heads = _heads(checkpoint.config)
-    kinds: dict[_Kind, list[str]] = defaultdict(list)
+    heads, kv_heads = attention_heads(checkpoint.config)
+    groups = mamba_groups(checkpoint.config)
+    kinds: dict[tuple[_Kind, bool], list[str]] = defaultdict(list)
     for use, modules in stored.uses.items():
-        kinds[use.module.rpartition(".")[2], (use.rows, use.columns), use.scheme] += modules
+        kinds[_kind(use), use.is_expert] += modules
 
     def obstacles(parts: int) -> Iterator[tuple[str, list[str]]]:
         if heads % parts or (kv_heads % parts and parts % kv_heads):
             yield f"{heads} attention heads and {kv_heads} KV heads", []
-        for kind, modules in kinds.items() if parts > 1 else ():
+        for key, own in recurrent_heads(checkpoint.config).items():
+            if own % parts:
+                yield f"{key} = {own}", []
+        if groups > 1 and groups % parts:
+            yield f"{groups} groups of Mamba heads", []
+        for (kind, _), modules in kinds.items() if parts > 1 else ():
             if obstacle := _obstacle(checkpoint.format, kind, parts, kv_heads):
                 yield obstacle, modules
 
@@ -68,26 +54,21 @@ def check_parallel(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
 
 def cut_objection(use: Use, deployment: Deployment) -> str | None:
     """Why one kind of layer cannot be cut in this scheme. The planner then tries smaller groups."""
-    parts, kind = (
-        deployment.tensor_parallel,
-        (use.module.rpartition(".")[2], (use.rows, use.columns), use.scheme),
-    )
-    obstacle = _obstacle(use.format, kind, parts, _heads(use.config)[1]) if parts > 1 else None
+    parts, kv_heads = deployment.tensor_parallel, attention_heads(use.config)[1]
+    obstacle = _obstacle(use.format, _kind(use), parts, kv_heads) if parts > 1 else None
     return obstacle and f"{parts} GPUs cannot share {obstacle}"
 
 
-def _heads(config: Json) -> tuple[int, int]:
-    """Of queries, and of keys and values."""
-    heads = count(text_config(config), "num_attention_heads", "n_head")
-    return heads, count(text_config(config), "num_key_value_heads") or heads
+def _kind(use: Use) -> _Kind:
+    return cut_of(use.module), (use.rows, use.columns), use.scheme
 
 
 def _obstacle(format_name: str, kind: _Kind, parts: int, kv_heads: int) -> str | None:
-    leaf, (rows, columns), scheme = kind
+    cut, (rows, columns), scheme = kind
     bits = scheme.element.bits
     if format_name == "compressed-tensors" and (scheme.input_transform or scheme.output_transform):
         return "a transform, which is never cut"
-    if leaf in _BY_COLUMNS:
+    if cut is Cut.COLUMNS:
         rotation = scheme.input_transform.size if scheme.input_transform else 1
         in_words = scheme.element.kind == "int" or format_name == "humming"
         if columns % (parts * (scheme.cell_columns or 1)):
@@ -98,9 +79,8 @@ def _obstacle(format_name: str, kind: _Kind, parts: int, kv_heads: int) -> str |
             return f"{columns} columns, rotated in blocks of {rotation}"
         if columns // parts * bits % (32 if in_words else 8):
             return f"{columns} columns, whose parts end inside a packed word"
-    elif leaf in _BY_ROWS:
-        # With more GPUs than KV heads, each head is copied.
-        parts = min(parts, kv_heads or parts) if leaf in _KEY_VALUE else parts
+    elif cut:
+        parts = min(parts, kv_heads or parts) if cut is Cut.KV_HEADS else parts
         if parts > 1 and rows % (parts * (scheme.cell_rows or 1)):
             return f"{rows} rows" + (f" in blocks of {scheme.cell_rows}" if scheme.cell_rows > 1 else "")
         if parts > 1 and scheme.zero == "int" and rows // parts * bits % 32:

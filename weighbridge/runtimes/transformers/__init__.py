@@ -93,10 +93,14 @@ class Transformers(Runtime):
             ),
             is_own=True,
         ),
-        "gptq": Support(_KERNEL_LIMITS, rules=(_gptq_dynamic_rules,), is_own=True),
+        "gptq": Support(_KERNEL_LIMITS, rules=(files.settings_in_config, _gptq_dynamic_rules), is_own=True),
         "awq": Support(
             _KERNEL_LIMITS,
-            rules=(_awq_activation_scales, ignore_list({"suffix", "parent", "glob"})),
+            rules=(
+                files.settings_in_config,
+                _awq_activation_scales,
+                ignore_list({"suffix", "parent", "glob"}),
+            ),
             is_own=True,
         ),
         "fp-quant": Support(is_own=True),

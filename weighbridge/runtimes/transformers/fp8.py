@@ -18,6 +18,8 @@ from weighbridge.runtimes.stored import Stored, Use
 from weighbridge.runtimes.transformers.layer_choice import skip_list
 
 _SCALES = ("weight_scale_inv", "scale", "qscale_weight")
+# In the other order than servers try them.
+_SKIP_KEYS = ("modules_to_not_convert", "ignored_layers")
 _NAMES = dict.fromkeys(("block", "tensor", "group"), _SCALES) | {"input": ("activation_scale",)}
 _OR_DENSE = "Name such a GPU with --gpu, or convert the model with --to dense."
 
@@ -69,6 +71,5 @@ def _built_as_stored(stored: Stored) -> Iterator[Problem]:
     if "weight_block_size" not in settings and any(use.scheme.granularity == "tensor" for use in stored.uses):
         message = "without this key the loader takes blocks of 128 x 128"
         yield limit(message, rewrite_as(stored.format)).at(["weight_block_size"])
-    yield from skip_list(
-        stored, "modules_to_not_convert", ignore_entries(stored.source), rewrite_as(stored.format)
-    )
+    entries = ignore_entries(stored, _SKIP_KEYS)
+    yield from skip_list(stored, _SKIP_KEYS[0], entries, rewrite_as(stored.format))

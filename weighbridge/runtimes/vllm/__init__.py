@@ -36,9 +36,10 @@ class Vllm(Runtime):
     release = "vLLM 0.35.0"
     cuts_layers = True
     common = Support(
-        (models.quantizable, weights.whole_groups),
+        (models.quantizable, models.shared_mixer, weights.whole_groups),
         (
             models.model_class,
+            models.own_head,
             _prefers_consolidated,
             files.loads_every_file,
             weights.no_activation_order,
@@ -64,6 +65,7 @@ class Vllm(Runtime):
             (modelopt.limits,),
             (
                 modelopt.settings,
+                modelopt.algorithm_in_config,
                 modelopt.block_scales,
                 modelopt.stacks,
                 fused.one_global_scale,
@@ -80,10 +82,19 @@ class Vllm(Runtime):
             ),
             is_own=True,
         ),
-        "awq": Support((other_formats.awq,), (other_formats.needed_keys, look_up(lookups.awq)), is_own=True),
+        "awq": Support(
+            (other_formats.awq,),
+            (files.settings_in_config, other_formats.needed_keys, look_up(lookups.awq)),
+            is_own=True,
+        ),
         "gptq": Support(
             (other_formats.gptq,),
-            (other_formats.needed_keys, other_formats.gptq_settings, look_up(lookups.gptq)),
+            (
+                files.settings_in_config,
+                other_formats.needed_keys,
+                other_formats.gptq_settings,
+                look_up(lookups.gptq),
+            ),
             is_own=True,
         ),
         "auto-round": Support(rules=(auto_round.settings, look_up(auto_round.layers, reads_dtypes=True))),

@@ -78,7 +78,7 @@ def layers(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
 def _building(stored: Stored, architecture: Architecture) -> Building:
     if method(stored) == MXFP8:
         return lookups.modelopt(stored, architecture)
-    skipped = {renamed(entry, architecture.mappers) for entry in ignore_entries(stored.source)}
+    skipped = {renamed(entry, architecture.mappers) for entry in ignore_entries(stored)}
     of_experts = "\n".join(entry for entry in skipped if "experts" in entry)
 
     def build(layer: Layer) -> Fits | None:

@@ -102,7 +102,7 @@ def humming(stored: Stored, architecture: Architecture) -> Building:
 
 
 def awq(stored: Stored, architecture: Architecture) -> Building:
-    skipped = ignore_entries(stored.source)
+    skipped = ignore_entries(stored)
     if not skipped:  # only then does vLLM look at the tensors
         modules = {name.rpartition(".")[0] or name for name in stored.source.tensors}
         skipped = list(modules - stored.checkpoint.weights.keys())
@@ -133,7 +133,7 @@ def gptq(stored: Stored, architecture: Architecture) -> Building:
 
 def modelopt(stored: Stored, architecture: Architecture) -> Building:
     entries = []
-    for entry in ignore_entries(stored.source):
+    for entry in ignore_entries(stored):
         is_stem = entry.endswith("*") and entry[-2:-1] not in ("", ".")
         entries += [entry[:-1], f"{entry[:-1]}.*"] if is_stem else [entry]
     entries = [renamed(entry, architecture.mappers) for entry in entries]

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from weighbridge.families.experts import expert_layout
-from weighbridge.formats.modelopt.algorithms import Algorithm, written_as
-from weighbridge.formats.modelopt.config import Config
+from weighbridge.formats.common.companion import read_companion
+from weighbridge.formats.modelopt.algorithms import MIXED, Algorithm, written_as
+from weighbridge.formats.modelopt.config import COMPANION, NATIVE_FP8, Config
 from weighbridge.ir.scheme import FP4, FP8, Scheme, integer
 from weighbridge.runtimes.common.layers import Building, Fits, Kind, Layer, TornLayerError, any_scheme
 from weighbridge.runtimes.deployment import AMPERE, BLACKWELL, Deployment
@@ -16,6 +17,7 @@ from weighbridge.runtimes.vllm.architectures import Architecture
 from weighbridge.runtimes.vllm.renames import renamed
 
 _USE_COMPRESSED_TENSORS = "For vLLM, convert with --to compressed-tensors."
+_COMPANION_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "INT8_PB_WO", "NVFP4", MIXED)
 _DECODER_PREFIXES = ("language_model.model.", "model.language_model.")
 
 
@@ -50,6 +52,22 @@ def settings(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
         yield limit(
             "the loader has attention for an NVFP4 KV cache only from sm_100 on", found=deployment.gpu
         )
+
+
+def algorithm_in_config(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    """vLLM reads the companion file only in place of `config.json`'s section, and knows less there."""
+    section = stored.settings or read_companion(stored.source, COMPANION)
+    if section is None or not stored.checkpoint.weights or section.text("quant_method", "") == NATIVE_FP8:
+        return
+    if section.has("quantization"):
+        algorithm = section.section("quantization").text("quant_algo", "").upper()
+        is_modelopts = section.section("producer").values.get("name") == "modelopt"
+        if is_modelopts and algorithm not in _COMPANION_ALGORITHMS:
+            message = "the loader knows this algorithm only as the quant_algo of a quantization_config"
+            yield limit(message, rewrite_as(stored.format), found=algorithm)
+    elif not section.has("quant_algo"):
+        message = f"the quantization_config has no quant_algo, and the loader does not look in {COMPANION}"
+        yield limit(message, rewrite_as(stored.format))
 
 
 def block_scales(stored: Stored, deployment: Deployment) -> Iterator[Problem]:

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterator
 
+from weighbridge.families.cuts import mamba_groups
 from weighbridge.families.experts import expert_layout
 from weighbridge.formats.common.experts import dense_stacks
+from weighbridge.formats.compressed_tensors.arguments import storage_format
 from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.ir.scheme import FP8
 from weighbridge.runtimes.common.layers import Kind
 from weighbridge.runtimes.deployment import Deployment
-from weighbridge.runtimes.problems import Problem, limit
+from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.stored import Stored, Use
 from weighbridge.runtimes.vllm.architectures import architecture_of
 
@@ -43,6 +45,10 @@ _TAKE_SPLIT_EXPERTS = (
     *("aria_text", "gemma4_text", "llama4_text", "minimax_m3_vl_text", "mistral4", "qwen3_vl_moe_text"),
     *("granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared"),
 )
+# Decoders whose class multiplies by the embedding, whatever the config says. Cohere's skip a stored head.
+_SKIP_HEAD = ("cohere", "cohere2", "cohere2_moe")
+_HEADLESS = ("bloom", "gemma2", "gemma3n_text", *_SKIP_HEAD)
+_DENSE_HEAD = ("opt", "zaya")
 _KEEP_G_IDX = ("mamba2", "zaya")
 _SPLITTING_FORMATS = ("compressed-tensors", "gptq", "awq", "humming", "modelopt")
 _FLAT_TOWER = re.compile(r"(model\.)?vision_tower\.(embeddings|encoder)\.")
@@ -76,6 +82,8 @@ def quantizable(use: Use, deployment: Deployment) -> Iterator[Problem]:
 def _own_handling(use: Use) -> str | None:
     """Where a model class handles a layer's tensors itself, in a way that only some formats survive."""
     model_type, scheme = use.family.model_type, use.scheme
+    if use.is_head and _decoder_type(use.config) in (*_HEADLESS, *_DENSE_HEAD):
+        return "the loader's class for this model has no place for a quantized head"
     if model_type == "bloom" and use.module.endswith(".query_key_value"):
         is_by_row = scheme.cell_rows == 1 and not (scheme.zero or scheme.global_scale)
         has_shape = (
@@ -101,10 +109,38 @@ def _own_handling(use: Use) -> str | None:
     return None
 
 
-def _wants_stacks(config: Json) -> bool:
-    return (
-        bool(expert_layout(config).saved) and text_config(config).get("model_type") not in _TAKE_SPLIT_EXPERTS
+def shared_mixer(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    """A Mamba-2 mixer with one group is cut by code of its own, which knows `weight` and `weight_scale`."""
+    if (
+        deployment.tensor_parallel == 1
+        or mamba_groups(use.config) != 1
+        or not use.module.endswith(".in_proj")
+    ):
+        return
+    scheme, inputs = use.scheme, use.scheme.activations
+    is_packed = use.format in ("gptq", "awq") or (
+        use.format == "compressed-tensors" and storage_format(scheme).endswith("pack-quantized")
     )
+    if is_packed or scheme.cell_rows != 1 or scheme.zero or scheme.global_scale or (inputs and inputs.static):
+        message = "across GPUs, the loader cuts this Mamba layer rightly only with plain codes and row scales"
+        yield limit(message, "Leave it dense with --exclude, or use --to compressed-tensors --scheme fp8.")
+
+
+def own_head(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    family, decoder = stored.family, _decoder_type(stored.checkpoint.config)
+    if decoder not in _HEADLESS or family.ties_head is not False:
+        return
+    message = "the loader's class for this model uses the embedding as the head, and this head is untied"
+    effect = Effect.UNAPPLIED if decoder in _SKIP_HEAD else Effect.UNSUPPORTED
+    yield limit(message, "Serve it with transformers, or tie the head.", effect).at([family.head])
+
+
+def _decoder_type(config: Json) -> object:
+    return text_config(config).get("model_type")
+
+
+def _wants_stacks(config: Json) -> bool:
+    return bool(expert_layout(config).saved) and _decoder_type(config) not in _TAKE_SPLIT_EXPERTS
 
 
 def model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
