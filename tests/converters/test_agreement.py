@@ -3,14 +3,17 @@
 import os
 import random
 from contextlib import suppress
+from functools import cache
 from itertools import product
 
 import pytest
 
 import weighbridge
+from scripts.tiny_models import tiny_model
 from tests.support.checkpoints import codes_of, dense_llama
 from weighbridge.formats.registry import ADAPTERS, writable_formats
 from weighbridge.ir.dtypes import CONFIG_NAMES
+from weighbridge.storage.containers.kinds import CONTAINERS
 
 SCHEMES = [
     "w2a16-g64",
@@ -37,13 +40,13 @@ DRAWS = 2 * int(os.environ.get("WEIGHBRIDGE_FUZZ", "1"))
 
 def destination(folder, name, rng):
     folder.mkdir(parents=True, exist_ok=True)
-    return folder / ("out.pt" if rng.choice(ADAPTERS[name].destinations) == "file" else "out")
+    return folder / (CONTAINERS[rng.choice(ADAPTERS[name].destinations)].staged_file or "out")
 
 
 def convert(source, output, to, **options):
-    return weighbridge.convert(
-        source, output, to, model_id="org/base" if to == "rotorquant" else None, **options
-    )
+    # The other sidecar's library does not run gpt-oss.
+    needed = {"rotorquant": {"model_id": "org/base"}, "turboquant": {"sidecar": "turbokv"}}
+    return weighbridge.convert(source, output, to, **needed.get(to, {}), **options)
 
 
 def with_least_consent(source, output, to, scheme, options):
@@ -59,28 +62,43 @@ def dense(tmp_path_factory):
     return dense_llama(tmp_path_factory.mktemp("dense"), layers=1, inner=128)
 
 
-@pytest.fixture(scope="module", params=writable_formats())
-def sources(request, dense, tmp_path_factory):
-    """The model in one format, under each scheme that the format holds."""
-    name, rng, found = request.param, random.Random(request.param), {}
-    for scheme in [None] if ADAPTERS[name].stores_dense_only else SCHEMES:
-        path = destination(tmp_path_factory.mktemp(name), name, rng)
-        try:
-            convert(dense, path, name, scheme=scheme, verify=False)
-        except weighbridge.RefusedError:
-            continue
-        found[scheme] = path
-    return name, found
+@pytest.fixture(scope="module")
+def gpt_oss(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "intermediate_size": 128}
+    folder = tmp_path_factory.mktemp("gpt-oss")
+    tiny_model("gpt_oss", num_local_experts=2, **sizes).bfloat16().save_pretrained(folder)
+    return folder
 
 
-@pytest.mark.parametrize("to", writable_formats())
-def test_convert_and_verify_agree(tmp_path, dense, sources, to):
-    name, paths = sources
-    rng = random.Random(f"{name} {to}")
+@pytest.fixture(scope="module")
+def source_in(tmp_path_factory):
+    """Gives a model in a format, under one of the schemes that the format holds."""
+
+    @cache
+    def under(original, name, scheme):
+        path = destination(tmp_path_factory.mktemp(name), name, random.Random(f"{name} {scheme}"))
+        include = "experts" if scheme and "gpt-oss" in original.name else None
+        with suppress(weighbridge.RefusedError):
+            convert(original, path, name, scheme=scheme, include=include, allow_lossy=True, verify=False)
+        return path
+
+    def draw(original, name, rng):
+        schemes = [None] if ADAPTERS[name].stores_dense_only else rng.sample(SCHEMES, len(SCHEMES))
+        return next((scheme, path) for scheme in schemes if (path := under(original, name, scheme)).exists())
+
+    return draw
+
+
+@pytest.mark.parametrize(("name", "to"), list(product(writable_formats(), repeat=2)))
+def test_convert_and_verify_agree(request, tmp_path, source_in, name, to):
+    only_experts = ADAPTERS[name].holds_only_experts or ADAPTERS[to].holds_only_experts
+    dense, rng = (
+        request.getfixturevalue("gpt_oss" if only_experts else "dense"),
+        random.Random(f"{name} {to}"),
+    )
     disagreements = []
     for draw in range(DRAWS):
-        had = rng.choice(list(paths))
-        source, output = paths[had], destination(tmp_path / str(draw), to, rng)
+        (had, source), output = source_in(dense, name, rng), destination(tmp_path / str(draw), to, rng)
         options = {"base": dense, "dtype": CONFIG_NAMES.get(rng.choice([None, *ADAPTERS[to].model_dtypes]))}
         scheme = None if ADAPTERS[to].stores_dense_only or draw % 2 == 0 else rng.choice(SCHEMES)
         written, consent = with_least_consent(source, output, to, scheme, options)

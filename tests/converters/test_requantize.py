@@ -156,7 +156,7 @@ def test_quantizing_a_tied_head_or_embedding_unties_them(tmp_path, dense, includ
     source = save_tensors(
         tmp_path / "in",
         tensors | ({"lm_head.weight": InMemory("BF16", embedding.read_floats())} if stored else {}),
-        config | ({"tie_word_embeddings": True} if setting else {}),
+        config | ({"tie_word_embeddings": True} if setting else {"model_type": "smollm3"}),  # tied by default
     )
     options = {"scheme": "w8a16-channel", "include": f"mlp|{include}"}
     report = weighbridge.convert(source, tmp_path / "out", "compressed-tensors", **options)
