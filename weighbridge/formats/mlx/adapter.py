@@ -88,9 +88,8 @@ class Mlx(Adapter):
             return extra
         if scheme.global_scale:
             return "mlx-lm has no place for a global scale, and folding it in would change the other scales"
-        bare = replace(scheme, activations=None, output_activations=None)
         if scheme.element.kind == "float":
-            if bare not in FLOAT_MODES.values():
+            if replace(scheme, activations=None, output_activations=None) not in FLOAT_MODES.values():
                 return f"of the float schemes, MLX has only {', '.join(FLOAT_MODES)}"
         elif scheme.element.bits not in AFFINE_BITS[1:]:
             return f"no MLX integers of {scheme.element.bits} bits are written"

@@ -78,10 +78,24 @@ def affine_rounding(found: Weight, wanted: Weight) -> bool | None:
         or same_levels(_counted_from(found, offset), _counted_from(wanted, 0))
     ):
         return None
-    if offset == 0 and _same_layout(found, wanted) and _same_numbers(found.centers, wanted.centers):
+    if offset == 0 and _same_layout(found, wanted) and _same_origin(found, wanted):
         return any(changes)
     shifted = _centers_shifted(found, wanted, offset)
     return None if shifted is None else shifted or any(changes)
+
+
+def _same_origin(found: Weight, wanted: Weight) -> bool:
+    """The quick cases, over the same cells: equal centers, or centers that put zero at the midpoint."""
+    if found.centers is None or wanted.zeros is not None:
+        return _same_numbers(found.centers, wanted.centers)
+    # A power of two, so that float32 holds the product.
+    factor, parts = np.float32(-wanted.scheme.element.midpoint), (found.scales, found.centers)
+    for rows in spans(0, found.scales.shape[0], _CELLS_AT_ONCE // found.scales.shape[1]):
+        scales, centers = (to_float(part.read_rows(*rows), part.dtype) for part in parts)
+        with np.errstate(over="ignore"):
+            if not np.array_equal(scales * factor, centers):
+                return False
+    return True
 
 
 def _counted_from(weight: Weight, zero: int) -> Weight:
