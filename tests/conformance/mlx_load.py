@@ -11,6 +11,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+from mlx import nn
 from mlx_lm import convert
 from mlx_lm.utils import load_model
 
@@ -26,6 +27,9 @@ def run(task):
 
 if __name__ == "__main__":
     mx.disable_compile()
+    # An embedding in a float mode gives bfloat16 rows whatever the model's dtype, and Gemma then scales them.
+    look_up = nn.QuantizedEmbedding.__call__
+    nn.QuantizedEmbedding.__call__ = lambda self, tokens: look_up(self, tokens).astype(mx.float32)
     for line in sys.stdin:
         error = None
         try:

@@ -80,6 +80,8 @@ def tiny(model_type, folder, **changes):
     """With norms that are not all alike, and that lose nothing when 1 is added in bfloat16."""
     settings = SMALL | CASES[model_type][0] | changes
     default = transformers.AutoConfig.for_model(model_type)
+    if hasattr(default, "layer_types"):
+        settings = {"layer_types": ["full_attention"] * 2} | settings
     if hasattr(default, "text_config"):
         small = tiny_config(model_type)
         settings = {"text_config": small.text_config.to_dict() | settings}

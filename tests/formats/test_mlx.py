@@ -204,3 +204,33 @@ def test_rounded_activations_are_not_dropped_silently(tmp_path):
     edit_config(folder, lambda config: config.update(quantize_activations=True))
     with pytest.raises(weighbridge.RefusedError, match="quantize_activations"):
         weighbridge.convert(folder, tmp_path / "out", "mlx")
+
+
+def test_a_tied_head_stays_tied_to_a_quantized_embedding(tmp_path):
+    source, out = dense_llama(tmp_path / "dense"), tmp_path / "out"
+    edit_config(source, lambda config: config.update(tie_word_embeddings=True))
+    edit_tensors(source, lambda tensors: tensors.pop("lm_head.weight"), "pt")
+    assert weighbridge.convert(
+        source, out, runtime="mlx", scheme="w4a16-g64-asym", include="embed|proj"
+    ).passed
+    assert "model.embed_tokens" in weighbridge.open(out).weights
+    assert weighbridge.open(out).config["tie_word_embeddings"]
+    assert "lm_head.weight" not in stored(out)[1]
+
+
+def test_like_gives_weights_that_did_not_change_their_old_codes(tmp_path):
+    weighbridge.convert(fixture(MIXED), tmp_path / "dense", "dense", dtype="float32")
+    report = weighbridge.convert(tmp_path / "dense", tmp_path / "out", like=fixture(MIXED))
+    assert report.passed, report.findings
+    assert largest_change(weighbridge.open(tmp_path / "out"), weighbridge.open(fixture(MIXED))) == 0
+
+
+def test_calibration_makes_affine_codes(tmp_path):
+    source, text = tmp_path / "dense", tmp_path / "text.txt"
+    weighbridge.convert(fixture(LLAMA), source, "dense")
+    text.write_text(" ".join(f"the {number} of a word" for number in range(300)))
+    options = {"scheme": "w3a16-g32-asym", "calibration": text, "calibration_tokens": 512}
+    report = weighbridge.convert(source, tmp_path / "out", "mlx", **options)
+    assert report.passed, report.findings
+    assert all(weight.scheme.is_affine for weight in weighbridge.open(tmp_path / "out").weights.values())
+    assert weighbridge.convert(tmp_path / "out", tmp_path / "zeros", "gptq").fidelity == "rounded"
