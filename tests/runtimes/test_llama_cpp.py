@@ -56,6 +56,12 @@ def test_a_wrong_splitting_rule_fails_against_the_original(source, file, tmp_pat
     assert "splitting rule" in finding.message
 
 
+def test_a_rule_that_cannot_be_rebuilt_is_told_when_converting_onward(file, tmp_path):
+    other = edited_gguf(file, tmp_path / "other.gguf", keys={"tokenizer.ggml.pre": "deepseek-llm"})
+    report = weighbridge.convert(other, tmp_path / "onward", "dense")
+    assert "tokenizer-unread" in [finding.code for finding in report.findings]
+
+
 @pytest.mark.parametrize("library", ["bin/libllama.so", "lib/libllama.so.0", "lib/libllama.dylib"])
 def test_the_library_is_found_from_the_programs(tmp_path, library):
     for folder in ("bin", "lib"):

@@ -9,6 +9,7 @@ from weighbridge.families.gguf import gguf_entries
 from weighbridge.formats.adapter import Adapter, Output, ReadOptions, Site, Target, extras_objection
 from weighbridge.formats.common.experts import restacked
 from weighbridge.formats.common.text_decoder import decoder_config, text_decoder
+from weighbridge.formats.common.tokenizer_files import FAST
 from weighbridge.formats.gguf import config as configs
 from weighbridge.formats.gguf.encoding import BLOCK, block_type
 from weighbridge.formats.gguf.keys import Keys
@@ -167,10 +168,15 @@ def _add_tokenizer(
             with source.surviving_damage():
                 checkpoint.side_files = unpack_side_files(metadata)
         except UnsupportedError as error:
-            message, fix = "the file's tokenizer cannot be rebuilt", "Name the original model with --base."
-            checkpoint.notes.append(
-                Finding("tokenizer-unread", "warning", message, found=str(error), fix=fix)
-            )
+            checkpoint.notes.append(_unread(str(error)))
+        if checkpoint.side_files and FAST not in checkpoint.side_files:
+            named = (str(metadata.get(f"tokenizer.ggml.{key}"))[:40] for key in ("model", "pre"))
+            checkpoint.notes.append(_unread("the kind {}, with the splitting rule {}".format(*named)))
+
+
+def _unread(cause: str) -> Finding:
+    message, fix = "the file's tokenizer cannot be rebuilt", "Name the original model with --base."
+    return Finding("tokenizer-unread", "warning", message, found=cause, fix=fix)
 
 
 def _description(content: GgufFile) -> Json:
