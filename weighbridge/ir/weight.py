@@ -145,6 +145,8 @@ class Weight:
     scale_offset: float | None = None
     # Set if the model's own tensor is the transpose of W, to the kind of layer that it is.
     transposed: Transposed = None
+    # Whether the codes were chosen several at a time from a table of vectors, and so are not the nearest.
+    vector_coded: bool = False
 
     @property
     def dense_shape(self) -> tuple[int, int]:

@@ -29,6 +29,7 @@ class _Layout:
     scale_dtype: str = "F32"
     centers: Field | None = None
     codebook: tuple[float, ...] = ()
+    vector_coded: bool = False
 
 
 def read_weight(name: str, blocks: Tensor, type_name: str) -> Weight:
@@ -43,7 +44,9 @@ def read_weight(name: str, blocks: Tensor, type_name: str) -> Weight:
         return affine_weight(name, codes, layout.cell, scales, part(scales.dtype, cells, layout.centers))
     scheme = Scheme(layout.element, 1, layout.cell, layout.scale_dtype)
     codebook = InMemory("F32", layout.codebook) if layout.codebook else None
-    return Weight(name, (rows, columns), scheme, codes, scales, codebook=codebook)
+    return Weight(
+        name, (rows, columns), scheme, codes, scales, codebook=codebook, vector_coded=layout.vector_coded
+    )
 
 
 class _Part(Computed):
@@ -173,7 +176,7 @@ class _Lattice:
         levels = self.levels.tolist()
         element = Element("codebook", (len(levels) - 1).bit_length())
         codebook = (*levels, *levels[-1:] * ((1 << element.bits) - len(levels)))
-        return _Layout(element, self.cell, self.codes, self.scales, codebook=codebook)
+        return _Layout(element, self.cell, self.codes, self.scales, codebook=codebook, vector_coded=True)
 
 
 _ALL, _TOP = b"\xff", b"\xf0"

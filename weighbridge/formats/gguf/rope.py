@@ -62,7 +62,8 @@ class Rope:
 def stated_rope(config: Json, entry: GgufEntry, head_dim: int, context: int) -> Rope:
     """In the spelling of transformers 4 or 5. A kind that GGUF has no keys for keeps a name that says why."""
     config = entry.defaults | {key: value for key, value in config.items() if value is not None}
-    section, local = config.get("rope_scaling") or config.get("rope_parameters") or {}, {}
+    section = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    local: Json = {}
     if "full_attention" in section:
         section, local = section["full_attention"], section.get("sliding_attention") or {}
     values = config | {key: value for key, value in section.items() if value is not None}

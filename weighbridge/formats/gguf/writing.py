@@ -33,7 +33,8 @@ class TensorWriter:
         self.left_out: dict[str, str] = {}
         self._left: dict[str, tuple[str, Weight | Tensor]] = {}
         quantized = {f"{module}.weight": weight for module, weight in model.weights.items()}
-        for name, item in (*model.tensors.items(), *quantized.items()):
+        items: list[tuple[str, Weight | Tensor]] = [*model.tensors.items(), *quantized.items()]
+        for name, item in items:
             twin, _ = self._left.setdefault(self._family.key(name), (name, item))
             if twin != name:
                 raise RefusedError(f"{name} and {twin} are two names of one tensor: remove the stale one")

@@ -75,7 +75,7 @@ def _expect(part: GgufFile, path: Path, key: str, wanted: int, alone: int) -> No
     found = part.metadata.get(key, np.uint32(alone))
     # llama-gguf-split leaves a count of 0 in a file that it has merged.
     if not isinstance(found, np.integer) or (
-        found != wanted and (key, found, wanted) != ("split.count", 0, 1)
+        found != wanted and (key, int(found), wanted) != ("split.count", 0, 1)
     ):
         message = f"{key} does not fit the files, which must be named NAME-00001-of-0000N.gguf"
         raise damaged(

@@ -39,6 +39,8 @@ _FINDINGS = {
 _COPY_ERROR = 2.0**-8
 # A quantized reference is itself a little smaller than the original of both.
 _QUANTIZED_DOUBT = 2.0**-6
+# llama.cpp enlarges the fitted scales of IQ3 by a few hundredths, on purpose.
+_VECTOR_DOUBT = 2.0**-5
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,10 +185,10 @@ def _dense(pair: Pair, found: Tensor, wanted: Weight | Tensor) -> Verdict:
 
 
 def judge_new_codes(pair: Pair, found: Weight, wanted: Tensor) -> Verdict:
-    assessment = assess(found, wanted, pair.doubt)
+    assessment = assess(found, wanted, pair.doubt + _VECTOR_DOUBT * found.vector_coded)
     figures = _figures(assessment.difference) | {"error_limit": assessment.limit}
     verdict, objection = Verdict(Fidelity.LOSSY, figures, straying=assessment.straying), assessment.objection
-    if objection and objection.kind is Kind.OTHER_WEIGHTS and pair.allow_lossy:
+    if objection and objection.kind is Kind.OTHER_WEIGHTS and (pair.allow_lossy or found.vector_coded):
         objection = replace(objection, is_certain=False)
     return objected(pair, verdict, objection) if objection else verdict
 
