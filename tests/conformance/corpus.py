@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import weighbridge
-from scripts.tiny_models import VOCABULARY, model_types, save_tiny_model
+from scripts.tiny_models import VOCABULARY, save_tiny_model
 from tests.conformance.published import as_published
 from weighbridge.families.experts import expert_layout
 
@@ -120,9 +120,9 @@ def source_of(model, folder):
     return path
 
 
-def dense_models(folder):
-    """Every architecture that transformers builds small."""
-    for model_type in model_types():
+def dense_models(folder, chosen):
+    """Those of the chosen model types that transformers builds small."""
+    for model_type in chosen:
         with suppress(Exception):  # each of the others fails in its own way
             yield source_of(model_type, folder)
 

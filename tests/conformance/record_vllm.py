@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from scripts.tiny_models import LAYERS
+from scripts.tiny_models import model_types
 from tests.conformance import corpus, loaders
 from weighbridge.families import family_of
 from weighbridge.ir.modules import indices_of
@@ -75,4 +76,4 @@ def table(traces):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        FILE.write_text(table(loaders.ask("vllm", corpus.dense_models(scratch), "--trace")))
+        FILE.write_text(table(loaders.ask("vllm", corpus.dense_models(scratch, model_types()), "--trace")))

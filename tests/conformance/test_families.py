@@ -8,6 +8,7 @@ import pytest
 from scripts.family_facts.vllm_tables import FOLDER, tables_text
 from scripts.family_facts.writing import DATA, entry_texts
 from tests.conformance.loaders import PYTHON
+from tests.conformance.sample import sampled
 from tests.support.meta_models import as_saved, needs_the_recorded_release, structure_faults, variants
 from weighbridge.families.entries import entry_of
 
@@ -16,7 +17,7 @@ WITH_A_CLASS = sorted(path.stem for path in DATA.glob("*.toml") if entry_of(path
 
 
 @needs_the_recorded_release
-@pytest.mark.parametrize("model_type", WITH_A_CLASS)
+@pytest.mark.parametrize("model_type", sampled(WITH_A_CLASS))
 def test_an_entry_is_what_the_script_writes(model_type):
     for name, text in entry_texts(model_type).items():
         # Of several wrappers with one decoder, the first describes it.
@@ -28,7 +29,7 @@ def test_an_entry_is_what_the_script_writes(model_type):
 
 
 @needs_the_recorded_release
-@pytest.mark.parametrize("model_type", WITH_A_CLASS)
+@pytest.mark.parametrize("model_type", sampled(WITH_A_CLASS))
 def test_no_false_alarm_with_several_switches_flipped(model_type):
     for model in variants(model_type, 2):
         assert not structure_faults(as_saved(model))

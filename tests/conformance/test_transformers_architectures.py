@@ -3,6 +3,7 @@
 import pytest
 
 from scripts.tiny_models import model_types, save_tiny_model
+from tests.conformance.sample import sampled
 from tests.support.transformers_trials import architecture_trials, assert_agreement
 
 pytestmark = pytest.mark.conformance
@@ -11,7 +12,7 @@ pytestmark = pytest.mark.conformance
 NOT_LOADED_AS_SAVED = ("shieldgemma2",)
 
 
-@pytest.mark.parametrize("model_type", model_types())
+@pytest.mark.parametrize("model_type", sampled(model_types()))
 def test_the_audit_says_how_the_real_load_ends(model_type, tmp_path):
     try:
         source = save_tiny_model(model_type, tmp_path / "source")

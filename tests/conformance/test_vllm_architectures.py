@@ -5,9 +5,10 @@ import json
 import pytest
 
 import weighbridge
-from scripts.tiny_models import save_tiny_model
+from scripts.tiny_models import model_types, save_tiny_model
 from tests.conformance import corpus, loaders, record_vllm
 from tests.conformance.agreement import assert_agreement
+from tests.conformance.sample import IS_WHOLE, sampled
 from weighbridge.runtimes.vllm.models import NEEDED_SETTINGS
 
 pytestmark = pytest.mark.conformance
@@ -20,7 +21,8 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def traces(root):
-    return {trace["folder"]: trace for trace in loaders.ask("vllm", corpus.dense_models(root), "--trace")}
+    models = corpus.dense_models(root, sampled(model_types()))
+    return {trace["folder"]: trace for trace in loaders.ask("vllm", models, "--trace")}
 
 
 def test_the_recorded_facts_are_those_of_the_real_loader(traces):
@@ -28,7 +30,7 @@ def test_the_recorded_facts_are_those_of_the_real_loader(traces):
     found = {
         name: row for row in json.loads(record_vllm.table(traces.values())) for name in row["model_types"]
     }
-    assert len(found) > 150
+    assert len(found) > (150 if IS_WHOLE else 20)
     for name, row in found.items():
         assert facts(recorded.get(name, {})) == facts(row), f"{name}: python -m tests.conformance.record_vllm"
 

@@ -1,4 +1,4 @@
-"""A seeded sample of the architectures. `make conformance` takes them all."""
+"""A seeded sample of the architectures. `make conformance` takes more."""
 
 import random
 

@@ -31,7 +31,7 @@ from weighbridge.kernels.decode import Decoded
 class ScaledEmbedding(nn.Module):
     def __init__(self, table: nn.Module, scale: torch.Tensor) -> None:
         super().__init__()
-        self.table = table
+        self.table, self.num_embeddings = table, table.num_embeddings
         self.scale = nn.Buffer(scale, persistent=False)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
