@@ -256,7 +256,7 @@ def _take_settings(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
 def _take_ids_of_configs(vocabulary: Vocabulary, configs: list[Json]) -> None:
     def ids(role: str) -> list[int]:
         stated = (config[key] for config in configs if config.get(key := f"{role}_token_id") is not None)
-        value = next(stated, [])
+        value: object = next(stated, [])
         values = value if isinstance(value, list) else [value]
         return [each for each in values if type(each) is int and 0 <= each < len(vocabulary.tokens)]
 

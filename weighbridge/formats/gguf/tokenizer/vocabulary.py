@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from gguf import Keys, TokenType
@@ -141,8 +141,8 @@ def special_tokens(metadata: Metadata) -> dict[str, int]:
     return {role: int(number) for role, number in (*defaults.items(), *stated) if _is_id(number, count)}
 
 
-def _is_id(value: Any, count: int) -> bool:
-    return isinstance(value, int | np.integer) and 0 <= value < count
+def _is_id(value: Any, count: int) -> TypeGuard[int]:
+    return isinstance(value, int | np.integer) and 0 <= int(value) < count
 
 
 def _texts(metadata: Metadata, key: str) -> list[str]:
