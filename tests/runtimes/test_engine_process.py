@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from weighbridge.ir.checkpoint import Origin
-from weighbridge.runtimes.engines.interface import EngineError, Request
+from weighbridge.runtimes.engines.interface import EngineError, Request, Scores
 from weighbridge.runtimes.engines.process import ask_worker
 from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.vllm import engine
@@ -66,6 +66,7 @@ def test_an_absent_runtime_is_a_failure(tmp_path):
     [
         ("raise MemoryError('out of it')", "MemoryError: out of it"),
         ("sys.exit(0)", "SystemExit"),
+        ("Path(sys.argv[-1]).write_text('{'); os._exit(0)", "gave no scores"),
         ("print('last words', flush=True); os.kill(os.getpid(), 9)", "status 137"),
         ("print('last words', flush=True); os._exit(0)", "last words"),
     ],
@@ -73,6 +74,12 @@ def test_an_absent_runtime_is_a_failure(tmp_path):
 def test_an_engine_that_gives_no_answer_is_a_failure_with_its_cause(tmp_path, body, said):
     finding = failure(tmp_path, body)
     assert finding.code == "serve-failed" and said in str(finding)
+
+
+@pytest.mark.parametrize("scores", [{}, {"tokens": [[1], [1, 2]], "logprobs": [[0], [0, 0]]}])
+def test_an_answer_without_a_table_of_scores_is_a_failure(scores):
+    with pytest.raises(EngineError, match="not a table of scores"):
+        Scores.of({"version": "1", "device": "cpu", "kernels": []} | scores)
 
 
 def test_an_engine_that_hangs_is_stopped(tmp_path):

@@ -82,6 +82,12 @@ def test_some_classes_have_no_head_of_their_own(tiny, tmp_path, model, takes_qua
     assert not errors(tiny(model))
 
 
+def test_a_refusal_gives_the_cause_that_every_format_has(tiny, tmp_path):
+    source = converted(tiny("gemma2"), tmp_path / "source", include="lm_head")
+    with pytest.raises(weighbridge.RefusedError, match=r"head is untied.*No other format"):
+        weighbridge.convert(source, tmp_path / "out", runtime="vllm", dry_run=True)
+
+
 @pytest.mark.parametrize(("scheme", "loads"), [("w4a16-g32", False), ("fp8a16-tensor", False), ("fp8", True)])
 def test_a_mamba_mixer_with_one_group_is_cut_only_with_row_scales(tiny, tmp_path, scheme, loads):
     folder = converted(tiny("falcon_h1"), tmp_path, scheme=scheme)

@@ -46,8 +46,8 @@ def plan_conversion(
     if options.runtime is None:
         (adapter,) = adapters
         return _planned(source, adapter, options, single_file)
-    plans, refusals = [], []
-    for adapter in _in_order(source, adapters, options):
+    plans, refusals, ordered = [], [], _in_order(source, adapters, options)
+    for adapter in ordered:
         try:
             plans.append(_loadable(source, adapter, options, single_file))
         except (RefusedError, UnsupportedError) as refusal:
@@ -56,8 +56,16 @@ def plan_conversion(
         if _is_unbeatable(plans[-1].plan):
             break
     if not plans:
+        ways = _other_ways(source, adapters, options)
+        # What stops even the dense form is the cause that every format has.
+        cause = refusals[-1 if not ways and ordered[-1].stores_dense_only else 0]
         lead = f"no format takes this to {options.runtime}. The nearest: " if len(refusals) > 1 else ""
-        raise RefusedError(f"{lead}{str(refusals[0]).rstrip('.')}. {_other_ways(source, adapters, options)}")
+        advice = (
+            f"What {options.runtime} would run: {', or '.join(ways)}"
+            if ways
+            else "No other format would help"
+        )
+        raise RefusedError(f"{lead}{str(cause).rstrip('.')}. {advice}.")
     best = min(plans, key=lambda each: _cost(each.plan))
     if len(adapters) > 1 and source.weights and best.plan.adapter.stores_dense_only:
         message = (
@@ -123,7 +131,7 @@ def _is_unbeatable(plan: Plan) -> bool:
     return is_as_asked and (plan.fidelity is Fidelity.EXACT or plan.options.scheme is not None)
 
 
-def _other_ways(source: Checkpoint, tried: list[Adapter], options: ConvertOptions) -> str:
+def _other_ways(source: Checkpoint, tried: list[Adapter], options: ConvertOptions) -> list[str]:
     assert options.runtime is not None
     adapters = formats_for(options.runtime)
     ways = [f"--to {name}" for name in _working(source, (a for a in adapters if a not in tried), options)]
@@ -133,9 +141,7 @@ def _other_ways(source: Checkpoint, tried: list[Adapter], options: ConvertOption
         plain = ConvertOptions(runtime=options.runtime, deployment=options.deployment, dtype=options.dtype)
         dense = (adapter for adapter in adapters if adapter.stores_dense_only)
         ways += [f"--to {name} with no other option" for name in _working(source, dense, plain)]
-    return (
-        f"What {options.runtime} would run: {', or '.join(ways)}." if ways else "No other format would help."
-    )
+    return ways
 
 
 def _with_other_schemes(

@@ -54,15 +54,21 @@ class Scores:
     @staticmethod
     def of(answer: Mapping[str, Any], findings: list[Finding] | None = None) -> "Scores":
         """From a worker's answer."""
-        return Scores(
-            version=answer["version"],
-            device=answer["device"],
-            kernels=answer["kernels"],
-            tokens=np.array(answer["tokens"], np.int64),
-            logprobs=np.array(answer["logprobs"], np.float64),
-            text_tokens=answer.get("text_tokens", []),
-            findings=findings or [],
-        )
+        try:
+            return Scores(
+                version=answer["version"],
+                device=answer["device"],
+                kernels=answer["kernels"],
+                tokens=np.array(answer["tokens"], np.int64),
+                logprobs=np.array(answer["logprobs"], np.float64),
+                text_tokens=answer.get("text_tokens", []),
+                findings=findings or [],
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            message = "the runtime's answer is not a table of scores"
+            raise EngineError(
+                Finding("serve-failed", "error", message, found=cause_of(error)), answer
+            ) from error
 
 
 class EngineError(WeighbridgeError):

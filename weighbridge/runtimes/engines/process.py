@@ -121,10 +121,11 @@ def run_worker(
         command = (python, launcher.__file__, worker, asked, answered)
         with started(package, command, folder, search_path | dict(variables or {})) as running:
             running.wait(request.seconds)
-        if not answered.exists():
-            raise running.crashed()
-        answer: dict[str, Any] = json.loads(answered.read_bytes())
-    if not answer["is_installed"]:
+        try:
+            answer: dict[str, Any] = json.loads(answered.read_bytes())
+        except (OSError, ValueError):
+            raise running.crashed() from None
+    if not answer.get("is_installed"):
         raise absent(package, f"{python} cannot import it")
     if "error" in answer:
         message = f"{package} cannot load and run this checkpoint"
