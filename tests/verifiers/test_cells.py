@@ -144,6 +144,18 @@ def test_among_rounded_layers_one_wrong_code_is_named():
     )
 
 
+@pytest.mark.parametrize("method", ["gptq", "tuned"])
+def test_a_row_must_keep_its_largest_weight(method):
+    weight = sound(method, 0)
+    codes = unpack_reference(weight.codes, 0, SHAPE[0])
+    for row in (5, 150, 180):
+        column = np.abs(original(0).read_floats()[row]).argmax()
+        faulty = codes.copy()
+        faulty[row, column] = weight.zeros.read_floats()[row, column // WIDTH]
+        (finding,) = findings(method, replace(weight, codes=pack(faulty, 4)))
+        assert finding.severity == "error" and f"row {row}" in finding.found
+
+
 def test_a_layer_in_the_place_of_another_is_named():
     (finding,) = findings("rounding", sound("rounding", 3))
     assert finding.found.startswith(f"the weights of {LAYERS[3]}")

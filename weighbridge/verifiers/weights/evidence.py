@@ -33,6 +33,9 @@ _LEAST_NOISE = 0.5
 # errors of minifloats have long tails, and so do the moves that make up for them.
 _MOST_NOISE = {"int": (8.0, 15.0), "codebook": (8.0, 15.0), "float": (20.0, math.inf)}
 _LOST_SLOPE = -0.5
+# A row's largest weight is lost if less than this share of it is left, and if that error is this many
+# times the noise of its row and column. GPTQ at two bits reaches 1.6.
+_LEFT_OF_A_PEAK, _PEAK_ERRORS = 0.25, 6.0
 # With fewer codes that are not the nearest, a column may be zero, or constant, by chance.
 _FEWEST_ZEROED, _FEWEST_STUCK = 4, 24
 # Of a cell's squared size. No search for a scale gives up so much.
@@ -88,6 +91,8 @@ class Evidence:
         self.trending, self.noisy, self.clipped, self.straying = (
             Region(np.zeros(rows, bool), np.zeros(width, bool)) for _ in range(4)
         )
+        # The first row, and the column, whose largest weight is gone.
+        self.lost_peak: tuple[int, int] | None = None
         self.worst = self.largest = 0.0
         # Counts of cells in the first rows, and of those whose scales are larger than the original needs.
         self.opening_cells = self.slightly_over = self.far_over = 0
@@ -175,11 +180,30 @@ class Evidence:
         self.row_misses[rows], self.row_excess[rows] = sums.misses, sums.excess.max(axis=0)
         self.row_fits[:, rows] = [part.sum(axis=0) for part in fit]
         self._note_worst(self.straying, tile, sums.excess)
+        suspects = np.flatnonzero(sums.worst > (1 - _LEFT_OF_A_PEAK) * peaks.max(axis=0))
+        ends = np.array([tile.levels.min(), tile.levels.max()]) if suspects.size else suspects
+        for row in suspects:
+            self.lost_peak = self.lost_peak or self._lost_peak(tile.cut(row, row + 1), ends)
         # A row of one cell is judged as a row.
         if len(self._counts) > 1 and self._may_stand_out(fit):
             self._judge_cells(tile, fit)
         if scheme.element.kind == "int" and scheme.cell_rows == 1 and tile.start < _OPENING_ROWS:
             self._count_large_scales(tile, sums.most - sums.least if scheme.zero else 2 * peaks)
+
+    def _lost_peak(self, row: Tile, outermost_levels: Array) -> tuple[int, int] | None:
+        """One weight is little of a cell's sums, yet a model may depend on its few largest."""
+        wanted = np.where(self.zeroed, 0, row.wanted[0])
+        values, column = self.comparison.values(row)[0], int(np.abs(wanted).argmax())
+        scale, zero, center = row.grid[:, 0, self.comparison.cell_of_column[column]]
+        ends = (outermost_levels - zero) * scale + center
+        # A search for scales may clip it.
+        reach = np.clip(wanted[column], ends.min(), ends.max())
+        if not values[column] / reach < _LEFT_OF_A_PEAK:
+            return None
+        noise = np.square(np.delete(values - wanted, column)).mean() * (1 + self.column_noise[column])
+        least = max(self._least_step, abs(scale) * (self.comparison.weight.scheme.element.kind == "int") / 2)
+        is_lost = abs(values[column] - reach) > _PEAK_ERRORS * max(math.sqrt(noise), least)
+        return (row.start, column) if is_lost else None
 
     def _may_stand_out(self, fit: Fit) -> bool:
         """What `_judge_cells` needs at the least. Few sound tiles have it, and it is quick to see."""

@@ -122,6 +122,7 @@ def assess(weight: Weight, original: Tensor, doubt: float = 0.0) -> Assessment:
             or _too_far(evidence, evidence.difference if weight.is_plain else difference, limit)
             or _bias(evidence)
             or _lost_rows(evidence, rounding)
+            or _lost_peak(evidence)
             or harmed
         )
         if objection:
@@ -277,6 +278,13 @@ def _lost_rows(evidence: Evidence, rounding: float) -> Objection | None:
     region = _lines(scores, scores, len(evidence.zeroed))
     expected = "rows that keep most of the reference's"
     return Objection(Kind.UNEXPLAINED, expected, describe(evidence.comparison, region)) if region else None
+
+
+def _lost_peak(evidence: Evidence) -> Objection | None:
+    if evidence.lost_peak is None:
+        return None
+    found = "a code near zero, or of the other sign, in row {}, column {}".format(*evidence.lost_peak)
+    return Objection(Kind.UNEXPLAINED, "the largest weight of each row", found)
 
 
 def _zeroed_columns(evidence: Evidence) -> Objection | None:
