@@ -161,6 +161,9 @@ def test_each_family_arrives_and_reads_back_from_its_keys_alone(model_type, tmp_
         for path in (folder, tmp_path / "back")
     )
     np.testing.assert_allclose(found, wanted, atol=1e-4)
+    if model_type != "mistral":  # it comes back as a Llama
+        report = weighbridge.verify(tmp_path / "back", folder, checks="weights")
+        assert report.passed, report.findings
     report = weighbridge.convert(folder, tmp_path / "q.gguf", scheme="q8_0")
     assert report.passed, report.findings
     assert all(t.tensor_type.name == "Q8_0" for n, t in stored(tmp_path / "q.gguf").items() if "exps.w" in n)

@@ -153,6 +153,7 @@ def config_of(stored: Effect, metadata: Metadata, dtype: str) -> Json:
     config: Json = {"model_type": entry.model_type}
     config |= {"architectures": [family_of(config).entry.architecture], "dtype": dtype} | settings
     config |= _rope_settings(stored)
+    config.pop("use_bidirectional_attention", None)  # off is null in Gemma 2's class, and false in Gemma 3's
     if stored.ignored_window and entry.model_type == "phi3":
         config[_WINDOW] = stored.ignored_window
     if entry.window_period and not settings[_WINDOW]:  # transformers builds that mask all the same

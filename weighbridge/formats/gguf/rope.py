@@ -166,7 +166,7 @@ def rope_settings(rope: Rope, entry: GgufEntry, head_dim: int, context: int) -> 
     if rope.local_base:
         local = {"rope_type": "default", "rope_theta": rope.local_base}
         section = {"full_attention": section, "sliding_attention": local}
-    on_top = {_ORIGINAL: rope.original or context} if _ORIGINAL in entry.defaults else {}
+    on_top = {_ORIGINAL: rope.original} if rope.original and _ORIGINAL in entry.defaults else {}
     return {"rope_parameters": section} | on_top
 
 

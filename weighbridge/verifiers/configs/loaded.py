@@ -145,6 +145,8 @@ def _section_changes(
         now, before = ours.get(key, ABSENT), theirs.get(key, ABSENT)
         if now == before or is_incidental(key, wanted.model_type) or (has_rope and key in ROPE_KEYS):
             continue
+        if key == "head_dim" and _implied_head_dim(ours) == _implied_head_dim(theirs):
+            continue  # a class that derives it in another way shows that in a shape
         if key == _CONTEXT and has_rope:
             moves_logits = False
         elif key in _READ_BY_SERVERS and ABSENT not in (now, before):
@@ -157,6 +159,12 @@ def _section_changes(
             moves_logits = False
         if moves_logits or ABSENT not in (now, before):
             yield Change(prefix + key, before, now, moves_logits)
+
+
+def _implied_head_dim(values: Json) -> object:
+    hidden, heads = values.get("hidden_size"), values.get("num_attention_heads")
+    usual = hidden // heads if type(hidden) is int and type(heads) is int and heads else None
+    return values.get("head_dim") or usual
 
 
 def _differ_as_read(found: Any, wanted: Any, default: Any) -> bool:
