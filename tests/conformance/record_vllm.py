@@ -8,8 +8,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from scripts.tiny_models import LAYERS
-from scripts.tiny_models import model_types
+from scripts.tiny_models import LAYERS, model_types
 from tests.conformance import corpus, loaders
 from weighbridge.families import family_of
 from weighbridge.ir.modules import indices_of

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.weights import random_weight
+from tests.support.weights import pack, random_weight
 from weighbridge.converters.planning.exact_moves import Reachable
 from weighbridge.formats.adapter import Target
 from weighbridge.formats.dense.adapter import Dense
@@ -69,6 +69,16 @@ def test_zero_points_come_back_from_rounded_centers(scheme):
     back = reach(centered, scheme).weight
     assert fidelity(back, weight) is Fidelity.EXACT
     assert fidelity(back, centered) is (Fidelity.ROUNDED if scheme.zero else Fidelity.EXACT)
+
+
+def test_zero_points_may_go_into_wider_codes():
+    weight = random_weight(ASYMMETRIC, SHAPE)
+    centered = reach(weight, affine(4, 64, "BF16")).weight
+    codes = unpack_reference(weight.codes, 0, 16).astype(int) + 128 - weight.zeros.read().repeat(64, 1)
+    folded = replace(weight, scheme=replace(SYMMETRIC, element=integer(8)), zeros=None, codes=pack(codes, 8))
+    assert fidelity(folded, centered) is Fidelity.ROUNDED
+    codes[5, 7] += 1
+    assert fidelity(replace(folded, codes=pack(codes, 8)), centered) is None
 
 
 def test_centers_between_two_steps_are_no_zero_points():

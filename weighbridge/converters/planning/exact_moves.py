@@ -6,7 +6,6 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
-from weighbridge.converters.planning.centers import as_centers, as_zero_points
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.ir.dtypes import NUMPY, Array, round_to, to_float
 from weighbridge.ir.reference import levels
@@ -14,6 +13,7 @@ from weighbridge.ir.scheme import Element, Scheme, integer
 from weighbridge.ir.tensor import Computed, InMemory, Tensor, constant, mapped
 from weighbridge.ir.transform import hadamard
 from weighbridge.ir.weight import Codes, Factor, Packing, Weight
+from weighbridge.kernels.centers import as_centers, as_zero_points
 from weighbridge.kernels.codes import code_range, read_stream, recode, recoded
 from weighbridge.kernels.dense import converted
 from weighbridge.kernels.quantize import stored_columns

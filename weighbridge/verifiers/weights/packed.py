@@ -9,7 +9,7 @@ from weighbridge.ir.reference import unpack_reference
 from weighbridge.ir.tensor import Tensor, constant, spans
 from weighbridge.ir.transform import Transform
 from weighbridge.ir.weight import Codes, Factor, Weight
-from weighbridge.kernels.centers import nearest_zeros
+from weighbridge.kernels.centers import as_zero_points, nearest_zeros
 from weighbridge.kernels.codes import band_rows, read_stream, recode
 from weighbridge.kernels.decode import cell_values, load_band
 from weighbridge.kernels.fields import PackedDownColumns
@@ -64,7 +64,7 @@ def same_levels(found: Weight, wanted: Weight) -> bool:
 def affine_rounding(found: Weight, wanted: Weight) -> bool | None:
     """For integers of which one side is affine: whether scales or centers were rounded.
 
-    None if the codes differ by more than a constant, or anything else by more than rounding.
+    None if the levels differ, or anything else by more than rounding.
     """
     sides = (found, wanted)
     if not (found.scheme.is_affine or wanted.scheme.is_affine):
@@ -73,15 +73,25 @@ def affine_rounding(found: Weight, wanted: Weight) -> bool | None:
         return None
     ours, theirs = (int(unpack_reference(side.codes, 0, 1)[0, 0]) for side in sides)
     offset, changes = ours - theirs, scale_rounding(found, wanted)
-    if changes is None or not (
+    if changes is None:
+        return None
+    if not (
         _same_codes(found.codes, wanted.codes, offset)
         or same_levels(_counted_from(found, offset), _counted_from(wanted, 0))
     ):
-        return None
+        shifted = _zeros_folded(found, wanted)
+        return None if shifted is None else shifted or any(changes)
     if offset == 0 and _same_layout(found, wanted) and _same_origin(found, wanted):
         return any(changes)
     shifted = _centers_shifted(found, wanted, offset)
     return None if shifted is None else shifted or any(changes)
+
+
+def _zeros_folded(found: Weight, wanted: Weight) -> bool | None:
+    """Whether centers moved to become whole zero points, which the other side took off its codes."""
+    centered, other = (found, wanted) if found.scheme.is_affine else (wanted, found)
+    uncentered = None if other.scheme.is_affine else as_zero_points(centered, None)
+    return uncentered[1] > 0 if uncentered and same_levels(uncentered[0], other) else None
 
 
 def _same_origin(found: Weight, wanted: Weight) -> bool:
