@@ -38,7 +38,7 @@ from weighbridge.runtimes.common.layers import (
     usual_layer,
 )
 from weighbridge.runtimes.common.parallel import check_parallel
-from weighbridge.runtimes.deployment import AMPERE, BLACKWELL, HOPPER, Deployment
+from weighbridge.runtimes.deployment import ADA, AMPERE, BLACKWELL, HOPPER, Deployment
 from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.runtime import Rule, Runtime, Support
 from weighbridge.runtimes.stored import Stored, Use
@@ -77,7 +77,7 @@ def _runs_linear(scheme: Scheme, capability: int) -> bool:
     if scheme.element == FP4:
         return True
     if scheme.is_microscaled:
-        return scheme.element == FP8 and inputs is not None and capability >= BLACKWELL
+        return False
     is_w8 = scheme.element.bits == 8 and not scheme.zero and scheme.granularity != "group"
     if scheme.element == FP8:
         return is_w8 and (scheme.granularity != "block" or (inputs is not None and capability > AMPERE))
@@ -125,6 +125,8 @@ def _modelopt(use: Use, deployment: Deployment) -> Iterator[Problem]:
         yield limit("of ModelOpt's FP8, the loader knows only one scale a matrix, and MXFP8", found=scheme)
     elif scheme.element == FP8 and scheme.is_microscaled and deployment.gpu.capability < BLACKWELL:
         yield limit("the loader runs MXFP8 only from sm_100 on", found=deployment.gpu)
+    elif scheme.element == FP8 and deployment.gpu.capability < ADA:
+        yield limit("the loader runs ModelOpt's FP8 only from sm_89 on", found=deployment.gpu)
     elif scheme.residual_rank or written_as(scheme) is None:
         yield limit("the loader has no method for this ModelOpt algorithm", found=scheme)
 
