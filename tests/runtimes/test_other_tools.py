@@ -105,6 +105,18 @@ def test_groups_are_not_cut_under_gpt_s_names_either(tiny, tmp_path):
     assert errors(folder, tensor_parallel=4) == {"tensor-parallel-blocked"}
 
 
+@pytest.mark.parametrize(("model", "include"), [("mixtral", "experts"), ("gpt2", None)])
+def test_groups_that_vllm_halves_or_leaves_whole_are_no_obstacle(tiny, tmp_path, model, include):
+    folder = converted(tiny(model), tmp_path, "gptq", "w4a16-g128", include=include)
+    assert not errors(folder, tensor_parallel=4)
+    assert "tensor-parallel-blocked" in errors(folder, "sglang", tensor_parallel=4)
+
+
+def test_mxfp4_needs_ampere(tiny, tmp_path):
+    folder = converted(tiny("qwen3"), tmp_path, scheme="mxfp4a16")
+    assert not errors(folder, gpu="a100") and errors(folder, gpu="t4") == {"loader-limit"}
+
+
 def test_the_size_reaches_the_command_or_is_refused(tiny, tmp_path):
     options = {"scheme": "w4a16-g32", "tensor_parallel": 2, "verify": False}
     report = weighbridge.convert(tiny("qwen3"), tmp_path / "a", runtime="humming", **options)

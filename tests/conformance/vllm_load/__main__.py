@@ -1,6 +1,6 @@
 """Puts checkpoint folders through real vLLM's load on a CPU, and prints a line of JSON for each.
 
-.venv-vllm/bin/python -m tests.conformance.vllm_load --gpu a100 FOLDER...
+.venv-loaders/bin/python -m tests.conformance.vllm_load --gpu a100 FOLDER...
 """
 
 import argparse

@@ -80,10 +80,7 @@ def server_limits(use: Use, deployment: Deployment) -> Iterator[Problem]:
         yield limit("the loader runs blocks only with dynamic activations")
     if scheme.cell_rows != scheme.cell_columns:
         yield limit("the loader runs only square blocks", found=scheme)
-    fused = use.family.fused_name(use.module)
-    # Only the last part of a fused Linear may end inside a block.
-    is_last = fused is None or (not use.is_expert and use.family.fused_parts(fused)[-1:] == (use.module,))
-    if not is_last and use.rows % scheme.cell_rows:
+    if use.is_followed and use.rows % scheme.cell_rows:
         fix = "Convert it with --to compressed-tensors --scheme fp8, which has a scale for each row."
         message = "the loader fuses this matrix with the next, and its rows end inside a block"
         yield limit(message, fix, found=f"{use.rows} rows in blocks of {scheme.cell_rows}")

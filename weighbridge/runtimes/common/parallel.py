@@ -1,7 +1,7 @@
 """Which tensor-parallel sizes cut every layer between its groups, blocks and packed words."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from weighbridge.families.cuts import Cut, attention_heads, cut_of, mamba_groups, recurrent_heads
 from weighbridge.ir.findings import Finding
@@ -16,13 +16,17 @@ _USUAL_SIZES = (1, 2, 4, 8, 16)
 _Kind = tuple[Cut | None, tuple[int, int], Scheme]
 
 
-def check_parallel(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+def check_parallel(
+    stored: Stored, deployment: Deployment, as_cut: Callable[[Use], Use | None] = lambda use: use
+) -> Iterator[Problem]:
+    """`as_cut` gives a layer as the server holds it when it cuts it, or None if it stays whole."""
     checkpoint, family, size = stored.checkpoint, stored.family, deployment.tensor_parallel
     heads, kv_heads = attention_heads(checkpoint.config)
     groups = mamba_groups(checkpoint.config)
     kinds: dict[tuple[_Kind, bool], list[str]] = defaultdict(list)
     for use, modules in stored.uses.items():
-        kinds[_kind(use), use.is_expert] += modules
+        if held := as_cut(use):
+            kinds[_kind(held), use.is_expert] += modules
 
     def obstacles(parts: int) -> Iterator[tuple[str, list[str]]]:
         if heads % parts or (kv_heads % parts and parts % kv_heads):

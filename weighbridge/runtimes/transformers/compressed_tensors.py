@@ -14,7 +14,7 @@ from weighbridge.runtimes.transformers.architectures import USE_DENSE
 
 def limits(use: Use, deployment: Deployment) -> Iterator[Problem]:
     if use.is_embedding:
-        yield limit("transformers cannot load a quantized embedding; vLLM can", USE_DENSE)
+        yield limit("transformers cannot load a quantized embedding", USE_DENSE)
     elif use.is_head and use.family.ties_head:
         message = "transformers cannot load a quantized head while the config ties it to the embedding"
         yield limit(message, USE_DENSE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import ClassVar
 
 from weighbridge.ir.checkpoint import Checkpoint
@@ -36,7 +37,7 @@ class Vllm(Runtime):
     release = "vLLM 0.35.0"
     cuts_layers = True
     common = Support(
-        (models.quantizable, models.shared_mixer, weights.whole_groups),
+        (models.quantizable, models.shared_mixer, other_formats.mxfp4_kernels, weights.whole_groups),
         (
             models.model_class,
             models.own_head,
@@ -44,7 +45,7 @@ class Vllm(Runtime):
             files.loads_every_file,
             weights.no_activation_order,
             weights.no_stray_tensors,
-            check_parallel,
+            partial(check_parallel, as_cut=models.as_cut),
         ),
     )
     formats: ClassVar = {

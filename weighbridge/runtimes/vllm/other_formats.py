@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from weighbridge.formats.gptq.config import Config
-from weighbridge.ir.scheme import WHOLE
-from weighbridge.runtimes.deployment import Deployment
+from weighbridge.ir.scheme import FP4, WHOLE
+from weighbridge.runtimes.deployment import AMPERE, Deployment
 from weighbridge.runtimes.problems import Problem, limit
 from weighbridge.runtimes.stored import Stored, Use
 from weighbridge.runtimes.vllm.experts import MARLIN_GROUPS, fits_marlin, prefers_humming
@@ -62,6 +62,12 @@ def awq(use: Use, deployment: Deployment) -> Iterator[Problem]:
         yield limit("the loader cannot build AWQ experts with one group a row", found=use.scheme)
     elif use.scheme.cell_columns % 32 and not use.is_expert:
         yield limit("the loader's AWQ kernels need groups of a multiple of 32 columns", found=use.scheme)
+
+
+def mxfp4_kernels(use: Use, deployment: Deployment) -> Iterator[Problem]:
+    is_mxfp4 = use.scheme.is_microscaled and use.scheme.element == FP4
+    if is_mxfp4 and use.format in ("compressed-tensors", "mxfp4") and deployment.gpu.capability < AMPERE:
+        yield limit("the loader runs MXFP4 only from sm_80 on", found=deployment.gpu)
 
 
 def humming(use: Use, deployment: Deployment) -> Iterator[Problem]:
