@@ -123,7 +123,10 @@ def _objection(plan: Plan, adapter: Adapter, request: Scheme, stacks: list[Dense
 
 def _working_way(plan: Plan, request: Scheme, stacks: list[DenseStack]) -> str | None:
     """The options of a conversion that does quantize these experts, with the user's scheme if possible."""
-    adapters = [ADAPTERS[name] for name in dict.fromkeys((plan.adapter.name, *writable_formats()))]
+    readers = [runtime for runtime in all_runtimes().values() if plan.adapter.name in runtime.formats]
+    # A format for other runtimes altogether is of no use to whoever asked for this one.
+    akin = [n for n in writable_formats() if not readers or any(n in each.formats for each in readers)]
+    adapters = [ADAPTERS[name] for name in dict.fromkeys((plan.adapter.name, *akin))]
     for adapter in adapters:
         if not _objection(plan, adapter, request, stacks):
             return f"--to {adapter.name}"

@@ -30,6 +30,8 @@ _UNDERFLOW = 4
 _LEAST_GROWTH, _GROWTH_OF_NOISE, _STANDARD_ERRORS = 0.005, 0.25, 7.0
 # A whole layer's mean deviation, over its noise.
 _MOST_OFFSET = 0.4
+# A table of vectors holds few of the combinations of its levels: IQ1_S spends 1.4 bits on six levels.
+_VECTOR_MARGIN = 1.25
 # Where columns have this noise, a few of them must be this far past their limit.
 _NOISY_COLUMN, _FEW_COLUMNS, _CERTAIN_COLUMN = 0.1, 8, 2.0
 # In steps past the nearest code: what no arithmetic explains, and what no tuning of the rounding does.
@@ -108,6 +110,7 @@ def assess(weight: Weight, original: Tensor, doubt: float = 0.0) -> Assessment:
     is_whole = weight.is_plain and not evidence.zeroed.any()
     difference = evidence.difference if is_whole else measure(Decoded(weight), original)
     margin = _CODEBOOK_MARGIN if weight.scheme.element.kind == "codebook" else _MARGIN
+    margin *= _VECTOR_MARGIN if weight.vector_coded else 1
     with np.errstate(all="ignore"):
         rounding = _relative_rounding(evidence)
         limit = min(margin * rounding + _LEAST_ERROR + doubt, _MOST_ERROR)
