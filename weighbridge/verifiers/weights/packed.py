@@ -12,8 +12,9 @@ from weighbridge.ir.weight import Codes, Factor, Weight
 from weighbridge.kernels.centers import as_zero_points, nearest_zeros
 from weighbridge.kernels.codes import band_rows, read_stream, recode
 from weighbridge.kernels.decode import cell_values, load_band
+from weighbridge.kernels.dense import convert
 from weighbridge.kernels.fields import PackedDownColumns
-from weighbridge.kernels.scales import blank_cells, round_scales
+from weighbridge.kernels.scales import blank_cells, round_scales, surely_fit
 from weighbridge.verifiers.weights.values import identical
 
 _CELLS_AT_ONCE = 1 << 17
@@ -166,6 +167,8 @@ def scale_rounding(found: Weight, wanted: Weight) -> tuple[float, float] | None:
             global_change, ratio = float(np.abs(shift / ratio - 1).max()), shift
     if (ratio == 1).all() and _same_layout(found, wanted) and identical(found.scales, wanted.scales):
         return global_change, 0.0
+    if (ratio == 1).all() and _repeats_scales(found, wanted):
+        return global_change, 0.0
     cell_change, blank = 0.0, blank_cells(wanted) if wanted.scheme.is_microscaled else None
     ours_index, theirs_index = _common_cells(found, wanted)
     for start, stop in spans(0, found.shape[0], _CELLS_AT_ONCE // len(ours_index)):
@@ -180,6 +183,22 @@ def scale_rounding(found: Weight, wanted: Weight) -> tuple[float, float] | None:
             return None
         cell_change = max(cell_change, change)
     return global_change, cell_change
+
+
+def _repeats_scales(found: Weight, wanted: Weight) -> bool:
+    """Whether 16-bit scales are the very same numbers, each over a whole number of smaller cells of a row."""
+    ours, theirs, columns = found.scales, wanted.scales, found.used_columns
+    width, their_width = (side.scheme.cell_columns or columns for side in (found, wanted))
+    repeats = their_width // width
+    if (found.scheme.cell_rows, wanted.scheme.cell_rows, their_width % width) != (1, 1, 0):
+        return False
+    if ours.shape[1] != theirs.shape[1] * repeats or not surely_fit(theirs, ours.dtype):
+        return False
+    for run in spans(0, ours.row_count, _CELLS_AT_ONCE // ours.shape[1]):
+        bits = convert(theirs.read_rows(*run), theirs.dtype, ours.dtype).view(np.uint16)
+        if not same_bytes(bits.repeat(repeats, axis=1), ours.read_rows(*run)):
+            return False
+    return True
 
 
 def factor_rounding(found: Factor, wanted: Factor) -> float | None:
