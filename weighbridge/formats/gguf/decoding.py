@@ -4,14 +4,14 @@ Each function takes uint8 `[blocks, bytes]`, and gives one row for each block.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from weighbridge.ir.dtypes import NUMPY, Array
 from weighbridge.ir.scheme import FP4, Element, Scheme, integer
-from weighbridge.ir.tensor import Computed, InMemory, Tensor
+from weighbridge.ir.tensor import Computed, InMemory, Tensor, constant
 from weighbridge.ir.weight import Codes, Packing, Weight, affine_weight
 from weighbridge.kernels.codes import recode
 from weighbridge.storage.containers.gguf import TENSOR_TYPES
@@ -30,6 +30,8 @@ class _Layout:
     centers: Field | None = None
     codebook: tuple[float, ...] = ()
     vector_coded: bool = False
+    # The code of 0, where that is not the midpoint.
+    zero: int | None = None
 
 
 def read_weight(name: str, blocks: Tensor, type_name: str) -> Weight:
@@ -43,6 +45,9 @@ def read_weight(name: str, blocks: Tensor, type_name: str) -> Weight:
     if layout.centers:
         return affine_weight(name, codes, layout.cell, scales, part(scales.dtype, cells, layout.centers))
     scheme = Scheme(layout.element, 1, layout.cell, layout.scale_dtype)
+    if layout.zero is not None:
+        zeros = constant("U8", scales.shape, layout.zero)
+        return Weight(name, (rows, columns), replace(scheme, zero="int"), codes, scales, zeros)
     codebook = InMemory("F32", layout.codebook) if layout.codebook else None
     return Weight(
         name, (rows, columns), scheme, codes, scales, codebook=codebook, vector_coded=layout.vector_coded
@@ -233,14 +238,8 @@ _LAYOUTS = {
     "MXFP4": _Layout(FP4, 32, partial(_nibbles, at=1), lambda b: b[:, :1], "F8_E8M0"),
     "NVFP4": _Layout(FP4, 16, partial(_nibbles, at=4, run=8), _nvfp4_scales, "F8_E4M3"),
     "TQ1_0": _Layout(integer(2), 256, _ternary, partial(_half, at=52), "F16"),
-    # Its fourth code stands for twice the scale, which two signed bits do not reach.
     "TQ2_0": _Layout(
-        Element("codebook", 2),
-        256,
-        lambda b: _stream(_fields(b[:, :64], 2, 32), 2),
-        partial(_half, at=64),
-        "F16",
-        codebook=(-1, 0, 1, 2),
+        integer(2), 256, lambda b: _stream(_fields(b[:, :64], 2, 32), 2), partial(_half, at=64), "F16", zero=1
     ),
     "Q1_0": _Layout(Element("codebook", 1), 128, lambda b: b[:, 2:], _half, "F16", codebook=(-1, 1)),
 } | {lattice.type_name: lattice.layout() for lattice in _LATTICES}
