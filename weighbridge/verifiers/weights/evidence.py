@@ -182,7 +182,7 @@ class Evidence:
         self._note_worst(self.straying, tile, sums.excess)
         suspects = np.flatnonzero(sums.worst > (1 - _LEFT_OF_A_PEAK) * peaks.max(axis=0))
         ends = np.array([tile.levels.min(), tile.levels.max()]) if suspects.size else suspects
-        for row in suspects:
+        for row in suspects.tolist():
             self.lost_peak = self.lost_peak or self._lost_peak(tile.cut(row, row + 1), ends)
         # A row of one cell is judged as a row.
         if len(self._counts) > 1 and self._may_stand_out(fit):
