@@ -278,6 +278,14 @@ def test_the_audit_names_such_a_scale_in_a_file_from_elsewhere(tmp_path):
     ]
 
 
+def test_new_codes_use_every_bit_of_their_type(tmp_path):
+    path, module = fixture("gguf-mlx/llama-many-types.gguf"), "model.layers.0.self_attn.k_proj"
+    assert weighbridge.convert(path, tmp_path / "m.gguf", allow_lossy=True).passed
+    wanted, found = (weighbridge.open(each).dequantize(module) for each in (path, tmp_path / "m.gguf"))
+    # These were Q2_K. Two bits again would leave a third.
+    assert np.linalg.norm(found - wanted) < 0.1 * np.linalg.norm(wanted)
+
+
 def test_a_k_quant_is_left_to_llama_quantize(tmp_path):
     with pytest.raises(weighbridge.WeighbridgeError, match="llama-quantize IN OUT Q4_K_M"):
         weighbridge.convert(fixture(LLAMA), tmp_path / "m.gguf", scheme="Q4_K_M")

@@ -106,6 +106,8 @@ class Adapter(ABC):
     shares_global_scale: ClassVar[bool] = False
     # Whether the format's kernels gain from the fewest bits that hold the codes.
     narrows: ClassVar[bool] = False
+    # The widths in which integers are stored, if narrower ones are padded to them.
+    stored_bits: ClassVar[tuple[int, ...]] = ()
     # Whether a dense model is written as it is, where no scheme is named.
     holds_unquantized: ClassVar[bool] = False
     holds_embeddings: ClassVar[bool] = False

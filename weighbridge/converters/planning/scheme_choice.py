@@ -11,7 +11,7 @@ from weighbridge.converters.planning.runtime_limits import RuntimeLimits
 from weighbridge.families import Family
 from weighbridge.formats.adapter import Adapter, Site, Target
 from weighbridge.ir.modules import first_of_its_kind
-from weighbridge.ir.scheme import Scheme
+from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.ir.weight import Weight
 
 Uses = frozenset[tuple[Scheme, Site]]
@@ -137,6 +137,9 @@ class Fitter:
         return next((way for way in ways if not self.objection(way, sites)), None)
 
     def _find_held_near(self, source: Scheme, sites: frozenset[Site]) -> list[Scheme]:
+        if source.element.kind == "int":  # new codes may as well use every bit that they take up
+            wider = (bits for bits in self.adapter.stored_bits if bits >= source.element.bits)
+            source = replace(source, element=integer(next(wider, source.element.bits)))
         return [scheme for option in nearest_first(source) if (scheme := self._spelling(option, sites))]
 
     def _find_objection(self, scheme: Scheme, site: Site) -> str | None:

@@ -43,6 +43,7 @@ class Gguf(Adapter):
     summary = "One file with the tokenizer inside, for llama.cpp and what is built on it"
     destinations = ("gguf",)
     model_types = tuple(gguf_entries())
+    stored_bits = (4, 5, 8)
     holds_unquantized = True
     holds_embeddings = True
     holds_head = True
