@@ -100,14 +100,15 @@ def test_recurrent_heads_must_be_shared_evenly_too(tmp_path):
     assert errors(folder, tensor_parallel=4) == {"tensor-parallel-blocked"}
 
 
-def test_groups_are_not_cut_under_gpt_s_names_either(tiny, tmp_path):
-    folder = converted(tiny("starcoder2"), tmp_path, scheme="w4a16-g128", include="mlp")
+@pytest.mark.parametrize(("model", "to", "include"), [("starcoder2", CT, "mlp"), ("gpt2", "gptq", "attn")])
+def test_groups_are_not_cut_under_gpt_s_names_either(tiny, tmp_path, model, to, include):
+    folder = converted(tiny(model), tmp_path, to, "w4a16-g128", include=include)
     assert errors(folder, tensor_parallel=4) == {"tensor-parallel-blocked"}
 
 
-@pytest.mark.parametrize(("model", "include"), [("mixtral", "experts"), ("gpt2", None)])
-def test_groups_that_vllm_halves_or_leaves_whole_are_no_obstacle(tiny, tmp_path, model, include):
-    folder = converted(tiny(model), tmp_path, "gptq", "w4a16-g128", include=include)
+@pytest.mark.parametrize("to", ["gptq", "awq"])
+def test_vllm_halves_the_groups_of_experts(tiny, tmp_path, to):
+    folder = converted(tiny("mixtral"), tmp_path, to, "w4a16-g128", include="experts")
     assert not errors(folder, tensor_parallel=4)
     assert "tensor-parallel-blocked" in errors(folder, "sglang", tensor_parallel=4)
 

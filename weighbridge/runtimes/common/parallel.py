@@ -17,16 +17,15 @@ _Kind = tuple[Cut | None, tuple[int, int], Scheme]
 
 
 def check_parallel(
-    stored: Stored, deployment: Deployment, as_cut: Callable[[Use], Use | None] = lambda use: use
+    stored: Stored, deployment: Deployment, as_cut: Callable[[Use], Use] = lambda use: use
 ) -> Iterator[Problem]:
-    """`as_cut` gives a layer as the server holds it when it cuts it, or None if it stays whole."""
+    """`as_cut` gives a layer as the server holds it when it cuts it."""
     checkpoint, family, size = stored.checkpoint, stored.family, deployment.tensor_parallel
     heads, kv_heads = attention_heads(checkpoint.config)
     groups = mamba_groups(checkpoint.config)
     kinds: dict[tuple[_Kind, bool], list[str]] = defaultdict(list)
     for use, modules in stored.uses.items():
-        if held := as_cut(use):
-            kinds[_kind(held), use.is_expert] += modules
+        kinds[_kind(as_cut(use)), use.is_expert] += modules
 
     def obstacles(parts: int) -> Iterator[tuple[str, list[str]]]:
         if heads % parts or (kv_heads % parts and parts % kv_heads):

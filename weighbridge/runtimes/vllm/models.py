@@ -50,8 +50,6 @@ _TAKE_SPLIT_EXPERTS = (
 _SKIP_HEAD = ("cohere", "cohere2", "cohere2_moe")
 _HEADLESS = ("bloom", "gemma2", "gemma3n_text", *_SKIP_HEAD)
 _DENSE_HEAD = ("opt", "zaya")
-# These run through transformers, which has no plan for cutting them.
-_UNCUT = ("gpt2", "gpt-sw3", "gpt_bigcode", "gptj")
 _SMALLEST_EXPERT_GROUP = 32
 _KEEP_G_IDX = ("mamba2", "zaya")
 _SPLITTING_FORMATS = ("compressed-tensors", "gptq", "awq", "humming", "modelopt")
@@ -113,10 +111,8 @@ def _own_handling(use: Use) -> str | None:
     return None
 
 
-def as_cut(use: Use) -> Use | None:
+def as_cut(use: Use) -> Use:
     """vLLM halves the groups of GPTQ and AWQ experts until they fit a GPU's share."""
-    if use.family.model_type in _UNCUT:
-        return None
     width = use.scheme.cell_columns
     if use.is_expert and use.format in ("gptq", "awq") and width.bit_count() == 1:
         return replace(use, scheme=replace(use.scheme, cell_columns=min(width, _SMALLEST_EXPERT_GROUP)))
