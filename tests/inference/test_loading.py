@@ -20,6 +20,7 @@ from tests.support.models import (
 )
 from tests.support.weights import random_weight
 from weighbridge import CheckpointError, UnsupportedError, WeighbridgeError
+from weighbridge.families import Role, family_of
 from weighbridge.inference.linear import PackedEmbedding, PackedLinear
 from weighbridge.inference.loading import load_model
 from weighbridge.ir.checkpoint import text_config
@@ -55,7 +56,11 @@ def test_every_fixture_runs_packed_and_gives_the_dense_models_logits(path, tmp_p
             load_model(checkpoint)
         return
     model = load_model(checkpoint, **EXACT)
-    assert packed_count(model) == len(checkpoint.weights)
+    # A router is no Linear in transformers, and a tied head runs on the embedding's codes.
+    family = family_of(checkpoint.config)
+    routers = sum(family.role(module) is Role.ROUTER for module in checkpoint.weights)
+    heads = bool(family.ties_head) and any(map(family.is_token_embedding, checkpoint.weights))
+    assert packed_count(model) == len(checkpoint.weights) - routers + heads
     error = error_against_twin(model, checkpoint, tmp_path / "twin")
     if any(weight.scheme.activations for weight in checkpoint.weights.values()):
         assert 1e-4 < error < 0.5

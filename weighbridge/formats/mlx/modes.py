@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from weighbridge.formats.common.settings import Settings, find_quantization
+from weighbridge.formats.common.settings import Settings, find_quantization, quantization_sections
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import UnsupportedError
 from weighbridge.ir.scheme import FP4, FP8, Scheme
@@ -67,7 +67,6 @@ class Declared:
     """Modules go by mlx-lm's names."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
         for key in ("bits", "group_size"):
             settings.integer(key)
         self.usual = Mode.parse(settings)
@@ -76,7 +75,7 @@ class Declared:
         for key, value in settings.values.items():
             if isinstance(value, Mapping) and value:
                 self.overrides[key] = Mode.parse(settings.section(key))
-            elif isinstance(value, bool) and ("." in key or key == "lm_head"):
+            elif _is_switch(key, value):
                 self.overrides[key] = self.usual if value else None
 
     @staticmethod
@@ -84,17 +83,25 @@ class Declared:
         if source.config.get(KEY) is not None:
             return Declared(Settings(source.config[KEY], source.config_file, KEY))
         settings = find_quantization(source.config, source.config_file)
-        return settings and Declared(settings)
+        return Declared(settings) if settings else None
 
-    def unknown(self) -> Json:
-        """The keys that are neither a mode's nor a module's."""
-        found = {}
-        for key, value in self.settings.values.items():
-            if key in self.overrides and isinstance(value, Mapping):
+
+def unknown_keys(source: Source) -> Json:
+    """Those of the section, and of its copy, that are neither a mode's nor a module's."""
+    found: Json = {}
+    copies = (settings.values for settings in quantization_sections(source.config, source.config_file))
+    for section in (source.config.get(KEY) or {}, *copies):
+        for key, value in section.items():
+            if isinstance(value, Mapping):
                 found |= {f"{key}.{inner}": each for inner, each in value.items() if inner not in _FIELDS}
-            elif key not in self.overrides and key not in _FIELDS:
+            elif key not in _FIELDS and not _is_switch(key, value):
                 found[key] = value
-        return found
+    return found
+
+
+def _is_switch(key: str, value: object) -> bool:
+    """Whether an entry says of a module only whether it is quantized."""
+    return isinstance(value, bool) and ("." in key or key == "lm_head")
 
 
 def _float_mode(bits: int, width: int) -> str:

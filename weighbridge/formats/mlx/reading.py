@@ -10,7 +10,7 @@ from weighbridge.families.sizes import Sizes
 from weighbridge.formats.common.reading import EXPORT_AGAIN, FLOATS, Module, Reader
 from weighbridge.formats.common.settings import KnownKeys, Settings
 from weighbridge.formats.mlx import conventions
-from weighbridge.formats.mlx.modes import AFFINE, FLOAT_MODES, KEY, Declared, Mode
+from weighbridge.formats.mlx.modes import AFFINE, FLOAT_MODES, KEY, Declared, Mode, unknown_keys
 from weighbridge.ir.checkpoint import Checkpoint, text_config, with_text_sections
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.findings import UnsupportedError, damaged
@@ -48,9 +48,7 @@ def read_folder(source: Source, entry: MlxEntry, format_name: str) -> Checkpoint
                 checkpoint.derived.add(name)
             else:
                 checkpoint.tensors[name] = conventions.turned(entry, name, tensor)
-    unknown = (declared.unknown() if declared else {}) | {
-        _ACTIVATIONS: source.config.get(_ACTIVATIONS) or None
-    }
+    unknown = unknown_keys(source) | {_ACTIVATIONS: source.config.get(_ACTIVATIONS) or None}
     KnownKeys().note_others(checkpoint, [Settings(unknown, source.config_file, KEY)])
     if declared:
         _check_overrides(reader, checkpoint, declared, entry)
