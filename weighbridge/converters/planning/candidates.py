@@ -51,7 +51,7 @@ def _codings(
     widths = list(range(1, 9)) if narrow else [*range(bits, 9), *range(bits - 1, 0, -1)]
     # A format that gains nothing from narrowing keeps the source's form, and so its bytes.
     origins = _ORIGINS if narrow else tuple(dict.fromkeys(((widest.zero, widest.centered), *_ORIGINS)))
-    codings = [(integer(width), *origin) for width, origin in product(widths, origins)]
+    codings = [(integer(width), zero, centered) for width, (zero, centered) in product(widths, origins)]
     if expert and not any(scheme.zero for scheme in sources):
         # Servers reject zero points in experts, so fewer bits must not bring them in.
         codings.sort(key=lambda coding: coding[1] is not None)
