@@ -135,6 +135,8 @@ def _load_twice(model, loader, model_config, result):
         first = load_over(0x00)
     second = load_over(0xFF)
     unwritten = [name for name in first.keys() & second.keys() if not first[name].equal(second[name])]
+    # A GPU's share that is narrower than a group gets no scales, and loading those raises nothing.
+    unwritten += [name for name, data in second.items() if name.endswith(".scales") and not data.numel()]
     read = {
         name for name, tensor in tensors.items() if tensor.untyped_storage().data_ptr() in reads.addresses
     }
