@@ -141,6 +141,13 @@ def test_each_scheme_gives_its_type(scheme, tmp_path):
     assert types_in(tmp_path / "m.gguf") == {"F32", "BF16", scheme.upper()}
 
 
+@pytest.mark.parametrize(("scheme", "wanted"), [("w4a16-g64-asym", "Q5_0"), ("w3a16-g64", "Q4_0")])
+def test_codes_in_a_wider_type_verify_against_the_dense_original(scheme, wanted, tmp_path):
+    assert weighbridge.convert(fixture(LLAMA), tmp_path / "m.gguf", scheme=scheme).passed
+    report = weighbridge.verify(tmp_path / "m.gguf", fixture(LLAMA), checks="weights")
+    assert report.passed and wanted in types_in(tmp_path / "m.gguf"), report.findings
+
+
 def test_calibration_chooses_other_codes(tmp_path):
     (tmp_path / "text.txt").write_text("the rain in the east and the sea " * 40)
     options = {"calibration": tmp_path / "text.txt", "calibration_tokens": 256}

@@ -132,6 +132,8 @@ def _quantized_against_dense(pair: Pair, found: Weight, wanted: Tensor) -> Verdi
     if wanted.dtype not in DENSE_FLOATS:
         message = "the dtype differs from the reference"
         return _failed(pair, "dtype-differs", message, wanted.dtype, found.scheme)
+    if isinstance(wanted, Decoded):  # a read-back of new codes, whose source was itself quantized
+        pair = replace(pair, doubt=max(pair.doubt, _QUANTIZED_DOUBT))
     as_original = None if pair.against_copy else judge_new_codes(pair, found, wanted)
     if as_original and not as_original.figures["relative_error"] <= _COPY_ERROR:
         return as_original
