@@ -1,6 +1,7 @@
 """The schemes and settings of GPTQ, AWQ and Humming that vLLM has a method for."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from weighbridge.formats.gptq.config import Config
 from weighbridge.ir.scheme import FP4, WHOLE
@@ -27,7 +28,7 @@ def needed_keys(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
 
 
 def gptq_settings(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
-    config = Config(stored.as_loaded)
+    config = Config(replace(stored.source, notes=[]))
     for module, weight in stored.checkpoint.weights.items():
         declared, scheme = config.layer(module), weight.scheme
         # Headers cannot show that the columns are reordered, so there the declaration alone counts.
