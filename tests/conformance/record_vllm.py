@@ -11,7 +11,7 @@ from pathlib import Path
 from scripts.tiny_models import LAYERS, model_types
 from tests.conformance import corpus, loaders
 from weighbridge.families import family_of
-from weighbridge.ir.modules import indices_of
+from weighbridge.ir.name_order import indices_of
 from weighbridge.runtimes.common.layers import EXPERT_PARTS
 from weighbridge.runtimes.vllm import architectures
 from weighbridge.runtimes.vllm.architectures import SKIPPED, Architecture

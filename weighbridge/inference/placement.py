@@ -19,7 +19,7 @@ from weighbridge.formats.registry import ADAPTERS
 from weighbridge.inference import experts
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, damaged
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 
 # Old checkpoints store these buffers, which the model computes from its config.
 _RECOMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")

@@ -12,7 +12,7 @@ from weighbridge.formats.adapter import Output
 from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.common.settings import Settings, find_quantization
 from weighbridge.ir.checkpoint import Checkpoint, Json, Origin
-from weighbridge.ir.modules import first_of_its_kind
+from weighbridge.ir.name_order import first_of_its_kind
 from weighbridge.ir.scheme import Scheme
 from weighbridge.storage.source import Source
 

@@ -29,7 +29,7 @@ from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint, with_dtype
 from weighbridge.ir.dtypes import CONFIG_NAMES
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.storage.inventory import find_name
 

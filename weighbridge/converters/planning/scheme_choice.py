@@ -10,7 +10,7 @@ from weighbridge.converters.planning.exact_moves import Reachable, Reached, adop
 from weighbridge.converters.planning.runtime_limits import RuntimeLimits
 from weighbridge.families import Family
 from weighbridge.formats.adapter import Adapter, Site, Target
-from weighbridge.ir.modules import first_of_its_kind
+from weighbridge.ir.name_order import first_of_its_kind
 from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.ir.weight import Weight
 

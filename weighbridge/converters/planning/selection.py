@@ -13,7 +13,7 @@ from weighbridge.formats.common.naming import dense_matrices
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding, RefusedError, Severity, WeighbridgeError
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import FP4, Scheme, TransformKind
 
 _USUAL_TRANSFORM_SIZE = 32

@@ -14,7 +14,7 @@ from weighbridge.formats.common.experts import DenseStack, dense_stacks, expert_
 from weighbridge.formats.registry import ADAPTERS, writable_formats
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import Finding, Severity
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import Scheme
 from weighbridge.runtimes.registry import all_runtimes, find_runtime
 from weighbridge.runtimes.stored import Use

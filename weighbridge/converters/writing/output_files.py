@@ -9,7 +9,7 @@ from weighbridge.converters.planning.plan import Plan
 from weighbridge.formats.common.experts import restacked
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.runtimes.stored import Stored

@@ -2,7 +2,7 @@
 
 from weighbridge.formats.common.naming import served_names, unquantized_linears
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 
 
 def dense_names(checkpoint: Checkpoint) -> dict[str, bool]:

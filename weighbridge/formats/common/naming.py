@@ -8,7 +8,7 @@ from weighbridge.families import family_of
 from weighbridge.formats.common.experts import dense_stacks
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 
 _INDEX = re.compile(r"(?<=\.)(\d+)(?=\.|$)")
 

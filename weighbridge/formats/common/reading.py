@@ -13,7 +13,7 @@ from weighbridge.formats.common.settings import without_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS, round_to
 from weighbridge.ir.findings import CheckpointError, Finding, Severity, damaged
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.stack import Stack
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Factor, Weight

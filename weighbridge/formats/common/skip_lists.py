@@ -7,7 +7,7 @@ from weighbridge.families import family_of
 from weighbridge.formats.common.matching import Patterns
 from weighbridge.formats.common.reading import Reader
 from weighbridge.formats.common.substrings import Substrings
-from weighbridge.ir.modules import first_of_its_kind
+from weighbridge.ir.name_order import first_of_its_kind
 
 _PLAIN_NAME = re.compile(r"[\w.-]*")
 

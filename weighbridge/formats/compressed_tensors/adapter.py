@@ -28,7 +28,7 @@ from weighbridge.formats.compressed_tensors.tensors import (
 from weighbridge.formats.compressed_tensors.transforms import Transforms, write_transforms
 from weighbridge.ir.checkpoint import Checkpoint, Json, KVCache
 from weighbridge.ir.findings import RefusedError
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import FP4, FP6, FP8, WHOLE, Scheme
 from weighbridge.ir.weight import Weight
 from weighbridge.storage.source import Source

@@ -10,7 +10,7 @@ from weighbridge.formats.common.settings import Settings, refuse_unstored_rotati
 from weighbridge.formats.compressed_tensors.arguments import WeightArguments, parse_group, preset
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import UnsupportedError
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 
 _FORMATS = (
     "dense",

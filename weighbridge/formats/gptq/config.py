@@ -14,7 +14,7 @@ from weighbridge.formats.common.settings import Settings, find_quantization, ref
 from weighbridge.formats.common.transposed import group_width
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding, UnsupportedError, damaged
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import Scheme
 from weighbridge.storage.source import Source
 

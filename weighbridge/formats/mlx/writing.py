@@ -19,7 +19,7 @@ from weighbridge.formats.mlx.reading import stored_module
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.dtypes import MANTISSA_BITS, Array
 from weighbridge.ir.findings import RefusedError
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.rearranged import Concatenated
 from weighbridge.ir.shifted import shifted
 from weighbridge.ir.tensor import Computed, Tensor, cast

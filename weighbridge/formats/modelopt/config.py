@@ -24,7 +24,7 @@ from weighbridge.formats.modelopt.algorithms import (
 from weighbridge.formats.modelopt.kv_cache import cache_settings
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import CheckpointError, Finding, RefusedError, damaged
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import Element
 from weighbridge.storage.source import Source
 

@@ -30,7 +30,7 @@ from weighbridge.formats.rotorquant.stream import BITS, better_bit_order
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import same_bytes
 from weighbridge.ir.findings import Finding, UnsupportedError, damaged
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded

@@ -9,7 +9,7 @@ from weighbridge.formats.turboquant.json_schemas import FUSED, MOST_LAYERS
 from weighbridge.formats.turboquant.sidecar import Sidecar
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import Finding, UnsupportedError
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -13,7 +13,7 @@ from typing import Any
 from weighbridge.families import Family, Role, family_of
 from weighbridge.families.sizes import count
 from weighbridge.ir.checkpoint import Json, text_config
-from weighbridge.ir.modules import first_of_its_kind, indices_of
+from weighbridge.ir.name_order import first_of_its_kind, indices_of
 from weighbridge.runtimes.common.layers import EXPERT_PARTS, Kind, Layer, bank_layer, usual_layer
 from weighbridge.runtimes.vllm.renames import Mapper, renamed, touched_names
 

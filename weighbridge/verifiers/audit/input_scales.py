@@ -11,7 +11,7 @@ import numpy as np
 from weighbridge.families import Family, family_of
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding
-from weighbridge.ir.modules import block_of, first_of_its_kind
+from weighbridge.ir.name_order import block_of, first_of_its_kind
 
 _LEAST_PEAK, _MOST_PEAK = 1e-3, 65504.0
 # Against the same Linear of the other blocks. A few have inputs thousands of times the usual ones.

@@ -11,7 +11,7 @@ from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import Threads, batches
 from weighbridge.ir.dtypes import CONFIG_NAMES, Array, round_to, to_float
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.reports.model import Check, Figures, Layer

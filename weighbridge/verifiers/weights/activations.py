@@ -8,7 +8,7 @@ import numpy as np
 
 from weighbridge.ir.checkpoint import Checkpoint, KVCache
 from weighbridge.ir.findings import Finding, Severity
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import Activations, Fidelity
 from weighbridge.ir.weight import StaticScale, Weight
 from weighbridge.verifiers.job import CheckOptions

@@ -11,7 +11,7 @@ from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import Finding, WeighbridgeError
-from weighbridge.ir.modules import natural_key
+from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight

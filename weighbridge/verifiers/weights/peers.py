@@ -9,7 +9,7 @@ import numpy as np
 from weighbridge.families import Family
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import CheckpointError
-from weighbridge.ir.modules import block_of
+from weighbridge.ir.name_order import block_of
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight

@@ -18,7 +18,7 @@ from weighbridge.families import Family, Role, family_of
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, to_float
 from weighbridge.ir.findings import CheckpointError, Finding
-from weighbridge.ir.modules import block_of
+from weighbridge.ir.name_order import block_of
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Computed, Tensor
 from weighbridge.ir.weight import Weight
