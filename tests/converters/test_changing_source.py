@@ -98,8 +98,8 @@ def test_a_tensor_of_a_torch_file_knows_its_file_in_another_process(tmp_path):
 def test_the_library_is_a_second_witness(tmp_path, source, monkeypatch, verify):
     """The same misunderstanding in our writer and our reader: a name for float32 that nobody else knows."""
 
-    def lay_out(tensors):
-        header, offsets = safetensors.lay_out(tensors)
+    def lay_out(*arguments):
+        header, offsets = safetensors.lay_out(*arguments)
         return header.replace(b'"F32"', b'"G32"'), offsets
 
     parse = safetensors.parse_json

@@ -11,12 +11,14 @@ from safetensors.torch import load_file
 
 import weighbridge
 from scripts import expert_layouts
-from scripts.tiny_models import auto_class, logits, model_types, save_tiny_model
+from scripts.tiny_models import auto_class, logits, model_types, save_tiny_model, tiny_model
 from tests.support.checkpoints import save_tensors
 from tests.support.fixtures import fixture
+from tests.support.meta_models import needs_the_recorded_release
 from tests.support.models import relative_error, typical_error
 from weighbridge.families.experts import expert_layout
 from weighbridge.formats.common.experts import dense_stacks, split_stacks
+from weighbridge.inference.experts import is_stacked_bank
 from weighbridge.ir.stack import Stack
 from weighbridge.ir.tensor import InMemory, constant
 from weighbridge.storage.source import open_source
@@ -71,6 +73,8 @@ def test_experts_are_quantized_run_compared_and_restacked(saved, tmp_path, model
     assert weighbridge.open(dense).tensors.keys() == weighbridge.open(source).tensors.keys()
     wanted = real_logits(dense)
     assert typical_error(wanted, real_logits(source)) < 0.03
+    if not any(map(is_stacked_bank, tiny_model(model_type).modules())):
+        pytest.skip(f"this transformers runs the experts of {model_type} by code of their own")
     # load_model multiplies by each member alone, so a wrong cut cannot cancel against a wrong join.
     assert relative_error(logits(weighbridge.load_model(w8, dtype="float32", device="cpu")), wanted) < 1e-4
 
@@ -267,6 +271,7 @@ def test_memory_does_not_grow_with_a_tensors_shape(tmp_path, shape):
         tracemalloc.stop()
 
 
+@needs_the_recorded_release
 def test_the_table_of_layouts_is_what_transformers_does():
     rows = json.loads(expert_layouts.TABLE.read_text())
     for row in rows:

@@ -12,6 +12,7 @@ import weighbridge
 from scripts.tiny_models import save_tiny_model
 from tests.support import fixtures
 from tests.support.edits import Edit
+from tests.support.meta_models import needs_the_recorded_release
 from tests.support.models import edit_config
 from tests.support.transformers_trials import (
     CT,
@@ -52,6 +53,7 @@ def errors(path, **options):
     return {finding.code: finding for finding in report.findings if finding.severity == "error"}
 
 
+@needs_the_recorded_release
 @pytest.mark.parametrize("model_type", ["falcon", "mamba2", "olmo_hybrid", "ctrl", "llava"])
 def test_an_architecture_is_judged_as_the_real_load_ends(model_type, tmp_path):
     trials = architecture_trials(save_tiny_model(model_type, tmp_path / "source"), tmp_path)

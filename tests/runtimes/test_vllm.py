@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import weighbridge
-from scripts.tiny_models import save_tiny_model
+from scripts.tiny_models import model_types, save_tiny_model
 from tests.support.fixtures import fixture, writable_copy
 from tests.support.planting import codes_of, edited_json, edited_tensors, only
 from weighbridge import audit
@@ -26,7 +26,13 @@ EXPERT, QUERY, DOWN = (
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     root = tmp_path_factory.mktemp("tiny")
-    return lambda name: root / name if (root / name).exists() else save_tiny_model(name, root / name)
+
+    def saved(name):
+        if name not in model_types():
+            pytest.skip(f"this transformers has no {name}")
+        return root / name if (root / name).exists() else save_tiny_model(name, root / name)
+
+    return saved
 
 
 def converted(source, folder, to=CT, scheme="w4a16-g32", **options):

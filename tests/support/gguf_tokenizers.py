@@ -1,10 +1,11 @@
 """Small tokenizers that are built as those of the families that GGUF is written for."""
 
+import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as cuts
 from tokenizers.trainers import BpeTrainer
 from transformers import PreTrainedTokenizerFast
-from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+from transformers.integrations.gguf import gguf_tokenizer_mapping
 from transformers.tokenization_utils_base import generate_merges
 
 from tests.support.tokenizers import TEMPLATE
@@ -30,8 +31,11 @@ def _byte_level(rule):
         decoders.ByteLevel(),
     )
     _trained(core, vocab_size=SIZE - 4, initial_alphabet=cuts.ByteLevel.alphabet(), max_token_length=4)
-    if rule in GGUF_PRE_TOKENIZER_SPLITS:
-        steps = [cuts.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[rule]), "isolated"), core.pre_tokenizer]
+    patterns = getattr(gguf_tokenizer_mapping, "GGUF_PRE_TOKENIZER_SPLITS", None)
+    if patterns is None:
+        pytest.skip("this transformers has no table of splitting rules")
+    if rule in patterns:
+        steps = [cuts.Split(Regex(patterns[rule]), "isolated"), core.pre_tokenizer]
     else:
         digits = [cuts.Digits(individual_digits=True)] if rule == "smollm" else []
         steps = [*digits, cuts.ByteLevel(add_prefix_space=False)]

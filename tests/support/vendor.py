@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from transformers import Mxfp4Config
 
@@ -12,6 +13,8 @@ def fully_loaded(folder):
     """The model as transformers loads it, with no key missing."""
     config = json.loads((folder / "config.json").read_text())
     settings = config.get("quantization_config", {})
+    if settings.get("quant_method") in ("fp8", "mxfp8") and torch.cuda.is_available():
+        pytest.skip("transformers dequantizes FP8 only where there is no GPU")
     # Otherwise transformers would fetch kernels from the Hub.
     options = (
         {"quantization_config": Mxfp4Config(dequantize=True)}

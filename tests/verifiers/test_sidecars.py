@@ -317,7 +317,9 @@ def test_an_option_that_cannot_apply_never_looks_like_a_pass(tmp_path):
     folder = add_weights(sidecar_folder(tmp_path, keep=[FUSED]))
     weighbridge.convert(folder, tmp_path / "packed", to="compressed-tensors", scheme="w4a16-g32")
     assert statuses(tmp_path / "packed", against=folder)["sidecar-weights"] == "skipped"
-    with pytest.raises(WeighbridgeError, match="--runtime applies to the audit check, which did not run"):
+    with pytest.raises(
+        WeighbridgeError, match="--runtime applies to the audit or serve check, which did not run"
+    ):
         statuses(folder / FUSED, runtime="vllm")
     (folder / FUSED).unlink()
     with pytest.raises(WeighbridgeError, match="sidecar-pins check, which did not run"):
