@@ -44,7 +44,7 @@ MODELS = {
     "mistral": ("mistral", "tekken", {"sliding_window": None, "head_dim": 64}),
     "mixtral": ("mixtral", "mistral", {}),
     "qwen2": ("qwen2", "qwen2", {"rope_parameters": YARN}),
-    "qwen2_moe": ("qwen2_moe", "qwen2", {}),
+    "qwen2_moe": ("qwen2_moe", "qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", "qwen2", {"head_dim": 64}),
     "qwen3_moe": ("qwen3_moe", "qwen2", {"norm_topk_prob": True}),
     "gemma2": ("gemma2", "gemma", WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),

@@ -41,12 +41,19 @@ class GgufEntry:
     wide_query_layers: int | None = None
     # Whether llama.cpp takes the head from the embedding, from a tensor of its own, or from whichever exists.
     head: Literal["tied", "stored", "either"] = "either"
+    # Whether llama.cpp sizes the queries by the hidden size, whatever the keys say of a head's size.
+    square_queries: bool = False
     # No key says whether YaRN rounds its bounds, so a file is read as the published models have it.
     yarn_truncates: bool = True
 
     @property
     def has_experts(self) -> bool:
         return _EXPERT_COUNT in self.keys
+
+    def loads_heads(self, settings: dict[str, Any]) -> bool:
+        """Whether llama.cpp has a place for heads of this size."""
+        width = (settings.get("head_dim") or 0) * settings["num_attention_heads"]
+        return not self.square_queries or width in (0, settings["hidden_size"])
 
 
 @cache

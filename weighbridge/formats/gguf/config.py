@@ -24,6 +24,7 @@ LAYERS, HEAD_DIM = "num_hidden_layers", "head_dim"
 _HEADS, _KV_HEADS, _CONTEXT = "num_attention_heads", "num_key_value_heads", "max_position_embeddings"
 _WINDOW, _KINDS, _QUERY_SCALAR = "sliding_window", "layer_types", "query_pre_attn_scalar"
 _WINDOW_KEY, _PATTERN_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
+_CAUSAL_KEY = "attention.causal"
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _EXPERT_COUNTS = ("num_experts", "num_local_experts")
 _OPTIONAL_FLOATS = ("attn_logit_softcapping", "final_logit_softcapping")
@@ -95,6 +96,11 @@ def stored_effect(content: GgufFile, entry: GgufEntry, keys: Keys) -> Effect:
         if settings.setdefault(name, value) != value:
             raise keys.invalid(key, f"{settings[name]}, as its sibling key has it")
     keys.allow({"expert_count": 0, "expert_used_count": 0})
+    causal = keys.take(_CAUSAL_KEY)
+    if causal is not None and not isinstance(causal, bool | np.bool_):
+        raise keys.invalid(_CAUSAL_KEY, "a boolean")
+    if causal is not None and not causal:
+        raise UnsupportedError(f"{keys.file}: {_CAUSAL_KEY} is false, and only causal models are supported")
     for switch, names in entry.biases.items():
         if switch != "always":
             settings[switch] = any(f"blk.0.{name}.bias" in content.tensors for name in names)
@@ -195,6 +201,11 @@ def model_content(stated: Effect) -> tuple[Metadata, dict[str, Tensor]]:
     entry, settings = stated.entry, stated.settings
     if objection := rope.rope_objection(stated.rope, entry, settings[HEAD_DIM]):
         raise RefusedError(f"llama.cpp has no {objection} for {entry.model_type}, and would run without it")
+    if not entry.loads_heads(settings):
+        raise RefusedError(
+            f"llama.cpp would not load this {entry.model_type}: its {HEAD_DIM} of {settings[HEAD_DIM]} is "
+            "not the hidden size over the heads"
+        )
     keys, tensors = rope.rope_content(stated.rope)
     keys = {key: settings[name] for key, name in entry.keys.items() if settings[name] is not None} | keys
     if entry.window_period:
@@ -231,9 +242,9 @@ def _periodic(period: int, layers: int) -> list[str]:
 
 
 def _stored_kinds(keys: Keys, period: int, layers: int) -> list[str]:
-    pattern = keys.take(_PATTERN_KEY)
-    if isinstance(pattern, np.ndarray) and pattern.shape == (layers,):
-        return [_SLIDING if slides else _FULL for slides in pattern]
+    # For these architectures llama.cpp reads only a period, and passes over a flag for each layer.
+    if isinstance(keys.take(_PATTERN_KEY), np.ndarray):
+        return _periodic(period, layers)
     return _periodic(keys.size(_PATTERN_KEY, period, least=0), layers)
 
 

@@ -134,18 +134,16 @@ def stored_rope(
         rope = replace(rope, kind=kind, factor=factor, original=original if kind == "yarn" else 0)
     elif kind not in ("none", "linear", "longrope"):
         rope = replace(rope, kind=kind[:40])
+    attention = keys.number("rope.scaling.attn_factor", 1.0)
     if divisors and (rope.kind != "default" or divisors.keys() not in ({_DIVISORS}, {_SHORT, _LONG})):
         rope = replace(rope, kind=f"{rope.kind} with {' and '.join(divisors)}")
     elif _DIVISORS in divisors:
         rope = _with_divisors(rope, np.array(divisors[_DIVISORS]))
     elif divisors:
-        short, long, attention = (
-            divisors[_SHORT],
-            divisors[_LONG],
-            keys.number("rope.scaling.attn_factor", 1.0),
-        )
+        short, long = divisors[_SHORT], divisors[_LONG]
         rope = replace(rope, kind="longrope", original=original, attention=attention, short=short, long=long)
-    keys.allow({"rope.scaling.attn_factor": 1.0})
+    if attention != rope.attention:  # llama.cpp applies it with every kind
+        rope = replace(rope, kind=f"{rope.kind} with rope.scaling.attn_factor")
     if objection := rope_objection(rope, entry, head_dim):
         raise UnsupportedError(f"{keys.file}: {objection} is not supported for {entry.architecture}")
     return rope

@@ -20,7 +20,8 @@ class LlamaCpp(Runtime):
             (
                 rules.key_types,
                 rules.float32_vectors,
-                rules.some_full_attention,
+                rules.both_kinds_of_attention,
+                rules.head_size,
                 rules.global_scales,
                 rules.rounded_yarn,
                 rules.tokenizer,

@@ -44,14 +44,25 @@ def float32_vectors(stored: Stored, deployment: Deployment) -> Iterator[Problem]
         yield rejected("llama.cpp aborts on a norm or a bias that is not F32", None).at(narrow)
 
 
-def some_full_attention(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+def both_kinds_of_attention(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     config = stored.checkpoint.config
     entry = gguf_entries()[config["model_type"]]
     has_window = metadata_of(stored).get(f"{entry.architecture}.attention.sliding_window")
     period = metadata_of(stored).get(f"{entry.architecture}.attention.sliding_window_pattern")
     period = int(period) if isinstance(period, np.integer) else entry.window_period or 0
-    if has_window and config["num_hidden_layers"] < period:
+    if not entry.window_period or not (has_window or "sliding_window" in entry.unstated):
+        return
+    if not 0 < period <= config["num_hidden_layers"]:
         yield limit("llama.cpp aborts on a model whose layers all have a sliding window", None)
+    elif period == 1:
+        yield limit("llama.cpp aborts on such a model if none of its layers has a sliding window", None)
+
+
+def head_size(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    config = stored.checkpoint.config
+    if not gguf_entries()[config["model_type"]].loads_heads(config):
+        message = "llama.cpp loads this architecture only if head_dim is the hidden size over the heads"
+        yield limit(message, None, found=config["head_dim"])
 
 
 def global_scales(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
