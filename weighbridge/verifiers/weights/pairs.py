@@ -17,6 +17,7 @@ from weighbridge.verifiers.weights.copies import (
     is_rounded_twice,
 )
 from weighbridge.verifiers.weights.lossy import Kind, Objection, Straying, assess
+from weighbridge.verifiers.weights.narrowed import narrowed
 from weighbridge.verifiers.weights.packed import affine_rounding, comparable, same_levels, scale_rounding
 from weighbridge.verifiers.weights.values import Place, as_values, identical, locate, measure
 
@@ -187,7 +188,7 @@ def _dense(pair: Pair, found: Tensor, wanted: Weight | Tensor) -> Verdict:
 
 
 def judge_new_codes(pair: Pair, found: Weight, wanted: Tensor) -> Verdict:
-    assessment = assess(found, wanted, pair.doubt + _VECTOR_DOUBT * found.vector_coded)
+    assessment = assess(narrowed(found), wanted, pair.doubt + _VECTOR_DOUBT * found.vector_coded)
     figures = _figures(assessment.difference) | {"error_limit": assessment.limit}
     verdict, objection = Verdict(Fidelity.LOSSY, figures, straying=assessment.straying), assessment.objection
     if objection and objection.kind is Kind.OTHER_WEIGHTS and (pair.allow_lossy or found.vector_coded):
