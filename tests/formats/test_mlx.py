@@ -173,6 +173,13 @@ def test_a_config_that_does_not_describe_the_tensors_fails(change, code, tmp_pat
     assert code in codes_of(weighbridge.audit(folder, runtime="mlx"))
 
 
+def test_a_model_without_a_kind_of_layer_that_mlx_lm_looks_for_fails(tmp_path):
+    folder = writable_copy(LLAMA, tmp_path)
+    edit_config(folder, lambda c: c.update(layer_types=["sliding_attention"] * c["num_hidden_layers"]))
+    report = weighbridge.audit(folder, runtime="mlx")
+    assert any(f.severity == "error" and "no full_attention" in f.message for f in report.findings)
+
+
 def test_a_tensor_without_a_place_fails_the_audit_and_needs_consent_to_be_left_out(tmp_path):
     folder = writable_copy(LLAMA, tmp_path)
     edit_tensors(folder, lambda tensors: tensors.update({"value_head.weight": torch.ones(1, 64).bfloat16()}))

@@ -32,6 +32,8 @@ class MlxEntry:
     rope_parameters: Literal["ignored", "second", "only"] = "ignored"
     # The setting that it reads in place of `layer_types`: each n-th layer has full attention.
     period: str | None = None
+    # The kinds of layer that it looks for in `layer_types`. It stops if one is not there.
+    needed_layers: list[str] = field(default_factory=list)
     # Settings of a wrapper's decoder that it takes from the top of the config.
     outer: list[str] = field(default_factory=list)
     # Whether the head is the embedding, a tensor of its own, whichever is stored, or as the config says.

@@ -12,7 +12,9 @@ from weighbridge.runtimes.runtime import Runtime, Support
 class Mlx(Runtime):
     name = "mlx"
     release = "mlx-lm 0.32.2"
-    common = Support(rules=(rules.model_settings, rules.tensors_have_places, rules.weight_files))
+    common = Support(
+        rules=(rules.model_settings, rules.layer_kinds, rules.tensors_have_places, rules.weight_files)
+    )
     formats: ClassVar = {
         "mlx": Support(rules=(rules.quantization_key, rules.stacked_codes, rules.one_dtype), is_own=True),
         "dense": Support(rules=(rules.experts_apart,)),

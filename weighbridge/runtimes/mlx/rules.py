@@ -51,6 +51,14 @@ def model_settings(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     yield from (limit(message, None, Effect.CAVEAT) for message in rough)
 
 
+def layer_kinds(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    entry, kinds = mlx_entry(stored.source.config), stored.source.config.get("layer_types")
+    if entry and isinstance(kinds, list) and kinds:
+        for kind in entry.needed_layers:
+            if kind not in kinds:
+                yield limit(f"mlx-lm stops at such a model if its layer_types have no {kind}", None)
+
+
 def tensors_have_places(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     entry, model = mlx_entry(stored.source.config), stored.checkpoint
     if entry is None:
