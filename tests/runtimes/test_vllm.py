@@ -209,3 +209,9 @@ def test_convert_warns_of_just_what_the_audit_then_fails(tmp_path, scheme):
 )
 def test_targets_are_renamed_as_tensors_are(entry, expected):
     assert renamed_target(entry, [[["prefix", "model.visual.", "visual."]]]) == expected
+
+
+@pytest.mark.parametrize(("width", "loads"), [(512, True), (256, False)])
+def test_falcons_mlp_has_one_width_in_vllm(tmp_path, width, loads):
+    source = save_tiny_model("falcon", tmp_path, ffn_hidden_size=width)
+    assert weighbridge.audit(source, runtime="vllm").passed == loads

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from weighbridge.families.cuts import mamba_groups
 from weighbridge.families.experts import expert_layout
+from weighbridge.families.sizes import count
 from weighbridge.formats.common.experts import dense_stacks
 from weighbridge.formats.compressed_tensors.arguments import storage_format
 from weighbridge.ir.checkpoint import Json, text_config
@@ -162,6 +163,10 @@ def model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     sections = (config, *(value for value in config.values() if isinstance(value, dict)))
     if needed and all(section.get(needed) is None for section in sections):
         yield _lacks_setting(needed)
+    widths = (None, 4 * count(decoder, "hidden_size"))
+    if stored.family.model_type == "falcon" and decoder.get("ffn_hidden_size") not in widths:
+        message = "the loader's class for this model builds every MLP four times as wide as the model"
+        yield limit(message, "Serve it with transformers.").at(["ffn_hidden_size"])
     flat = next((name for name in tensors if _FLAT_TOWER.match(name)), None)
     if flat and any(".vision_model." in key for key in architecture.layers):
         message = "the loader knows this tower's tensors only under vision_tower.vision_model"
