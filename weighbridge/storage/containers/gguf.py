@@ -75,6 +75,8 @@ _NUMBER_IDS = {dtype: number for number, dtype in _NUMBERS.items()}
 _MAGIC, _VERSION, _ALIGNMENT = b"GGUF", 3, 32
 _MOST_AXES, _NAME_BYTES = 4, 63
 _FIRST_READ = 1 << 18
+# A vocabulary is read a window at a time, and one by one past whatever ends a window early.
+_STRING_WINDOW, _STRINGS_ONE_BY_ONE = 1 << 18, 256
 _LENGTH = struct.Struct("<Q")
 _FETCH_AGAIN = "Download or copy the file again."
 
@@ -226,19 +228,26 @@ class _Header:
         self._strings_left -= count
         if self._strings_left < 0:
             raise self._past_limit(f"{limits.GGUF_STRINGS:,} strings")
-        found, data, at, length_at = [], self.data, self.position, _LENGTH.unpack_from
-        held = len(data)
-        for _ in range(count):
-            start = at + 8
-            if start <= held and (end := start + length_at(data, at)[0]) <= held:
-                text, at = data[start:end], end
-            else:
-                self.position = at
-                text = self.take(self.integer(8))
-                data, at, held = self.data, self.position, len(self.data)
-            found.append(text.decode("utf-8", "surrogateescape"))
-        self.position = at
+        found: list[str] = []
+        while len(found) < count:
+            for _ in range(min(count - len(found), _STRINGS_ONE_BY_ONE)):
+                found.append(self.take(self.integer(8)).decode("utf-8", "surrogateescape"))
+            found += self._short_strings(count - len(found)) if len(found) < count else ()
         return found
+
+    def _short_strings(self, most: int) -> list[str]:
+        """The next strings, while each has 1 to 255 bytes and no NUL. Seven zeros then mark each length."""
+        window = np.frombuffer(self.data, np.uint8)[self.position :][:_STRING_WINDOW].copy()
+        zeros = np.flatnonzero(window == 0)[: 7 * (most + 1)]
+        starts = zeros[: len(zeros) // 7 * 7 : 7] - 1
+        if len(starts) < 2 or starts[0] != 0:
+            return []
+        is_marked = zeros[6::7] == starts + 7
+        is_regular = is_marked[:-1] & (starts[1:] == starts[:-1] + 8 + window[starts[:-1]])
+        count = int(np.append(is_regular, False).argmin())
+        window[starts[:count]] = 0
+        self.position += int(starts[count])
+        return window[: starts[count]].tobytes().decode("utf-8", "surrogateescape").split("\0" * 8)[1:]
 
     def _past_limit(self, limit: str) -> CheckpointError:
         message = f"the header is past the limit of {limit}"
