@@ -71,6 +71,11 @@ def _assert_true(reason, source):
     modules = list(loaded(source)[0].modules())
     if "Conv1D" in reason:
         assert any(type(module).__name__ == "Conv1D" for module in modules)
+    elif "no runtime loads" in reason:
+        # Servers build all its other layers dense, and the refusal must name the way to insist.
+        options = {"scheme": SCHEME, "include": r"experts\.\d", "dry_run": True}
+        assert "--include" in reason
+        assert weighbridge.convert(source, source.with_name("forced"), "compressed-tensors", **options).passed
     else:
         assert "do not divide" in reason, reason
         assert any(getattr(module, "in_features", 8) % 8 for module in modules)

@@ -135,7 +135,7 @@ def _plan_quantized(plan: Plan) -> None:
             fall_back(plan, fitter, blocked)
     if (source.weights or request) and not plan.result.weights and not plan.recipes:
         reasons = [f" {loss.module}: {loss.reason}." for loss in plan.losses[:1]]
-        reasons += [f" {note.tensor}: {note.message}." for note in plan.findings[-1:]]
+        reasons += [f" {str(note).removesuffix('.')}." for note in plan.findings[-1:]]
         raise RefusedError(
             f"{adapter.name} can hold no layer of this model.{''.join(reasons[:1])} Use --to dense."
         )
