@@ -27,6 +27,12 @@ def compressed_tensors(kind: str, source: str, destination: str) -> None:
     convert.convert_checkpoint(source, destination, converter, max_workers=os.cpu_count(), device="cpu")
 
 
+def llm_compressor(scheme: str, source: str, destination: str) -> None:
+    from llmcompressor import model_free_ptq
+
+    model_free_ptq(source, destination, scheme, ignore=["lm_head", "re:.*embed_tokens"], device="cuda:0")
+
+
 def write(count: str, destination: str) -> None:
     block = os.urandom(1 << 20)
     os.mkdir(destination)
@@ -45,4 +51,5 @@ def sha256(*folders: str) -> None:
 
 
 if __name__ == "__main__":
-    {"compressed-tensors": compressed_tensors, "write": write, "sha256": sha256}[sys.argv[1]](*sys.argv[2:])
+    baselines = {each.__name__: each for each in (compressed_tensors, llm_compressor, write, sha256)}
+    baselines[sys.argv[1].replace("-", "_")](*sys.argv[2:])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from weighbridge.execution.runner import Threads
 from weighbridge.formats.adapter import Target
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint, Origin
@@ -174,12 +175,15 @@ def generate(kind: str, amount: float, folder: Path, shards: int) -> None:
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": weight_map})
     )
-    for file in set(files.values()):
+
+    def write(file: str) -> None:
         plan = FilePlan.safetensors(
             {name: t for name, t in output.tensors.items() if weight_map[name] == file}
         )
         plan.create(folder / file)
         write_pieces(folder / file, list(plan.pieces()))
+
+    list(Threads().map(write, set(files.values())))
 
 
 if __name__ == "__main__":
