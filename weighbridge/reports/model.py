@@ -35,6 +35,15 @@ class Engine(_Record):
     kernels: list[str] = []
 
 
+class Runs(_Record):
+    """The model check's means over runs of neighbouring tokens. Two reports are compared run by run."""
+
+    tokens_sha256: str
+    kl: list[float]
+    top1_agreement: list[float]
+    log_perplexity_ratio: list[float]
+
+
 class Check(_Record):
     """A check that ran, or the reason why it did not."""
 
@@ -48,6 +57,7 @@ class Check(_Record):
     layers_total: int = 0
     figures: Figures = {}
     layers: list[Layer] = []
+    runs: Runs | None = Field(default=None, exclude_if=lambda runs: runs is None)
 
 
 class Subject(_Record):

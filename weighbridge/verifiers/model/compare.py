@@ -60,6 +60,7 @@ def compare_models(job: Job, reference: Checkpoint) -> Outcome:
         backend="triton" if device.type == "cuda" else "cpu",
         device=describe_device(device),
         figures={name: value if math.isfinite(value) else None for name, value in figures.items()},
+        runs=divergence.runs(),
     )
     return Outcome(check, findings)
 

@@ -1,5 +1,6 @@
 """How far one model's predictions lie from another's."""
 
+import hashlib
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.tensor import spans
+from weighbridge.reports.model import Runs
 
 # Neighbouring tokens err together, so the standard error is taken over runs of this many.
 _RUN_TOKENS = 32
@@ -22,10 +24,12 @@ class Divergence:
         # For each position: KL, top-1 agreement, the two models' losses, and the reference's entropy.
         self._measures: list[Array] = []
         self._reference_mass: torch.Tensor | float = 0.0
+        self._tokens = hashlib.sha256()
 
     def add(self, tokens: torch.Tensor, reference: torch.Tensor, found: torch.Tensor) -> None:
         """`tokens` is `[windows, length]`, and the logits are `[windows, length, vocabulary]`."""
         for window, wanted, got in zip(tokens.to(reference.device), reference, found, strict=True):
+            self._tokens.update(repr(window.tolist()).encode())
             for start, stop in spans(0, len(window) - 1, _CHUNK_LOGITS // wanted.shape[-1]):
                 self._add_positions(window[start + 1 : stop + 1, None], wanted[start:stop], got[start:stop])
 
@@ -51,7 +55,7 @@ class Divergence:
         """
         kl, agrees, reference_loss, loss, entropy = np.concatenate(self._measures, axis=1)
         kl = np.maximum(kl, 0)
-        runs = [run.mean() for run in np.array_split(kl, max(len(kl) // _RUN_TOKENS, min(len(kl), 8)))]
+        runs = _run_means(kl)
         average = torch.as_tensor(self._reference_mass) / len(kl)
         with np.errstate(over="ignore", invalid="ignore"):
             figures = {
@@ -68,6 +72,23 @@ class Divergence:
                 "tokens": len(kl),
             }
         return {name: float(value) for name, value in figures.items()}
+
+    def runs(self) -> Runs | None:
+        """None if a figure is not finite."""
+        kl, agrees, reference_loss, loss, _ = np.concatenate(self._measures, axis=1)
+        if not np.isfinite([kl, reference_loss, loss]).all():
+            return None
+        return Runs(
+            tokens_sha256=self._tokens.hexdigest(),
+            kl=_run_means(np.maximum(kl, 0)),
+            top1_agreement=_run_means(agrees),
+            log_perplexity_ratio=_run_means(loss - reference_loss),
+        )
+
+
+def _run_means(values: Array) -> list[float]:
+    count = max(len(values) // _RUN_TOKENS, min(len(values), 8))
+    return [float(run.mean()) for run in np.array_split(values, count)]
 
 
 def kl_limit(figures: dict[str, float], share: float) -> float:

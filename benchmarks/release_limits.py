@@ -1,0 +1,52 @@
+"""The figures behind the limits of `gate --policy quantized`, and behind the warning `quality-doubtful`.
+
+    python -m benchmarks.release_limits OUT DENSE CANDIDATE...
+
+A candidate is a checkpoint that was quantized from DENSE, or a scheme to round DENSE to. Each report is
+kept in OUT, and is not made again. The output is a Markdown table.
+"""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+import weighbridge
+
+
+def measure(dense: Path, candidate: str, saved: Path, tokens: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = Path(candidate)
+        if not checkpoint.exists():
+            checkpoint = Path(scratch) / "model"
+            weighbridge.convert(dense, checkpoint, "compressed-tensors", scheme=candidate, verify=False)
+        weighbridge.verify(checkpoint, dense, checks="audit,weights,model", max_tokens=tokens, report=saved)
+
+
+def row(name: str, report: weighbridge.Report) -> str:
+    figures = report.check("model").figures
+    errors = [layer.figures["relative_error"] for layer in report.check("weights").layers if layer.figures]
+    return (
+        f"| {name} | {statistics.median(errors):.3f} | {figures['kl']:.3g} ± {figures['kl_stderr']:.2g} "
+        f"| {figures['top1_agreement']:.0%} | {figures['perplexity_ratio']:.3g} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("dense", type=Path)
+    parser.add_argument("candidates", nargs="+")
+    parser.add_argument("--tokens", type=int, default=256)
+    arguments = parser.parse_args()
+    print("| Checkpoint | Median relative error | KL | Top-1 agreement | Perplexity ratio |")
+    print("| --- | --- | --- | --- | --- |")
+    for candidate in arguments.candidates:
+        saved = arguments.out / f"{Path(candidate).name}.json"
+        if not saved.exists():
+            measure(arguments.dense, candidate, saved, arguments.tokens)
+        print(row(saved.stem, weighbridge.read_report(saved)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
