@@ -1,4 +1,6 @@
 import errno
+import subprocess
+import sys
 
 import numba
 import numpy as np
@@ -32,3 +34,15 @@ def test_a_kernel_runs_when_the_cache_disk_is_full(monkeypatch, tmp_path):
         return values.max()
 
     assert largest(np.arange(5)) == 4
+
+
+def test_a_cached_kernel_loads_without_the_compiler():
+    script = """
+import sys, numpy as np
+from weighbridge.kernels.cpu.repack import transpose_words
+words = np.arange(256, dtype=np.uint32).reshape(16, 16)
+transpose_words(words, turned := np.empty_like(words))
+print((turned == words.T).all(), "numba.np.arraymath" in sys.modules)
+"""
+    runs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
+    assert runs[1].split() == ["True", "False"]

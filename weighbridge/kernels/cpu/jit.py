@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 Kernel = Callable[..., Any]
 
@@ -15,22 +17,26 @@ def kernel(*variant: object) -> Callable[[Kernel], Kernel]:
     def compile_lazily(function: Kernel) -> Kernel:
         # Numba names cache files and symbols after the function, so each variant needs its own name.
         function.__qualname__ = "_".join(map(str, (function.__name__, *variant)))
-        options = {"nogil": True, "error_model": "numpy"}
-        try:
-            compiled: Kernel = numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # no folder is writable, so every process compiles for itself
-            compiled = numba.njit(**options)(function)
-        _tolerate_a_full_cache(compiled)
+        dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+        with suppress(RuntimeError):  # no folder is writable, so every process compiles for itself
+            dispatcher._cache = _Cache(function)  # `cache=True` does this, and takes no other class
+        compiled: Kernel = dispatcher
         return compiled
 
     return compile_lazily
 
 
-def _tolerate_a_full_cache(compiled: Kernel) -> None:
-    """Numba fails the call whose code it cannot save, and has no public way to say otherwise."""
-    cache = getattr(compiled, "_cache", None)
-    if cache is not None and hasattr(cache, "_guard_against_spurious_io_errors"):
-        cache._guard_against_spurious_io_errors = lambda: suppress(OSError)
+class _Cache(FunctionCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import its whole compiler, and SciPy. Machine code needs only the allocator."""
+        rtsys.initialize(context)
+        with suppress(OSError):
+            return self._load_overload(signature, context)
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        """Numba would fail the call whose code it cannot save."""
+        with suppress(OSError):
+            super().save_overload(signature, result)
 
 
 def helper(function: Kernel) -> Kernel:
