@@ -4,6 +4,7 @@ import sys
 
 import numba
 import numpy as np
+import pytest
 
 from weighbridge.kernels.cpu.jit import kernel
 
@@ -46,3 +47,48 @@ print((turned == words.T).all(), "numba.np.arraymath" in sys.modules)
 """
     runs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
     assert runs[1].split() == ["True", "False"]
+
+
+def doubling():
+    """A new dispatcher each time, as a new process would have."""
+
+    @kernel()
+    def double(value):
+        return 2 * value
+
+    return double
+
+
+def _zeroed_code(data):
+    start = data.find(b"ELF") + 64 if b"ELF" in data else len(data) // 2
+    return data[:start] + bytes(64) + data[start + 64 :]
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "truncated": lambda data: data[: len(data) // 2],
+    "garbage": lambda data: np.random.default_rng(0).bytes(len(data)),
+    "another pickle": lambda data: b"I1\n.",
+    "zeros inside": _zeroed_code,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("files", ["*.nbi", "*.nbc"])
+def test_a_damaged_cache_is_compiled_again_and_mended(monkeypatch, tmp_path, files, damage):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    doubling()(1)
+    (file,) = tmp_path.rglob(files)
+    file.write_bytes(DAMAGE[damage](file.read_bytes()))
+    first, second = doubling(), doubling()
+    assert (first(21), second(21)) == (42, 42)
+    assert (len(first.stats.cache_hits), len(second.stats.cache_hits)) == (0, 1)
+
+
+def test_the_code_of_another_signature_is_never_run(monkeypatch, tmp_path):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    double = doubling()
+    double(1), double(1.0)
+    for_integers, for_floats = sorted(tmp_path.rglob("*.nbc"))
+    for_floats.write_bytes(for_integers.read_bytes())
+    assert doubling()(1.25) == 2.5

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
+
+from weighbridge.kernels.cpu.cache import KernelCache
 
 Kernel = Callable[..., Any]
 
@@ -19,24 +19,11 @@ def kernel(*variant: object) -> Callable[[Kernel], Kernel]:
         function.__qualname__ = "_".join(map(str, (function.__name__, *variant)))
         dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
         with suppress(RuntimeError):  # no folder is writable, so every process compiles for itself
-            dispatcher._cache = _Cache(function)  # `cache=True` does this, and takes no other class
+            dispatcher._cache = KernelCache(function)  # `cache=True` does this, and takes no other class
         compiled: Kernel = dispatcher
         return compiled
 
     return compile_lazily
-
-
-class _Cache(FunctionCache):  # type: ignore[misc]
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba would first import its whole compiler, and SciPy. Machine code needs only the allocator."""
-        rtsys.initialize(context)
-        with suppress(OSError):
-            return self._load_overload(signature, context)
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        """Numba would fail the call whose code it cannot save."""
-        with suppress(OSError):
-            super().save_overload(signature, result)
 
 
 def helper(function: Kernel) -> Kernel:
