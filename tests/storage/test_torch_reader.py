@@ -1,10 +1,14 @@
+import mmap
 import os
 import pickle
+import re
+import warnings
 import zipfile
 
 import numpy as np
 import pytest
 import torch
+from torch.utils import serialization
 
 from weighbridge import CheckpointError, UnsupportedError, WeighbridgeError
 from weighbridge.ir.dtypes import as_bytes
@@ -89,6 +93,30 @@ def test_large_unmappable_file_is_refused(saved, monkeypatch):
     monkeypatch.setattr(torch_reader, "LOADED_BYTES", 1 << 16)
     with pytest.raises(UnsupportedError, match="Save it again"):
         read_torch_file(repacked(saved({"a": torch.zeros(1 << 16)}), zipfile.ZIP_DEFLATED))
+
+
+def test_a_file_larger_than_any_memory_is_read_in_place(saved):
+    # Neither the file's holes nor these pages are ever touched.
+    area = mmap.mmap(-1, 1 << 40, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    with torch.serialization.skip_data(), warnings.catch_warnings(action="ignore"):
+        path = saved({"a": torch.frombuffer(area, dtype=torch.float32).view(1 << 28, 1 << 10)})
+    with path.open("r+b") as file:
+        file.seek(read_torch_file(path)["a"].offset + (1 << 40) - 4)
+        file.write(np.float32(7).tobytes())
+    assert read_torch_file(path)["a"].read_rows((1 << 28) - 1, 1 << 28)[0, -2:].tolist() == [0, 7]
+    path.unlink()
+
+
+@pytest.mark.parametrize("change", ["names swapped", "no CRC"])
+def test_records_are_found_by_name_as_torch_finds_them(saved, monkeypatch, change):
+    monkeypatch.setattr(torch_reader, "LOADED_BYTES", 0)
+    with serialization.config.patch({"save.compute_crc32": change != "no CRC"}):
+        path = saved({"a": torch.zeros(4), "b": torch.ones(4)})
+    if change == "names swapped":
+        swap = {b"/data/0": b"/data/1", b"/data/1": b"/data/0"}
+        path.write_bytes(re.sub(b"/data/[01]", lambda name: swap[name[0]], path.read_bytes()))
+    found = {name: tensor.read().tolist() for name, tensor in read_torch_file(path).items()}
+    assert found == {name: tensor.tolist() for name, tensor in torch.load(path).items()}
 
 
 class MakesAFolder:

@@ -1,9 +1,10 @@
 """Reading `torch.save` files without running their code, and without holding their tensors in memory.
 
-PyTorch's restricted unpickler gives the structure. Each tensor then becomes a range of the file, and the
-mapping is let go, since pages read through it would count as resident memory.
+PyTorch's restricted unpickler gives the structure, on the meta device, so a file may be larger than memory.
+Each tensor then becomes a range of the file.
 """
 
+import io
 import pickle
 import pickletools
 import re
@@ -28,10 +29,11 @@ from weighbridge.storage.containers.strided import StridedTensor, extent
 from weighbridge.storage.containers.torch_types import TORCH_DTYPES
 from weighbridge.storage.text import file_size, refuse_lfs_pointer
 
-# A file that cannot be mapped (older than PyTorch 1.6, compressed or big-endian) is loaded, up to this size.
+# A file that is older than PyTorch 1.6, compressed or big-endian is loaded whole, up to this size.
 LOADED_BYTES = 4 << 30
 
 _DTYPES = {f"torch.{name}": dtype for dtype, name in TORCH_DTYPES.items()}
+_DESCRIPTIONS = ("data.pkl", "byteorder", "version", ".data/version")
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<26xHH")
 # Before PyTorch 1.6: a signature, a version, facts about the system, and the content.
@@ -41,10 +43,22 @@ _FETCH_AGAIN = "Download or copy the file again."
 _SAVE_AGAIN = "If you trust the file, load it with PyTorch and save only its tensors and plain values."
 
 
-@dataclass(frozen=True, slots=True, order=True)
+@dataclass(frozen=True, slots=True)
 class _Range:
     start: int
     length: int
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """The archive with its storages left empty, and by their offsets in it, where they lie in the real one.
+
+    On the meta device PyTorch computes offsets as if it had written the file itself, unless the archive
+    has no `.format_version`. The outline has none, so a repacked file is read by its records' names.
+    """
+
+    archive: IO[bytes]
+    records: dict[int, _Range]
 
 
 def read_torch_file(path: Path) -> dict[Any, Any]:
@@ -60,26 +74,29 @@ def read_torch_content(path: Path) -> object:
     size, file = file_size(path), StampedPath.of(path)
     opening = read_range(str(path), 0, min(size, 32)).tobytes()
     refuse_lfs_pointer(opening, path)
-    records, base = None, None
+    outline = None
     if opening.startswith(_ZIP_SIGNATURE):
-        records, size = _survey_archive(path, size)
+        outline, size = _survey_archive(path, size)
     elif not opening.startswith(pickle.PROTO):
         raise _invalid(path, "this is not a file that torch.save wrote")
-    if records is not None:
-        content, storages = _load(path, mapped=True)
-        base = _mapping_address(path, records, storages)
-    if base is None:
-        if size > LOADED_BYTES:
-            raise UnsupportedError(
-                f"{path}: this old or repacked file cannot be mapped, and is past the limit of "
-                f"{LOADED_BYTES:,} bytes for loading one whole. Save it again with a current PyTorch."
-            )
-        content, _ = _load(path, mapped=False)
-    return _Translator(file, base).translate(content, ())
+    if outline is not None:
+        try:
+            content = _load(path, outline.archive, "meta")
+        except CheckpointError:  # some kinds of tensor cannot be built without their values
+            if size > LOADED_BYTES:
+                raise
+        else:
+            return _Translator(file, outline.records).translate(content, ())
+    if size > LOADED_BYTES:
+        raise UnsupportedError(
+            f"{path}: this old or repacked file cannot be read in place, and is past the limit of "
+            f"{LOADED_BYTES:,} bytes for loading one whole. Save it again with a current PyTorch."
+        )
+    return _Translator(file, None).translate(_load(path, path, "cpu"), ())
 
 
-def _survey_archive(path: Path, size: int) -> tuple[list[_Range] | None, int]:
-    """Where the storages lie (None if their bytes cannot be used in place), and the unpacked size."""
+def _survey_archive(path: Path, size: int) -> tuple[_Outline | None, int]:
+    """The outline (None if the storages' bytes cannot be used in place), and the unpacked size."""
     try:
         with zipfile.ZipFile(path) as archive, path.open("rb") as file:
             entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
@@ -87,29 +104,27 @@ def _survey_archive(path: Path, size: int) -> tuple[list[_Range] | None, int]:
                 raise UnsupportedError(f"{path}: is a TorchScript program. Save the model's state dict.")
             if "data.pkl" not in entries:
                 raise _invalid(path, "this zip archive is not one that torch.save wrote")
-            stored = [entry for name, entry in entries.items() if name.startswith("data/")]
+            stored = {name: entry for name, entry in entries.items() if name.startswith("data/")}
             unpacked = sum(entry.file_size for entry in archive.infolist())
-            structure = unpacked - sum(entry.file_size for entry in stored)
+            structure = unpacked - sum(entry.file_size for entry in stored.values())
             if structure > limits.HEADER_BYTES or len(stored) > limits.TENSOR_COUNT:
                 message = (
                     f"the file is past the limit of {limits.TENSOR_COUNT:,} tensors, "
                     f"or of {limits.HEADER_BYTES:,} bytes besides them"
                 )
                 raise damaged("limit-exceeded", message, file=path)
-            # PyTorch does not check this CRC, and a flipped bit here could change a scale or a seed.
-            if entries["data.pkl"].CRC:
-                archive.read(entries["data.pkl"])
-            little_endian = "byteorder" not in entries or archive.read(entries["byteorder"]) == b"little"
-            if not little_endian or any(entry.compress_type != zipfile.ZIP_STORED for entry in stored):
+            described = {name: _checked(archive, entries[name]) for name in _DESCRIPTIONS if name in entries}
+            is_compressed = any(entry.compress_type != zipfile.ZIP_STORED for entry in stored.values())
+            if is_compressed or described.get("byteorder", b"little") != b"little":
                 return None, unpacked
-            records = []
-            for entry in stored:
+            records = {}
+            for name, entry in stored.items():
                 file.seek(entry.header_offset)
                 start = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)), file.tell())
                 if start + entry.file_size > size:
                     raise zipfile.BadZipFile("a record ends past the end of the file")
-                records.append(_Range(start, entry.file_size))
-            return records, unpacked
+                records[name] = _Range(start, entry.file_size)
+            return _outline(described, records), unpacked
     except WeighbridgeError:
         raise
     except Exception as error:  # zipfile raises a dozen types on damaged input
@@ -119,17 +134,31 @@ def _survey_archive(path: Path, size: int) -> tuple[list[_Range] | None, int]:
         raise _invalid(path, f"the zip archive is damaged: {_first_line(error)}") from error
 
 
-def _load(path: Path, mapped: bool) -> tuple[object, list[_Range]]:
-    """The unpickled object, and where in memory its storages lie."""
-    storages = []
+def _checked(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
+    """PyTorch checks no CRC, and a flipped bit could change a scale. It can be told to save none."""
+    if not entry.CRC:
+        del entry.CRC  # zipfile checks only an entry that has one
+    return archive.read(entry)
 
-    def keep_on_cpu(storage: Any, location: str) -> Any:
-        storages.append(_Range(storage.data_ptr(), storage.nbytes()))
-        return storage
 
+def _outline(described: dict[str, bytes], records: dict[str, _Range]) -> _Outline:
+    content, places = io.BytesIO(), {}
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, data in described.items():
+            archive.writestr(f"outline/{name}", data)
+        for name, record in records.items():
+            archive.writestr(f"outline/{name}", b"")
+            places[content.tell()] = record
+    content.seek(0)
+    return _Outline(content, places)
+
+
+def _load(path: Path, content: Path | IO[bytes], device: str) -> object:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location=keep_on_cpu, weights_only=True, mmap=mapped), storages
+            return torch.load(content, map_location=device, weights_only=True, mmap=False)
+    except MemoryError:
+        raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         if isinstance(error, pickle.UnpicklingError) and (obstacle := _unsafe_part(path)):
             raise UnsupportedError(f"{path}: {obstacle}. {_SAVE_AGAIN}") from None
@@ -154,24 +183,11 @@ def _unsafe_part(path: Path) -> str | None:
     return None
 
 
-def _mapping_address(path: Path, records: list[_Range], storages: list[_Range]) -> int | None:
-    """The address of the file's first byte. None unless storages and records pair up one to one."""
-    in_file, in_memory = (sorted({run for run in runs if run.length}) for runs in (records, storages))
-    if len(in_file) != len(in_memory):
-        return None
-    addresses = set()
-    for record, storage in zip(in_file, in_memory, strict=True):
-        if record.length != storage.length:
-            raise _invalid(path, "a tensor's record is not of the size that the pickle declares")
-        addresses.add(storage.start - record.start)
-    return None if len(addresses) > 1 else next(iter(addresses), 0)
-
-
 class _Translator:
-    """Replaces PyTorch's tensors by ours. `base` is the mapping's address, or None for a loaded file."""
+    """Replaces PyTorch's tensors by ours. `records` are an outline's, or None for a loaded file."""
 
-    def __init__(self, file: str, base: int | None) -> None:
-        self.file, self.base = file, base
+    def __init__(self, file: str, records: dict[int, _Range] | None) -> None:
+        self.file, self.records = file, records
         self._visited = 0
 
     def translate(self, value: object, where: tuple[object, ...]) -> Any:
@@ -199,26 +215,36 @@ class _Translator:
 
     def _tensor(self, tensor: torch.Tensor, name: str) -> Tensor:
         dtype = _DTYPES.get(str(tensor.dtype))
-        is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
         if dtype is None or not is_dense or tensor.is_neg() or tensor.is_conj():
             raise UnsupportedError(
                 f"{self.file}: {name}: only plain dense tensors are supported, and this one is "
-                f"{tensor.dtype}, {tensor.layout}, on {tensor.device}. Save it as an ordinary tensor."
+                f"{tensor.dtype}, {tensor.layout}. Save it as an ordinary tensor."
             )
         shape, item, storage = tuple(tensor.shape), ITEM_BYTES[dtype], tensor.untyped_storage()
         limits.check_shape(shape, self.file, name)
+        record = self._record(storage)
+        if record is None and tensor.is_meta:
+            raise UnsupportedError(f"{self.file}: {name}: this tensor was saved on meta, without its values")
+        if record is not None and record.length != storage.nbytes():
+            raise _invalid(self.file, "a tensor's record is not of the size that the pickle declares", name)
         if tensor.numel() == 0:
             return StoredTensor(dtype, shape, self.file, 0)
         strides, start = tuple(item * step for step in tensor.stride()), item * int(tensor.storage_offset())
         if start + extent(shape, strides) + item > storage.nbytes():
             raise _invalid(self.file, "the tensor reaches past its storage", name)
-        if self.base is None:
+        if record is None:
             same_width = getattr(torch, f"int{8 * item}")
             return InMemory(dtype, tensor.detach().view(same_width).numpy().view(NUMPY[dtype]))
-        offset = storage.data_ptr() - self.base + start
+        offset = record.start + start
         if tensor.is_contiguous():
             return StoredTensor(dtype, shape, self.file, offset)
         return StridedTensor(dtype, shape, self.file, offset, strides)
+
+    def _record(self, storage: torch.UntypedStorage) -> _Range | None:
+        # PyTorch has no public way to say which record a storage came from.
+        offset = storage._checkpoint_offset
+        return None if self.records is None or offset is None else self.records[offset]
 
 
 def _name(where: tuple[object, ...]) -> str:
