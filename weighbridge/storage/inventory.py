@@ -77,6 +77,14 @@ def decides_the_weights(name: str) -> bool:
     return is_model_file(name) or name.lower().endswith(_DECODING_ENDINGS)
 
 
+def stands_for_its_folder(name: str, siblings: Iterable[str]) -> bool:
+    """Whether a user who names this file means the model that it is a part of."""
+    name = name.lower()
+    if name in (SINGLE_FILE, "adapter_model.safetensors") or name.startswith("pytorch_model"):
+        return name.endswith(".json") or any(sibling.lower().endswith(CONFIG) for sibling in siblings)
+    return name.endswith(".json") or SHARD_NAME.match(name) is not None
+
+
 def is_read_by_loaders(name: str) -> bool:
     return _READ_BY_LOADERS.fullmatch(name) is not None
 
