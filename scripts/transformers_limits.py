@@ -18,6 +18,7 @@ from weighbridge.converters.options import ConvertOptions
 from weighbridge.converters.target_choice import plan_conversion
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.patterns import Patterns
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.transformers import RUNTIME, architectures
@@ -31,7 +32,7 @@ STORAGES = {"packed": "w8a16-channel", "int8": "w8a8", "fp8": "fp8a16"}
 def planned(
     model: Checkpoint, to: str, scheme: str | None = None, left_dense: set[str] | None = None
 ) -> Stored:
-    exclude = re.compile("|".join(f"^{re.escape(name)}$" for name in left_dense)) if left_dense else None
+    exclude = Patterns.parse([f"^{re.escape(name)}$" for name in left_dense or ()], "--exclude")
     options = ConvertOptions(scheme=scheme, exclude=exclude)
     return plan_conversion(model, [ADAPTERS[to]], options, single_file=False).files.stored
 

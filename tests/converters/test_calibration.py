@@ -242,11 +242,10 @@ def test_an_expert_that_no_token_reached(options, tmp_path):
     assert weighbridge.load_model(tmp_path / "out", **CPU)(torch.arange(40)[None]).logits.isfinite().all()
 
 
-def test_a_layer_whose_weights_stray_is_redone_with_more_damping(model, tmp_path, monkeypatch):
+def test_a_layer_whose_weights_stray_is_redone_with_more_damping(model, tmp_path):
     options = W4 | {"scheme": "w8a16-channel"}
     nearest = weighbridge.convert(model, tmp_path / "nearest", **options).check("weights")
-    monkeypatch.setattr(curvature, "DAMPING", 1e-6)
-    found = calibrate(model, tmp_path / "gptq", tokens=100, **options).check("weights")
+    found = calibrate(model, tmp_path / "gptq", tokens=100, damping=1e-6, **options).check("weights")
     assert 1 < found.figures["relative_error"] / nearest.figures["relative_error"] < 2.5
 
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from weighbridge.converters.options import DEFAULT_DAMPING as DAMPING
 from weighbridge.converters.planning.named_schemes import MXFP4, NVFP4
-from weighbridge.converters.quantizing.calibration.curvature import DAMPING, factor_hessian
+from weighbridge.converters.quantizing.calibration.curvature import factor_hessian
 from weighbridge.converters.quantizing.calibration.gptq import round_matrix
 from weighbridge.converters.quantizing.calibration.observers import Peaks
 from weighbridge.converters.quantizing.calibration.wush import fit_block

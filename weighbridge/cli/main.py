@@ -11,6 +11,7 @@ import typer
 from weighbridge._version import __version__
 from weighbridge.cli import commands
 from weighbridge.cli.output import COULD_NOT_RUN, print_error
+from weighbridge.cli.repeats import OneValueEach
 from weighbridge.cli.tuning import tune_process
 from weighbridge.execution.progress import show_progress
 from weighbridge.ir.findings import WeighbridgeError
@@ -54,7 +55,7 @@ def build_app() -> typer.Typer:
     for found in pkgutil.iter_modules(commands.__path__):
         module = import_module(f"{commands.__name__}.{found.name}")
         name, summary = found.name.replace("_", "-"), module.command.__doc__
-        app.command(name, short_help=summary, epilog=module.EXAMPLES)(module.command)
+        app.command(name, cls=OneValueEach, short_help=summary, epilog=module.EXAMPLES)(module.command)
     return app
 
 

@@ -14,11 +14,11 @@ from weighbridge.converters.options import (
     parse_calibration,
     parse_choice,
     parse_dtype,
+    parse_schemes,
     parse_size,
 )
 from weighbridge.converters.plan_outcome import plan_outcome
 from weighbridge.converters.planning.like import adapter_like
-from weighbridge.converters.planning.named_schemes import parse_scheme
 from weighbridge.converters.planning.plan import Plan
 from weighbridge.converters.quantizing.nearest import NewWeights, requantize
 from weighbridge.converters.quantizing.spool import Spool
@@ -34,6 +34,7 @@ from weighbridge.formats.opening import Opener
 from weighbridge.formats.registry import ADAPTERS, Location, target_adapter
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
+from weighbridge.ir.patterns import Patterns, Texts
 from weighbridge.reports.assembly import as_published, assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
@@ -43,7 +44,7 @@ from weighbridge.storage.containers.kinds import CONTAINERS, GGUF_FILE, Containe
 from weighbridge.storage.output.destination import check_destination
 from weighbridge.storage.output.staging import Staging, free_bytes, staged
 from weighbridge.storage.source import find_local
-from weighbridge.verifiers.job import Job, Outcome, compile_pattern, skipped
+from weighbridge.verifiers.job import Job, Outcome, skipped
 from weighbridge.verifiers.sidecars import sidecar_checks
 
 _READ_BACK = ("audit", "weights")
@@ -58,10 +59,10 @@ def convert(
     gpu: str | None = None,
     tensor_parallel: int = 1,
     dtype: str | None = None,
-    scheme: str | None = None,
+    scheme: Texts = None,
     like: Location | None = None,
-    include: str | None = None,
-    exclude: str | None = None,
+    include: Texts = None,
+    exclude: Texts = None,
     allow_lossy: bool = False,
     exact: bool = False,
     keep_bits: bool = False,
@@ -75,10 +76,14 @@ def convert(
     transform: str = "identity",
     activation_quantile: float | None = None,
     calibration_tokens: int | None = None,
+    damping: float | None = None,
     sidecar: str | None = None,
     kv_bits: int | None = None,
     keys_only: bool | None = None,
     skip_layers: Sequence[int] | None = None,
+    head_dim: int | None = None,
+    sidecar_calibration: str | None = None,
+    calibration_samples: int | None = None,
     dry_run: bool = False,
     verify: bool = True,
     overwrite: bool = False,
@@ -109,13 +114,18 @@ def convert(
             "leave out --scheme, --include, --exclude, --transform and --calibration"
         )
     adapters, reports = _targets(to, runtime, like, container_of(Path(destination))), report_paths(report)
+    general, rules = parse_schemes(scheme)
+    transform = parse_choice(transform, TRANSFORMS, "--transform")
     options = ConvertOptions(
         dtype=parse_dtype(dtype),
-        scheme=scheme,
-        transform=parse_choice(transform, TRANSFORMS, "--transform"),
-        calibration=parse_calibration(calibration, method, activation_quantile, calibration_tokens),
-        include=compile_pattern(include, "--include"),
-        exclude=compile_pattern(exclude, "--exclude"),
+        scheme=general,
+        scheme_rules=rules,
+        transform=transform,
+        calibration=parse_calibration(
+            calibration, method, activation_quantile, calibration_tokens, damping, transform
+        ),
+        include=Patterns.parse_choice(include, "--include"),
+        exclude=Patterns.parse(exclude, "--exclude"),
         allow_lossy=allow_lossy,
         exact=exact,
         keep_bits=keep_bits or stream,
@@ -123,17 +133,22 @@ def convert(
         model_id=model_id,
         splitting_rule=splitting_rule,
         sidecar=SidecarOptions(
-            sidecar, kv_bits, keys_only, None if skip_layers is None else tuple(skip_layers)
+            sidecar,
+            kv_bits,
+            keys_only,
+            None if skip_layers is None else tuple(skip_layers),
+            head_dim,
+            sidecar_calibration,
+            calibration_samples,
         ),
         shard_bytes=parse_size(max_shard_size),
         runtime=runtime_name(runtime),
         deployment=Deployment.of(gpu, tensor_parallel),
     )
-    if scheme is not None:
-        parse_scheme(scheme)
     if options.sidecar != SidecarOptions() and not adapters[0].writes_sidecar:
         raise WeighbridgeError(
-            "--sidecar, --kv-bits, --keys-only and --skip-layers apply to --to turboquant alone"
+            "--sidecar, --kv-bits, --keys-only, --skip-layers, --head-dim, --sidecar-calibration and "
+            "--calibration-samples apply to --to turboquant alone"
         )
     if stream and cluster:
         raise WeighbridgeError(

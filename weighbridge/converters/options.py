@@ -1,19 +1,25 @@
 """What the user asked of a conversion."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from weighbridge.converters.planning.named_schemes import parse_scheme
 from weighbridge.formats.adapter import SidecarOptions
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import MODEL_DTYPES
 from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.ir.patterns import Pattern, Patterns, Texts
 from weighbridge.runtimes.deployment import Deployment
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
+DEFAULT_DAMPING = 0.01
 METHODS = ("rtn", "gptq")
 TRANSFORMS = ("identity", "hadamard", "wush")
 
+# Less is lost in float32's rounding of the diagonal.
+_LEAST_DAMPING = 1e-6
 _DTYPES = MODEL_DTYPES | {"bf16": "BF16", "fp16": "F16", "half": "F16", "fp32": "F32"}
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -24,18 +30,33 @@ class Calibration:
     method: str = "gptq"
     activation_quantile: float | None = None
     tokens: int | None = None
+    # Added to a Hessian's diagonal, as a share of its mean.
+    damping: float = DEFAULT_DAMPING
+
+
+@dataclass(frozen=True)
+class SchemeRule:
+    """One `--scheme PATTERN=SCHEME`."""
+
+    pattern: Pattern
+    scheme: str
+
+    def __str__(self) -> str:
+        return f"{self.pattern.text}={self.scheme}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions:
     dtype: str | None = None
+    # For the layers that no rule takes.
     scheme: str | None = None
+    scheme_rules: tuple[SchemeRule, ...] = ()
     # The quantized checkpoint whose schemes and choice of layers a dense source gets.
     like: Checkpoint | None = None
     transform: str = "identity"
     calibration: Calibration | None = None
-    include: re.Pattern[str] | None = None
-    exclude: re.Pattern[str] | None = None
+    include: Patterns = field(default_factory=Patterns)
+    exclude: Patterns = field(default_factory=Patterns)
     allow_lossy: bool = False
     exact: bool = False
     keep_bits: bool = False
@@ -51,24 +72,77 @@ class ConvertOptions:
     def __post_init__(self) -> None:
         if self.exact and self.allow_lossy:
             raise WeighbridgeError("--exact and --allow-lossy contradict each other")
-        if (self.include or self.exclude) and not (self.scheme or self.allow_lossy):
+        if (self.include or self.exclude) and not (self.names_scheme or self.allow_lossy):
             raise WeighbridgeError("--include and --exclude choose what --scheme quantizes: name a scheme")
-        if self.transform != "identity" and not self.scheme:
+        if self.transform != "identity" and not self.names_scheme:
             raise WeighbridgeError("--transform needs new codes: name a --scheme")
         if self.transform == "wush" and not self.calibration:
             raise WeighbridgeError("--transform wush is fitted to activations: pass --calibration FILE")
 
+    @property
+    def names_scheme(self) -> bool:
+        return self.scheme is not None or bool(self.scheme_rules)
+
+    @property
+    def scheme_texts(self) -> list[str]:
+        """Each `--scheme`, as it could be given again."""
+        return [*filter(None, [self.scheme]), *map(str, self.scheme_rules)]
+
+    def singles_out(self, module: str) -> bool:
+        """Whether the user's own patterns ask for this module."""
+        if self.exclude.search(module) or (self.include and not self.include.search(module)):
+            return False
+        is_ruled = any(rule.pattern.search(module) for rule in self.scheme_rules)
+        return is_ruled or bool(self.include and (self.scheme or not self.scheme_rules))
+
+
+def parse_schemes(given: Texts) -> tuple[str | None, tuple[SchemeRule, ...]]:
+    """The scheme without a pattern, and those with one in their order."""
+    texts = [] if given is None else [given] if isinstance(given, str) else given
+    if isinstance(texts, Mapping | set) or not all(isinstance(text, str) for text in texts):
+        raise WeighbridgeError(
+            f"--scheme takes a scheme, or a list like ['w4a16', 'down_proj=w8a16'], not {given!r}"
+        )
+    general, rules = [], []
+    for text in dict.fromkeys(texts):
+        pattern, equals, name = text.rpartition("=")
+        try:
+            parse_scheme(name)
+        except WeighbridgeError as error:
+            raise WeighbridgeError(f"{error} For some layers alone, write PATTERN=SCHEME.") from None
+        if equals and not pattern:
+            raise WeighbridgeError(f"--scheme {text} has no pattern before the =")
+        if equals:
+            rules.append(SchemeRule(Pattern.parse(pattern, "--scheme"), name.strip()))
+        else:
+            general.append(name)
+    if len(general) > 1:
+        raise WeighbridgeError(
+            f"--scheme {general[0]} and --scheme {general[1]} are both for all layers. "
+            f"Give one of them a pattern, as in --scheme down_proj={general[1]}."
+        )
+    return next(iter(general), None), tuple(rules)
+
 
 def parse_calibration(
-    text: str | Path | None, method: str | None, quantile: float | None, tokens: int | None
+    text: str | Path | None,
+    method: str | None,
+    quantile: float | None,
+    tokens: int | None,
+    damping: float | None,
+    transform: str,
 ) -> Calibration | None:
     method = method and parse_choice(method, METHODS, "--method")
     if text is None:
-        if method == "gptq" or quantile is not None or tokens is not None:
+        if method == "gptq" or any(value is not None for value in (quantile, tokens, damping)):
             raise WeighbridgeError(
-                "--method gptq, --activation-quantile and --calibration-tokens need --calibration"
+                "--method gptq, --damping, --activation-quantile and --calibration-tokens need --calibration"
             )
         return None
+    if damping is not None and not _LEAST_DAMPING <= damping <= 1:
+        raise WeighbridgeError(f"--damping must be between {_LEAST_DAMPING:g} and 1, not {damping}")
+    if damping is not None and method == "rtn" and transform != "wush":
+        raise WeighbridgeError("--damping acts on a Hessian, and --method rtn uses none")
     if quantile is not None and not 0 < quantile <= 1:
         raise WeighbridgeError(f"--activation-quantile must be above 0 and at most 1, not {quantile}")
     if tokens is not None and tokens < 1:
@@ -76,7 +150,13 @@ def parse_calibration(
     path = Path(text).expanduser()
     if not path.is_file():
         raise WeighbridgeError(f"{path}: no such calibration file")
-    return Calibration(text=path, method=method or "gptq", activation_quantile=quantile, tokens=tokens)
+    return Calibration(
+        text=path,
+        method=method or "gptq",
+        activation_quantile=quantile,
+        tokens=tokens,
+        damping=DEFAULT_DAMPING if damping is None else float(damping),
+    )
 
 
 def parse_choice(value: str, choices: tuple[str, ...], option: str) -> str:

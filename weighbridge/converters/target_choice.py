@@ -106,7 +106,7 @@ def _loadable(source: Checkpoint, adapter: Adapter, options: ConvertOptions, sin
 
 def _in_order(source: Checkpoint, adapters: list[Adapter], options: ConvertOptions) -> list[Adapter]:
     """The source's own format comes first, and wins a tie."""
-    quantizes = options.scheme or options.calibration or options.include or options.exclude
+    quantizes = options.names_scheme or options.calibration or options.include or options.exclude
     usable = [adapter for adapter in adapters if not (quantizes and adapter.stores_dense_only)] or adapters
     return sorted(usable, key=lambda adapter: (adapter.name != source.format, adapter.stores_dense_only))
 
@@ -120,7 +120,7 @@ def _cost(plan: Plan) -> tuple[float, ...]:
         plan.fidelity is Fidelity.LOSSY,
         plan.adapter.stores_dense_only,
         len(plan.losses) + departures,
-        len(plan.recipes) if plan.options.scheme is None else 0,
+        0 if plan.options.names_scheme else len(plan.recipes),
         plan.fidelity.rank,
         max((step.bound for step in plan.steps.values()), default=0.0),
     )
@@ -128,7 +128,7 @@ def _cost(plan: Plan) -> tuple[float, ...]:
 
 def _is_unbeatable(plan: Plan) -> bool:
     is_as_asked = not _cost(plan)[2]
-    return is_as_asked and (plan.fidelity is Fidelity.EXACT or plan.options.scheme is not None)
+    return is_as_asked and (plan.fidelity is Fidelity.EXACT or plan.options.names_scheme)
 
 
 def _other_ways(source: Checkpoint, tried: list[Adapter], options: ConvertOptions) -> list[str]:
@@ -149,7 +149,7 @@ def _with_other_schemes(
 ) -> Iterator[str]:
     quantized = [adapter for adapter in dict.fromkeys(adapters) if not adapter.stores_dense_only]
     for scheme in _USUAL_SCHEMES:
-        for name in _working(source, quantized, replace(options, scheme=scheme)):
+        for name in _working(source, quantized, replace(options, scheme=scheme, scheme_rules=())):
             yield f"--to {name} --scheme {scheme}"
 
 

@@ -37,6 +37,10 @@ class SidecarOptions:
     bits: int | None = None
     keys_only: bool | None = None
     skip_layers: tuple[int, ...] | None = None
+    head_dim: int | None = None
+    # Only recorded: the data on which the user chose the settings.
+    calibration: str | None = None
+    calibration_samples: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from weighbridge.formats.turboquant.json_schemas import FUSED, TURBOKV, TURBOQUA
 from weighbridge.formats.turboquant.sidecar import Sidecar, find_recipe, read_sidecar
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, UnsupportedError, WeighbridgeError, damaged
-from weighbridge.kernels.kv.codec import Codec, check_mode, make_codec
+from weighbridge.kernels.kv.codec import Codec, OutlierRule, check_mode, make_codec
 from weighbridge.kernels.kv.quantizer import check_bits, check_dim
 
 _BOUNDARY_LAYERS = 2
@@ -128,6 +128,7 @@ class TurboQuantCache(DynamicCache):  # type: ignore[misc]
     (least error), "paper" (unbiased scores) or "mixed" (outlier channels at 8 bits). `key_bits` and
     `value_bits` override `bits`. `library` ("fused-turboquant" or "turbokv") selects that library's
     rotation, tables and packing. Fewer than `residual_length` of the newest tokens are also kept exact.
+    An outlier's RMS is over `outlier_threshold` (3) times the median; at most `max_outlier_share` (0.25) are.
 
         cache = TurboQuantCache(model.config, bits=4)
         tokens = model.generate(input_ids, cache=cache)  # in older transformers: past_key_values=cache
@@ -146,11 +147,14 @@ class TurboQuantCache(DynamicCache):  # type: ignore[misc]
         residual_length: int = 0,
         seed: int = 42,
         library: str | None = None,
+        outlier_threshold: float | None = None,
+        max_outlier_share: float | None = None,
     ) -> None:
         key_bits, value_bits = (bits if own is None else own for own in (key_bits, value_bits))
         check_bits(key_bits, library)
         check_bits(value_bits, library)
         check_mode(mode, library)
+        self.outlier_rule = OutlierRule.of(mode, outlier_threshold, max_outlier_share)
         if compress_values not in (True, False, "boundary"):
             raise WeighbridgeError(
                 f"compress_values must be True, False or 'boundary', not {compress_values!r}"
@@ -177,7 +181,7 @@ class TurboQuantCache(DynamicCache):  # type: ignore[misc]
         for index in sorted(set(plain) - skipped):
             choose = partial(make_codec, seed=seed + index * (library == TURBOKV.name), library=library)
             packs_values = index in inner if compress_values == "boundary" else compress_values
-            keys = Stream(partial(choose, bits=key_bits, mode=mode))
+            keys = Stream(partial(choose, bits=key_bits, mode=mode, outlier_rule=self.outlier_rule))
             values = Stream(partial(choose, bits=value_bits) if packs_values else None)
             if self.layers[index].is_sliding:
                 window = self.layers[index].sliding_window
@@ -226,7 +230,8 @@ def held_bytes(cache: Any) -> int:
 def cache_maker(config: Any, sidecar: Sidecar) -> Callable[[], TurboQuantCache]:
     """Raises CheckpointError now, and not at the first token, if the sidecar does not fit the model."""
     recipe = sidecar.recipe()
-    geometry = read_geometry(config.get_text_config(decoder=True).to_dict(), "config.json")
+    section = config.get_text_config(decoder=True).to_dict()
+    geometry = read_geometry(section, "config.json", head_dim=sidecar.head_dim_override)
     for finding in geometry.mismatches(sidecar):
         raise CheckpointError(finding)
     make_cache = partial(

@@ -1,12 +1,12 @@
 """What a check is given, and what it returns."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from weighbridge.execution.runner import Runner, Threads
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.ir.patterns import Patterns
 from weighbridge.reports.assembly import Outcome as Outcome
 from weighbridge.reports.model import Check
 from weighbridge.runtimes.deployment import GPU_NEEDS_RUNTIME, Deployment
@@ -15,7 +15,7 @@ from weighbridge.storage.source import Source
 
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions:
-    layers: re.Pattern[str] | None = None
+    layers: Patterns | None = None
     allow_lossy: bool = False
     backend: str = "auto"
     text: Path | None = None
@@ -38,7 +38,7 @@ class CheckOptions:
         return Deployment.of(self.gpu, self.tensor_parallel)
 
     def selects(self, module: str) -> bool:
-        return self.layers is None or self.layers.search(module) is not None
+        return self.layers is None or bool(self.layers.search(module))
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,3 @@ class Job:
 
 def skipped(name: str, reason: str) -> Outcome:
     return Outcome(Check(name=name, status="skipped", summary=reason))
-
-
-def compile_pattern(pattern: str | None, option: str) -> re.Pattern[str] | None:
-    try:
-        return None if pattern is None else re.compile(pattern)
-    except re.error as error:
-        raise WeighbridgeError(f"{option} {pattern!r} is not a regular expression: {error}") from error

@@ -7,14 +7,16 @@ from pathlib import Path
 from weighbridge.execution.cluster import open_runner
 from weighbridge.formats.opening import UNKNOWN, Opener
 from weighbridge.formats.registry import Location
+from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, WeighbridgeError
+from weighbridge.ir.patterns import Patterns, Texts
 from weighbridge.reports.assembly import assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Check, Report
 from weighbridge.runtimes.registry import runtime_name
 from weighbridge.verifiers.audit.audit import audit_checks
 from weighbridge.verifiers.demands import insist, users_of_options
-from weighbridge.verifiers.job import CheckOptions, Job, Outcome, compile_pattern, skipped
+from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
 
 CHECKS = ("audit", "weights", "forward", "model", "kv", "serve")
 _ONLY_WHEN_ASKED = ("model", "serve")
@@ -27,7 +29,7 @@ def verify(
     against: Location | None = None,
     *,
     checks: str | Iterable[str] | None = None,
-    layers: str | None = None,
+    layers: Texts = None,
     allow_lossy: bool = False,
     backend: str = "auto",
     text: Location | None = None,
@@ -53,7 +55,7 @@ def verify(
     reports, asked = report_paths(report), _parse_checks(checks)
     wanted = asked or [name for name in CHECKS if name not in _ONLY_WHEN_ASKED]
     options = CheckOptions(
-        layers=compile_pattern(layers, "--layers"),
+        layers=Patterns.parse_choice(layers, "--layers") or None,
         allow_lossy=allow_lossy,
         backend=backend,
         text=None if text is None else Path(text).expanduser(),
@@ -70,6 +72,8 @@ def verify(
     reference = None if against is None else opener.open(against)
     checkpoint = opener.read(source, reference)
     reference = opener.part_to_compare(reference, checkpoint)
+    if options.layers and len(options.layers) > 1 and not source.faults:  # the checks report a lone miss
+        options.layers.demand_matches("--layers", "module", _module_names(checkpoint, reference))
     with open_runner(workers, cluster) as runner:
         outcomes = _run(Job(source, checkpoint, reference, options, runner), wanted)
         insist(outcomes, asked or (["weights"] if reference else []), options)
@@ -81,6 +85,12 @@ def verify(
     opener.confirm_unchanged()
     fidelity = next((outcome.fidelity for outcome in outcomes if outcome.check.name == "weights"), None)
     return save(assemble("verify", outcomes, *subjects, fidelity, opener.notes), reports)
+
+
+def _module_names(*checkpoints: Checkpoint | None) -> list[str]:
+    """Tensors, their modules, and the attention modules above those."""
+    names = {name for each in checkpoints if each for name in (*each.weights, *each.tensors)}
+    return list({name.rsplit(".", depth)[0] for name in names for depth in range(3)})
 
 
 def _parse_checks(checks: str | Iterable[str] | None) -> list[str]:

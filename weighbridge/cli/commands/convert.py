@@ -26,6 +26,7 @@ Examples:
   weighbridge convert ./tuned ./tuned-fp8 --like org/model-FP8
   weighbridge convert ./gptq ./served --runtime vllm --gpu a100 --tensor-parallel 2
   weighbridge convert org/model ./w4a16 --to compressed-tensors --scheme w4a16-g128
+  weighbridge convert org/model ./mixed --to compressed-tensors --scheme w4a16 --scheme down_proj=w8a16
   weighbridge convert ./quantized.pt ./dense --to dense --base org/model
   weighbridge convert ./gptq ./awq --to awq --dry-run"""
 
@@ -64,8 +65,12 @@ def command(
     tensor_parallel: TensorParallel = 1,
     dtype: Dtype = None,
     scheme: Annotated[
-        str | None,
-        Option(metavar="S", help="Quantize to w4a16-g64, w4a16-g128-asym, w8a16-channel, fp8, nvfp4, ..."),
+        list[str] | None,
+        Option(
+            metavar="[REGEX=]S",
+            help="Quantize to w4a16-g64, w4a16-g128-asym, w8a16-channel, fp8, nvfp4, ... "
+            "Repeat it as REGEX=S to give the modules that match another scheme; the first match wins.",
+        ),
     ] = None,
     like: Annotated[
         str | None,
@@ -73,9 +78,12 @@ def command(
             metavar="CHECKPOINT", help="Quantize a dense SRC to this checkpoint's format, schemes and layers."
         ),
     ] = None,
-    include: Annotated[str | None, Option(metavar="REGEX", help="Quantize only modules that match.")] = None,
+    include: Annotated[
+        list[str] | None, Option(metavar="REGEX", help="Quantize only modules that match. Can be repeated.")
+    ] = None,
     exclude: Annotated[
-        str | None, Option(metavar="REGEX", help="Leave modules that match as they are.")
+        list[str] | None,
+        Option(metavar="REGEX", help="Leave modules that match as they are. Can be repeated."),
     ] = None,
     allow_lossy: Annotated[
         bool, Option("--allow-lossy", help="Requantize or drop what the target cannot hold.")
@@ -119,6 +127,10 @@ def command(
     calibration_tokens: Annotated[
         int | None, Option(metavar="N", help="Use at most this many tokens.")
     ] = None,
+    damping: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="GPTQ: added to the Hessian's diagonal. Default: 0.01 of its mean."),
+    ] = None,
     sidecar: Annotated[
         str | None, Option(metavar="KIND", help="TurboQuant: the kind of sidecar to write.")
     ] = None,
@@ -129,7 +141,17 @@ def command(
         bool | None, Option("--keys-only/--keys-and-values", help="TurboQuant: what the cache compresses.")
     ] = None,
     skip_layers: Annotated[
-        str | None, Option(metavar="0,1,...", help="TurboQuant: layers to leave uncompressed.")
+        list[str] | None, Option(metavar="0,1,...", help="TurboQuant: layers to leave uncompressed.")
+    ] = None,
+    head_dim: Annotated[
+        int | None, Option(metavar="N", help="TurboQuant: the head size, where the config does not give it.")
+    ] = None,
+    sidecar_calibration: Annotated[
+        str | None,
+        Option(metavar="NAME", help="TurboQuant: record the data that the settings were chosen on."),
+    ] = None,
+    calibration_samples: Annotated[
+        int | None, Option(metavar="N", help="TurboQuant: record how many samples of it. Default: 128.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Plan, and write nothing.")] = False,
     no_verify: Annotated[bool, Option("--no-verify", help="Do not read the output back.")] = False,
@@ -157,7 +179,7 @@ def command(
         dtype=dtype,
         scheme=scheme,
         like=like,
-        include=include,
+        include=include or None,
         exclude=exclude,
         allow_lossy=allow_lossy,
         exact=exact,
@@ -172,10 +194,14 @@ def command(
         transform=transform,
         activation_quantile=activation_quantile,
         calibration_tokens=calibration_tokens,
+        damping=damping,
         sidecar=sidecar,
         kv_bits=kv_bits,
         keys_only=keys_only,
-        skip_layers=_layer_numbers(skip_layers),
+        skip_layers=_layer_numbers(",".join(skip_layers)) if skip_layers else None,
+        head_dim=head_dim,
+        sidecar_calibration=sidecar_calibration,
+        calibration_samples=calibration_samples,
         dry_run=dry_run,
         verify=not no_verify,
         overwrite=overwrite,
@@ -195,9 +221,9 @@ def command(
     )
 
 
-def _layer_numbers(text: str | None) -> list[int] | None:
+def _layer_numbers(text: str) -> list[int]:
     try:
-        return None if text is None else [int(word) for word in text.split(",") if word.strip()]
+        return [int(word) for word in text.split(",") if word.strip()]
     except ValueError:
         raise WeighbridgeError(
             f"--skip-layers takes layer numbers with commas between them, not {text!r}"

@@ -9,6 +9,7 @@ from typer import Option
 
 from weighbridge.cli.output import finish, print_report
 from weighbridge.ir.findings import WeighbridgeError
+from weighbridge.ir.patterns import Patterns
 
 EXAMPLES = """\b
 Examples:
@@ -23,7 +24,7 @@ def command(
         bool, Option("--verify-only", help="Check the conversion, and keep no output.")
     ] = False,
     verify_one: Annotated[
-        str | None, Option(metavar="REGEX", help="Run the layers that match through a kernel.")
+        list[str] | None, Option(metavar="REGEX", help="Run the layers that match through a kernel.")
     ] = None,
     target_dtype: Annotated[
         str | None, Option(metavar="D", help="bfloat16 or float16. Default: the source's.")
@@ -36,14 +37,14 @@ def command(
     """Convert to Humming with the flags of GSQ's convert_to_humming.py."""
     from weighbridge.converters.convert import convert
     from weighbridge.formats.opening import open_checkpoint
-    from weighbridge.verifiers.job import compile_pattern
     from weighbridge.verifiers.verify import verify
 
     if out_dir is None and not verify_only:
         raise WeighbridgeError("--out-dir is needed, unless --verify-only is given")
-    pattern = compile_pattern(verify_one, "--verify-one")
-    if pattern and not any(map(pattern.search, open_checkpoint(in_dir).weights)):
-        raise WeighbridgeError(f"--verify-one {verify_one!r} matches no quantized layer of {in_dir}")
+    if patterns := Patterns.parse(verify_one, "--verify-one"):
+        patterns.demand_matches(
+            "--verify-one", f"quantized layer of {in_dir}", list(open_checkpoint(in_dir).weights)
+        )
     with ExitStack() as stack:
         if verify_only or out_dir is None:
             out_dir = str(
@@ -52,9 +53,9 @@ def command(
         report = convert(
             in_dir, out_dir, "humming", dtype=target_dtype, symmetric=symmetric, overwrite=overwrite
         )
-        if report.passed and (pattern or verify_only):
+        if report.passed and (patterns or verify_only):
             print_report(report)
-            report = verify(out_dir, checks="forward", layers=verify_one)
+            report = verify(out_dir, checks="forward", layers=verify_one or None)
     finish(
         report, f"{report.verdict.upper()}: {in_dir} as Humming; nothing was kept" if verify_only else None
     )

@@ -33,13 +33,15 @@ def command(
     path: CheckpointPath,
     against: Against = None,
     checks: Annotated[
-        str | None,
+        list[str] | None,
         Option(
             metavar="LIST",
             help="Some of audit,weights,forward,model,kv,serve. Default: all but model and serve.",
         ),
     ] = None,
-    layers: Annotated[str | None, Option(metavar="REGEX", help="Check only modules that match.")] = None,
+    layers: Annotated[
+        list[str] | None, Option(metavar="REGEX", help="Check only modules that match. Can be repeated.")
+    ] = None,
     allow_lossy: Annotated[
         bool, Option("--allow-lossy", help="Accept the error that new codes explain.")
     ] = False,
@@ -78,8 +80,8 @@ def command(
         verify(
             path,
             against,
-            checks=checks,
-            layers=layers,
+            checks=",".join(checks) if checks else None,
+            layers=layers or None,
             allow_lossy=allow_lossy,
             backend=backend,
             text=text,

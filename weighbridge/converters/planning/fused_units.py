@@ -27,7 +27,7 @@ def units(plan: Plan, modules: Iterable[str], schemes: Mapping[str, Scheme]) -> 
     return list(grouped.values())
 
 
-def bound_to_dense(plan: Plan, chosen: set[str]) -> set[str]:
+def bound_to_dense(plan: Plan, chosen: Iterable[str]) -> set[str]:
     """The quantized modules that the target cannot run, because they are fused with a dense one."""
     if not _forbids_dense_siblings(plan.adapter):
         return set()
@@ -70,7 +70,7 @@ def check_sharing(plan: Plan) -> None:
             scope = "this layer and its siblings" if is_fused else "the whole model"
             raise RefusedError(
                 f"{unit[0]}: {adapter.name} needs one scheme for {scope}, and there would be several. "
-                "Name a --scheme, and choose all of these layers, or none, with --include and --exclude."
+                "Name one --scheme for them, and choose all of them, or none, with --include and --exclude."
             )
 
 

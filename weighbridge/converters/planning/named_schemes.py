@@ -82,5 +82,11 @@ def parse_scheme(name: str) -> Scheme:
     return scheme
 
 
+def integer_name(scheme: Scheme) -> str:
+    """What `--scheme` calls integers of this width, in these groups."""
+    cells = f"g{scheme.cell_columns}" if scheme.cell_columns else "channel"
+    return f"w{scheme.element.bits}a{8 if scheme.activations else 16}-{cells}{'-asym' if scheme.zero else ''}"
+
+
 def codebook_scheme(width: int, rank: int = 0) -> Scheme:
     return Scheme(CODEBOOK3, 1, width, "F16", centered=True, residual_rank=rank, input_transform=ROTOR)

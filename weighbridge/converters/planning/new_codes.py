@@ -1,5 +1,6 @@
 """Planning the modules that get new codes: on request, or because the target cannot hold theirs."""
 
+import math
 from dataclasses import replace
 
 from weighbridge.converters.planning.activations import choose_activations
@@ -7,32 +8,31 @@ from weighbridge.converters.planning.dense_steps import fold_bias, make_dense
 from weighbridge.converters.planning.exact_moves import Reachable, Reached
 from weighbridge.converters.planning.fused_units import keepable
 from weighbridge.converters.planning.kept_codes import carry, keep
+from weighbridge.converters.planning.named_schemes import integer_name, parse_scheme
 from weighbridge.converters.planning.plan import OTHER_WAYS, Plan, Recipe, Step
 from weighbridge.converters.planning.scheme_choice import Fitter, reach_exactly
 from weighbridge.formats.adapter import Site
 from weighbridge.ir.findings import Finding, RefusedError
 from weighbridge.ir.rearranged import transposed
-from weighbridge.ir.scheme import Fidelity, Scheme
+from weighbridge.ir.scheme import WHOLE, Fidelity, Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.kernels.decode import Decoded
 
 
 def plan_request(plan: Plan, fitter: Fitter, modules: list[str], request: Scheme) -> None:
     """Give one unit's modules the requested scheme."""
-    source = plan.source
-    sites = {
-        module: fitter.site(module, (source.weights.get(module) or _as_linear(plan, module)).shape)
-        for module in modules
-    }
+    sites = {module: _site(plan, fitter, module) for module in modules}
     scheme = fitter.spell(request, sites.values())
-    if scheme is None and plan.options.scheme is None:
+    if scheme is None and not plan.options.names_scheme:
         sites = _without_misfits(plan, fitter, sites, request)
         if not sites:
             return
         scheme = fitter.nearest_to(request, sites.values())
     if scheme is None:
         module = next((name for name in sites if not fitter.spell(request, [sites[name]])), modules[0])
-        raise _unfit(module, fitter.why_not_new(request, sites[module]))
+        raise _unfit(
+            module, fitter.why_not_new(request, sites[module]), _fitting_groups(plan, fitter, request)
+        )
     for module, site in sites.items():
         _check_shape(module, site, scheme)
     kept = keepable(plan, _already_fitting(plan, fitter, sites, scheme))
@@ -40,6 +40,26 @@ def plan_request(plan: Plan, fitter: Fitter, modules: list[str], request: Scheme
     for module in sites:
         if module not in kept:
             _add_recipe(plan, fitter, module, scheme, request)
+
+
+def _site(plan: Plan, fitter: Fitter, module: str) -> Site:
+    return fitter.site(module, (plan.source.weights.get(module) or _as_linear(plan, module)).shape)
+
+
+def _fitting_groups(plan: Plan, fitter: Fitter, request: Scheme) -> str | None:
+    """The scheme with the nearest group size that suits every layer for which this one was asked."""
+    if request.element.kind != "int" or request.granularity != "group":
+        return None
+    sites = {_site(plan, fitter, module) for module, scheme in plan.requested.items() if scheme == request}
+    common, asked = math.gcd(*(site.columns for site in sites)), request.cell_columns
+    widths = [width for width in range(8, common + 1, 8) if common % width == 0]
+    # Kernels exist for powers of two, and smaller groups lose no accuracy.
+    widths.sort(key=lambda width: (width.bit_count() > 1, width > asked, abs(width - asked)))
+    for width in (*widths, WHOLE):
+        name = integer_name(replace(request, cell_columns=width))
+        if fitter.spell(replace(parse_scheme(name), input_transform=request.input_transform), sites):
+            return name
+    return None
 
 
 def _as_linear(plan: Plan, module: str) -> Tensor:
@@ -72,9 +92,9 @@ def _check_shape(module: str, site: Site, scheme: Scheme) -> None:
         raise _unfit(module, reason)
 
 
-def _unfit(module: str, reason: str) -> RefusedError:
-    ways_out = "Choose another --scheme, or leave the layer out with --exclude."
-    return RefusedError(f"{module}: {reason}. {ways_out}")
+def _unfit(module: str, reason: str, fitting: str | None = None) -> RefusedError:
+    other = f"--scheme {fitting} fits all of these layers. Use that" if fitting else "Choose another --scheme"
+    return RefusedError(f"{module}: {reason}. {other}, or leave the layer out with --exclude.")
 
 
 def _already_fitting(

@@ -62,7 +62,7 @@ class Plan:
     # The model as it will be written, but for the modules of `recipes`.
     result: Checkpoint
     # The modules that the options ask to have quantized, whether or not that changes their codes.
-    requested: set[str] = field(default_factory=set)
+    requested: dict[str, Scheme] = field(default_factory=dict)
     recipes: dict[str, Recipe] = field(default_factory=dict)
     # Modules of `result` that keep their codes, and get their static activation scale from calibration.
     uncalibrated: list[str] = field(default_factory=list)

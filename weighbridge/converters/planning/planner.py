@@ -14,12 +14,11 @@ from weighbridge.converters.planning.fused_units import (
 from weighbridge.converters.planning.kept_codes import carry
 from weighbridge.converters.planning.new_codes import fall_back, plan_request
 from weighbridge.converters.planning.plan import OTHER_WAYS, Plan
+from weighbridge.converters.planning.requests import requested_schemes
 from weighbridge.converters.planning.runtime_limits import runtime_limits
 from weighbridge.converters.planning.scheme_choice import Fitter
 from weighbridge.converters.planning.selection import (
-    chosen_modules,
     note_unknown_family,
-    requested_scheme,
     with_head_apart,
 )
 from weighbridge.converters.planning.stacked_experts import note_assumed_layout, note_what_stays_dense
@@ -87,7 +86,7 @@ def _target(source: Checkpoint, adapter: Adapter, options: ConvertOptions, singl
 
 def _plan_dense(plan: Plan) -> None:
     options = plan.options
-    if options.scheme or options.calibration or options.include or options.exclude:
+    if options.names_scheme or options.calibration or options.include or options.exclude:
         raise WeighbridgeError(
             f"{plan.adapter.name} holds no quantized weights: "
             "leave out --scheme, --include, --exclude and --calibration"
@@ -108,12 +107,13 @@ def _plan_quantized(plan: Plan) -> None:
         options.symmetric,
         runtime_limits(plan, adapter.name),
     )
-    request = requested_scheme(plan)
-    chosen = plan.requested = chosen_modules(plan, request) if request else set()
+    requests = requested_schemes(plan)
+    is_asked, chosen = requests is not None, requests or {}
+    plan.requested = chosen
     source = plan.source
     beside_dense, modules = bound_to_dense(plan, chosen), []
     # Writing them all dense would leave nothing in this format.
-    stays_beside_dense = not request and beside_dense == source.weights.keys()
+    stays_beside_dense = not is_asked and beside_dense == source.weights.keys()
     if stays_beside_dense:
         for module in sorted(beside_dense, key=natural_key):
             plan.lose(module, "servers fuse it with a dense layer, and cannot load the two", OTHER_WAYS)
@@ -128,12 +128,12 @@ def _plan_quantized(plan: Plan) -> None:
         else:
             modules.append(module)
     for unit in units(plan, modules, {module: w.scheme for module, w in source.weights.items()}):
-        if request and (new := [module for module in unit if module in chosen]):
-            plan_request(plan, fitter, new, request)
+        for request in dict.fromkeys(chosen[module] for module in unit if module in chosen):
+            plan_request(plan, fitter, [module for module in unit if chosen.get(module) == request], request)
         members = [fitter.reachable(source.weights[module]) for module in unit if module not in chosen]
         if members and (blocked := carry(plan, fitter, members)):
             fall_back(plan, fitter, blocked)
-    if (source.weights or request) and not plan.result.weights and not plan.recipes:
+    if (source.weights or is_asked) and not plan.result.weights and not plan.recipes:
         reasons = [f" {loss.module}: {loss.reason}." for loss in plan.losses[:1]]
         reasons += [f" {str(note).removesuffix('.')}." for note in plan.findings[-1:]]
         raise RefusedError(
@@ -142,7 +142,7 @@ def _plan_quantized(plan: Plan) -> None:
     if not stays_beside_dense:
         check_sharing(plan)
     share_global_scales(plan)
-    if request:
+    if is_asked:
         note_what_stays_dense(plan)
 
 
@@ -171,7 +171,7 @@ def _lack_of_room(plan: Plan, fitter: Fitter, module: str, is_chosen: bool) -> s
 
 def _plan_without_room(plan: Plan, module: str, is_chosen: bool, reason: str) -> None:
     weight = plan.source.weights.get(module)
-    if weight is None or (is_chosen and plan.options.include):
+    if weight is None or (is_chosen and plan.options.singles_out(module)):
         raise RefusedError(f"{module}: {reason}. Leave it out with --exclude.")
     make_dense(plan, weight)
     plan.findings.append(Finding("left-dense", "warning", f"{reason}, so it is written dense", tensor=module))
@@ -195,7 +195,7 @@ def _plan_the_rest(plan: Plan) -> None:
             plan.steps[module] = replace(plan.steps[module], fidelity=Fidelity.LOSSY, note=reason)
         # A restored bias is the user's choice. Otherwise the activations differ, which a dense target
         # and a named scheme both consent to.
-        is_agreed = adapter.stores_dense_only or (plan.options.scheme and module in plan.requested)
+        is_agreed = adapter.stores_dense_only or (plan.options.names_scheme and module in plan.requested)
         if f"{module}.bias" not in restored and not is_agreed:
             plan.lose(module, f"the layer {reason}")
     if source.dialect and source.dialect != plan.target.dialect and not adapter.stores_dense_only:

@@ -79,7 +79,9 @@ def note_what_stays_dense(plan: Plan) -> None:
     quantized += sum(recipe.source.size for recipe in plan.recipes.values())
     share = sizes.total() / (sizes.total() + quantized)
     if share >= _LARGE_SHARE:
-        severity: Severity = "info" if plan.options.include or plan.options.exclude else "warning"
+        options = plan.options
+        is_meant = options.include or options.exclude or (options.scheme_rules and not options.scheme)
+        severity: Severity = "info" if is_meant else "warning"
         message, largest = (
             "a large share of the weights in the blocks stays dense",
             sizes.most_common(1)[0][0],

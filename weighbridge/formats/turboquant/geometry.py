@@ -161,13 +161,20 @@ def weight_shapes(checkpoint: Checkpoint) -> Shapes:
     return dense | {name: weight.shape for name, weight in checkpoint.weights.items()}
 
 
-def read_geometry(config: Json, file: str, shapes: Shapes | None = None) -> Geometry:
-    """Raises UnsupportedError for a config that does not give the sizes, since they cannot be guessed."""
+def read_geometry(
+    config: Json, file: str, shapes: Shapes | None = None, head_dim: int | None = None
+) -> Geometry:
+    """Raises UnsupportedError for a config that does not give the sizes, since they cannot be guessed.
+
+    `head_dim` is the user's word, which counts where the config has none.
+    """
     section = text_config(config)
     outer_type = str(config.get("model_type") or "")
     model_type = str(section.get("model_type") or _TEXT_TYPES.get(outer_type, outer_type))
     older = {key: section[name] for key, names in _OLDER_NAMES.items() for name in names if name in section}
     values = CLASS_DEFAULTS.get(model_type, {}) | older | section
+    if head_dim and not values.get("head_dim"):
+        values["head_dim"] = head_dim
     settings = Settings(values, file, "config" if section is config else "text_config")
     needed = (
         "num_hidden_layers",

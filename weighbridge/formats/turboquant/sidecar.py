@@ -52,6 +52,11 @@ class Sidecar:
         has_recipe = self.document.keys() & {"head_dim", "recipe"}
         return self.document.get("status") == "release-sidecar" and not has_recipe
 
+    @property
+    def head_dim_override(self) -> int | None:
+        """Of a sidecar whose fields are sound."""
+        return self.document.get("recipe", {}).get("head_dim") if self.kind is FUSED else None
+
     def field_findings(self) -> Iterator[Finding]:
         """What is wrong with single fields, outside the manifest. Without an error, all can be read."""
         if self.is_stand_in:

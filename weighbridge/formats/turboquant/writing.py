@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import PureWindowsPath
 
 from weighbridge.formats.adapter import Output, SidecarOptions, Target
 from weighbridge.formats.turboquant.geometry import Geometry, read_geometry, weight_shapes
@@ -14,6 +15,7 @@ from weighbridge.ir.findings import Finding, RefusedError, UnsupportedError, Wei
 
 TRELLIS_FIELDS = ("trellis", "context_length", "cache_type_k")
 
+_USUAL_SAMPLES = 128
 _DEFAULTS = {FUSED: Recipe(FUSED), TURBOKV: Recipe(TURBOKV, skip_layers=(0,), residual_length=128)}
 _WRITABLE_BITS = {FUSED: (3, 4), TURBOKV: (2, 4)}
 _NAMES = {"fused": FUSED, "fused-turboquant": FUSED, "turbokv": TURBOKV, "turboquant": TURBOKV}
@@ -26,18 +28,28 @@ _NOTES = {
 
 
 def add_sidecars(output: Output, checkpoint: Checkpoint, target: Target) -> None:
-    geometry = _sound_geometry(checkpoint)
     names = cache_sidecar_names(checkpoint.side_files)
     read = (read_sidecar(kind, checkpoint.side_files[name]) for kind, name in names.items())
     sources = {old.kind: old for old in read if old.is_stand_in or not old.is_release}
     kinds = _choose_kinds(target.sidecar, list(sources))
+    _check_options(target.sidecar, kinds)
+    head_dim = target.sidecar.head_dim or _inherited_head_dim(sources.get(FUSED), kinds)
+    geometry = _sound_geometry(checkpoint, head_dim)
+    if target.sidecar.head_dim not in (None, geometry.head_dim):
+        raise RefusedError(
+            f"--head-dim is {head_dim}, but the model's heads have {geometry.head_dim} channels"
+        )
+    head_dim = head_dim and geometry.head_dim
     for kind in kinds:
         source = sources.get(kind) or next(iter(sources.values()), None)
         recipe = _choose_recipe(kind, source, target.sidecar, geometry, output.notes)
         _require_runnable(geometry, recipe, output.notes)
-        document = _shared_fields(kind, geometry, _model_id(checkpoint, target, source, output.notes), source)
+        document = _shared_fields(kind, geometry, _model_id(checkpoint, target, source, output.notes))
+        document |= _calibration_fields(target.sidecar, source)
         own = source.document if source and source.kind is kind else {}
-        document |= _fused_fields(recipe, geometry, own) if kind is FUSED else _turbokv_fields(recipe, own)
+        document |= (
+            _fused_fields(recipe, geometry, own, head_dim) if kind is FUSED else _turbokv_fields(recipe, own)
+        )
         output.files[kind.file] = json.dumps(document, indent=2, sort_keys=True).encode()
         message = "the kernel pins are copied from upstream's writer, not computed"
         fix = "`weighbridge audit PATH --kernel-source DIR` recomputes them."
@@ -49,13 +61,48 @@ def add_sidecars(output: Output, checkpoint: Checkpoint, target: Target) -> None
         output.left_out[name] = f"superseded by {kinds[0].file}"
 
 
-def _sound_geometry(checkpoint: Checkpoint) -> Geometry:
+def published_name(path: str) -> str:
+    """Without the folders of this machine, whichever separator they have."""
+    return PureWindowsPath(str(path).strip()).name
+
+
+def _check_options(options: SidecarOptions, kinds: list[Kind]) -> None:
+    for option, value in (
+        ("--head-dim", options.head_dim),
+        ("--calibration-samples", options.calibration_samples),
+    ):
+        if value is not None and (type(value) is not int or value < 1):
+            raise WeighbridgeError(f"{option} must be a positive whole number, not {value!r}")
+    if options.head_dim and TURBOKV in kinds:
+        raise WeighbridgeError("--head-dim applies to --sidecar fused: turbokv takes the size from the keys")
+    if options.calibration is None and options.calibration_samples:
+        raise WeighbridgeError(
+            "--calibration-samples counts the samples of --sidecar-calibration: name that too"
+        )
+    if options.calibration is not None and not published_name(options.calibration):
+        raise WeighbridgeError(f"--sidecar-calibration {options.calibration!r} names no file")
+    if options.calibration and TURBOKV in kinds and options.skip_layers is None:
+        raise WeighbridgeError(
+            "--sidecar-calibration only records a calibration, which for turbokv chooses the layers that "
+            "stay dense. Give those with --skip-layers."
+        )
+
+
+def _inherited_head_dim(source: Sidecar | None, kinds: list[Kind]) -> int | None:
+    if source is None or FUSED not in kinds:
+        return None
+    source.recipe()  # raises if a field is damaged
+    return source.head_dim_override
+
+
+def _sound_geometry(checkpoint: Checkpoint, head_dim: int | None) -> Geometry:
     try:
-        geometry = read_geometry(checkpoint.config, "config.json", weight_shapes(checkpoint))
+        geometry = read_geometry(checkpoint.config, "config.json", weight_shapes(checkpoint), head_dim)
     except UnsupportedError as error:
         raise RefusedError(f"{checkpoint.origin.label}: {error}, which a sidecar must state.") from error
     for finding in geometry.projection_findings():
-        raise RefusedError(f"{checkpoint.origin.label}: {finding}")
+        fix = "Check --head-dim." if head_dim else f"{finding.fix} Or give the head size with --head-dim."
+        raise RefusedError(f"{checkpoint.origin.label}: {replace(finding, fix=fix)}")
     return geometry
 
 
@@ -149,21 +196,26 @@ def _model_id(checkpoint: Checkpoint, target: Target, source: Sidecar | None, no
     return "unknown"
 
 
-def _shared_fields(kind: Kind, geometry: Geometry, model_id: str, source: Sidecar | None) -> Json:
-    old = source.document if source else {}
+def _shared_fields(kind: Kind, geometry: Geometry, model_id: str) -> Json:
     return {
         "method": kind.method,
         "source_model": model_id,
         "head_dim": geometry.head_dim,
         "num_hidden_layers": geometry.layers,
-        "calibration_file": old.get("calibration_file"),
-        "calibration_samples": old["calibration_samples"] if old.get("calibration_file") else 0,
         "kernel_manifest": current_manifest(kind),
         "notes": _NOTES[kind],
     }
 
 
-def _fused_fields(recipe: Recipe, geometry: Geometry, own: Json) -> Json:
+def _calibration_fields(options: SidecarOptions, source: Sidecar | None) -> Json:
+    old = source.document if source else {}
+    name, samples = old.get("calibration_file"), old.get("calibration_samples")
+    if options.calibration:
+        name, samples = published_name(options.calibration), options.calibration_samples or _USUAL_SAMPLES
+    return {"calibration_file": name, "calibration_samples": samples if name else 0}
+
+
+def _fused_fields(recipe: Recipe, geometry: Geometry, own: Json, head_dim: int | None) -> Json:
     architecture = next(iter(geometry.architectures), None) or own.get("architecture")
     if architecture is None:
         raise RefusedError(f"config.json does not give architectures, which {FUSED.file} must state.")
@@ -176,7 +228,7 @@ def _fused_fields(recipe: Recipe, geometry: Geometry, own: Json) -> Json:
             "bits": recipe.bits,
             "compress_v": recipe.compress_values,
             "verify": own["recipe"]["verify"] if own else True,
-            "head_dim": None,
+            "head_dim": head_dim,
             "paper": PAPER,
             "library": FUSED.library,
             "kernels": "triton",

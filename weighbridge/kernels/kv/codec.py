@@ -1,9 +1,11 @@
 """The three modes. Each turns `[..., dim]` vectors into `[..., record_bytes]` bytes, and back."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from functools import lru_cache
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +17,6 @@ from weighbridge.kernels.kv.vectorised import TorchKernels, product
 MODES = ("mse", "paper", "mixed")
 # A wider rotation does not fit a GPU's shared memory.
 _LARGEST_TRITON_DIM = 512
-_OUTLIER_RATIO = 3.0
 _OUTLIER_BITS = 8
 _FEWEST_ROTATED_OUTLIERS = 3
 
@@ -183,13 +184,36 @@ class MixedCodec(_Pair):
         return total.add_(self.second._scores(outlier_queries, outliers, scale))
 
 
-def find_outliers(vectors: Tensor) -> Tensor:
-    """The channels whose RMS is over three times the median: at most a quarter of all, in ascending order."""
+class OutlierRule(NamedTuple):
+    """An outlier's RMS is over `threshold` times the median. At most `share` of the channels are taken."""
+
+    threshold: float = 3.0
+    share: float = 0.25
+
+    @staticmethod
+    def of(mode: str, threshold: float | None, share: float | None) -> "OutlierRule":
+        if mode != "mixed" and (threshold is not None or share is not None):
+            raise WeighbridgeError(
+                f"outlier_threshold and max_outlier_share apply to the mode 'mixed', not {mode!r}"
+            )
+        if threshold is not None and not 1 <= threshold < math.inf:
+            raise WeighbridgeError(f"outlier_threshold must be a finite number from 1, not {threshold}")
+        # No more than half can lie above the median.
+        if share is not None and not 0 < share <= 0.5:
+            raise WeighbridgeError(f"max_outlier_share must be above 0 and at most 0.5, not {share}")
+        return OutlierRule(threshold or _USUAL_RULE.threshold, share or _USUAL_RULE.share)
+
+
+_USUAL_RULE = OutlierRule()
+
+
+def find_outliers(vectors: Tensor, rule: OutlierRule = _USUAL_RULE) -> Tensor:
+    """In ascending order."""
     dim = vectors.shape[-1]
     rms = vectors.detach().float().reshape(-1, dim).square().mean(0).sqrt()
     median = rms.quantile(0.5)
-    count = int((rms > _OUTLIER_RATIO * median).sum()) if median >= 1e-8 else 0
-    return rms.topk(min(count, dim // 4)).indices.sort().values
+    count = int((rms > rule.threshold * median).sum()) if median >= 1e-8 else 0
+    return rms.topk(min(count, int(dim * rule.share))).indices.sort().values
 
 
 def check_mode(mode: str, library: str | None) -> None:
@@ -206,13 +230,14 @@ def make_codec(
     seed: int = 42,
     library: str | None = None,
     triton: bool | None = None,
+    outlier_rule: OutlierRule = _USUAL_RULE,
 ) -> Codec:
     """A codec for vectors like `sample`, from which `mixed` chooses its outlier channels once and for all."""
     check_mode(mode, library)
     dim = sample.shape[-1]
     if mode == "paper" and bits > 1:
         return PaperCodec(dim, bits, seed, triton)
-    if mode == "mixed" and len(outliers := find_outliers(sample)):
+    if mode == "mixed" and len(outliers := find_outliers(sample, outlier_rule)):
         return MixedCodec(dim, bits, seed, outliers, triton)
     stores_own_dtype = library == "turbokv" and sample.dtype in (torch.bfloat16, torch.float16)
     norm_dtype = sample.dtype if stores_own_dtype else torch.float32

@@ -121,7 +121,7 @@ class _Audit:
         try:
             if not model.config:
                 raise UnsupportedError("there is no config.json")
-            geometry = model.geometry()
+            geometry = model.geometry(sidecar)
             if sidecar.kind in TURBOQUANT_KINDS:
                 self.runtime.add(path.name, runtime_findings(geometry, sidecar.recipe(), sidecar.file))
         except UnsupportedError as error:

@@ -23,8 +23,10 @@ class Model:
     def shapes(self) -> Shapes:
         return weight_shapes(self.checkpoint) if self.checkpoint else {}
 
-    def geometry(self) -> Geometry:
-        return read_geometry(self.config, self.config_file, self.shapes)
+    def geometry(self, sidecar: Sidecar) -> Geometry:
+        """The sidecar's own word on the head size counts only where tensors can contradict it."""
+        head_dim = sidecar.head_dim_override if self.checkpoint else None
+        return read_geometry(self.config, self.config_file, self.shapes, head_dim)
 
 
 def config_findings(sidecar: Sidecar, geometry: Geometry) -> Iterator[Finding]:

@@ -8,9 +8,9 @@ from functools import partial
 
 import torch
 
+from weighbridge.converters.options import DEFAULT_DAMPING
 from weighbridge.converters.planning.plan import Plan
 from weighbridge.converters.quantizing.calibration.curvature import (
-    DAMPING,
     Curvature,
     factor_hessian,
     fits_transform,
@@ -64,6 +64,8 @@ class Calibrator:
             raise WeighbridgeError(
                 "--activation-quantile sets static activation scales, and this scheme has none"
             )
+        if options.damping != DEFAULT_DAMPING and not plan.recipes:
+            raise WeighbridgeError("--damping acts on new codes, and every layer keeps its own")
         if not self._schemes:
             message = "every layer keeps its codes and needs no activation scale, so the text was not used"
             return NewWeights(
@@ -162,13 +164,13 @@ class Calibrator:
             if not mean.diagonal().sum().isfinite():
                 raise _not_finite(first)
             is_singular = hessian.tokens < len(mean) or not mean.diagonal().any()
-            curvature = factor_hessian(mean, scheme, self._known_transform(first))
+            curvature = factor_hessian(mean, scheme, self._known_transform(first), self._options.damping)
             for module in [
                 name for name in hessians if hessians[name] is hessian and self._schemes[name] == scheme
             ]:
                 del hessians[module]
                 curvatures[module] = curvature
-                if is_singular or curvature.damping > DAMPING:
+                if is_singular or curvature.damping > self._options.damping:
                     message = (
                         "the text does not span this layer's inputs, so its Hessian rests partly on damping"
                     )

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from weighbridge.converters.options import DEFAULT_DAMPING
 from weighbridge.ir.dtypes import Array, round_up
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.transform import Transform
 
-DAMPING = 0.01
 # Columns are rounded in runs of this many where no cell sets the width.
 _RUN_COLUMNS = 128
 
@@ -35,7 +35,9 @@ class Curvature:
         return replace(self, factor=factor, damping=damping)
 
 
-def factor_hessian(hessian: torch.Tensor, scheme: Scheme, transform: Transform | None) -> Curvature:
+def factor_hessian(
+    hessian: torch.Tensor, scheme: Scheme, transform: Transform | None, damping: float = DEFAULT_DAMPING
+) -> Curvature:
     """`hessian` is finite, and is used up. `transform` is the fixed one that the inputs pass through."""
     if transform is not None:
         block = torch.tensor(transform.matrices()[0].T, dtype=hessian.dtype, device=hessian.device)
@@ -50,7 +52,7 @@ def factor_hessian(hessian: torch.Tensor, scheme: Scheme, transform: Transform |
     index = torch.from_numpy(order).to(hessian.device)
     # On a GPU, two indices at once would each be expanded to twice the Hessian's size.
     hessian = hessian.index_select(0, index).index_select(1, index)
-    return Curvature(order, run, *_damped_factor(hessian, level, DAMPING))
+    return Curvature(order, run, *_damped_factor(hessian, level, damping))
 
 
 def _damped_factor(

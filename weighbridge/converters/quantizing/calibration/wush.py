@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from weighbridge.converters.quantizing.calibration.curvature import DAMPING
 from weighbridge.ir.dtypes import Array, round_to, to_float
 from weighbridge.ir.transform import sylvester
 
 # Rounded to 16 bits, a matrix that is worse conditioned than this no longer resembles itself.
 _WORST_CONDITION = 1e6
+# Added to every spread, as a share of their mean.
+_SPREAD_FLOOR = 0.01
 
 
 def fit_block(columns: Array, factor: Array, dtype: str) -> Array:
@@ -20,7 +21,7 @@ def fit_block(columns: Array, factor: Array, dtype: str) -> Array:
     whitened = factor @ columns
     energies, directions = np.linalg.eigh(whitened @ whitened.T / outputs)
     spreads = np.sqrt(np.maximum(energies, 0))
-    spreads += DAMPING * spreads.mean()
+    spreads += _SPREAD_FLOOR * spreads.mean()
     mixer = sylvester(size) * size**-0.5
     fitted = _stored((mixer * np.sqrt(spreads)) @ np.linalg.solve(factor, directions).T, dtype)
     # A block of zeros has no directions, and float16 may lack the range.
