@@ -9,7 +9,8 @@ from typing import Any
 from scripts.family_facts.probing import Held, Survey
 from weighbridge.families import name_rules
 from weighbridge.families.entries import Role
-from weighbridge.families.spelling import Spelling, template
+from weighbridge.families.spelling import Spelling
+from weighbridge.ir.name_order import template
 
 _LAYER = re.compile(r"(.+?)\.(\d+)\.")
 _CLASS_ROLES = (

@@ -9,17 +9,20 @@ from typing import TypeVar
 from weighbridge.families import name_rules
 from weighbridge.families.entries import Entry, Part, Role, entry_of
 from weighbridge.families.experts import expert_layout
-from weighbridge.families.spelling import Spelling, template
+from weighbridge.families.spelling import Spelling
 from weighbridge.ir.checkpoint import Json, text_config
+from weighbridge.ir.name_order import template
+from weighbridge.ir.remembered import remembered
 
 _TIE = "tie_word_embeddings"
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
 _ONE_EXPERT, _FIRST_EXPERT = re.compile(r"experts\.\d+\."), "experts.0."
 _USUAL_MEMBERS = ("gate_proj", "up_proj", "down_proj")
-_remembered = lru_cache(maxsize=2**15)
+_for_each_layer = lru_cache(maxsize=2**15)
 T = TypeVar("T")
 
 
+@remembered
 def _as_first_expert(name: str) -> tuple[str, str]:
     """The name with the number 0 for its expert, and the text which that replaced."""
     own = match[0] if (match := _ONE_EXPERT.search(name)) else _FIRST_EXPERT
@@ -28,8 +31,8 @@ def _as_first_expert(name: str) -> tuple[str, str]:
 
 def _for_all_experts(answer: Callable[[str], T]) -> Callable[[str], T]:
     """Works each answer out once for all experts of a layer, since a model may have 200,000 tensors."""
-    remembered = _remembered(answer)
-    return lambda name: remembered(_as_first_expert(name)[0])
+    known = _for_each_layer(answer)
+    return lambda name: known(_as_first_expert(name)[0])
 
 
 class Family:
@@ -64,13 +67,14 @@ class Family:
         self._served_dense = tuple(
             f".{end}" for end in (*self.decoder.served_dense, *self.entry.served_dense)
         )
-        self._key = _remembered(self._spelling.key)
+        self._key = _for_each_layer(self._spelling.key)
         self._part = _for_all_experts(lambda module: self._parts.get(template(self.key(f"{module}.weight"))))
         self._role = _for_all_experts(self._find_role)
         self._is_block_linear = _for_all_experts(self._find_block_linear)
         self._is_served_dense = _for_all_experts(self._find_served_dense)
         self._fused_end = _for_all_experts(self._find_fused_end)
-        self._other_names = _remembered(self._find_other_names)
+        self._is_embedding = _for_all_experts(self._find_embedding)
+        self._other_names = _for_each_layer(self._find_other_names)
 
     def key(self, tensor_name: str) -> str:
         """The name under which the entries know a tensor, such as `layers.3.mlp.up_proj`."""
@@ -90,8 +94,7 @@ class Family:
 
     def is_embedding(self, module: str) -> bool:
         """Whether the matrix is a table that is looked up, in any part of the model."""
-        part = self.part(module)
-        return part.kind == "embedding" if part else name_rules.is_embedding(module)
+        return self._is_embedding(module)
 
     def is_token_embedding(self, module: str) -> bool:
         """Whether it is the table that a tied head shares."""
@@ -175,10 +178,13 @@ class Family:
     def loader_names(self, modules: Iterable[str]) -> set[str]:
         """The modules, and what loaders call them: they match a config against their own names."""
         names = set(modules)
-        for module in list(names):
-            first, own = _as_first_expert(module)
-            names.update(name.replace(_FIRST_EXPERT, own, 1) for name in self._other_names(first))
-        return names
+        return names.union(*filter(None, map(self.other_names, names)))
+
+    def other_names(self, module: str) -> list[str]:
+        """What loaders call the module, apart from its name in the file."""
+        first, own = _as_first_expert(module)
+        others = self._other_names(first)
+        return [name.replace(_FIRST_EXPERT, own, 1) for name in others] if others else []
 
     def served_names(self, modules: Iterable[str]) -> set[str]:
         """The same, with the fused matrices and expert banks under which servers look them up."""
@@ -191,6 +197,10 @@ class Family:
         if self.key(name) == self._head_key:
             return Role.HEAD
         return part.role if part else Role.TOWER if self.tower(name) else name_rules.role(module)
+
+    def _find_embedding(self, module: str) -> bool:
+        part = self.part(module)
+        return part.kind == "embedding" if part else name_rules.is_embedding(module)
 
     def _find_block_linear(self, module: str) -> bool:
         part = self.part(module)

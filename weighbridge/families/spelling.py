@@ -3,16 +3,12 @@
 import re
 from collections.abc import Container, Iterable, Sequence
 
+from weighbridge.ir.name_order import template
+
 # What the classes that wrap a decoder put before its names.
 _WRAPPERS = ("model", "language_model", "llm", "text_model", "thinker")
 # transformers applies these to every model. The first BERTs were published with such names.
 _LEGACY = ((r"LayerNorm\.gamma$", "LayerNorm.weight"), (r"LayerNorm\.beta$", "LayerNorm.bias"))
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)", re.ASCII)
-
-
-def template(name: str) -> str:
-    """`layers.#.mlp.up_proj` for `layers.3.mlp.up_proj`."""
-    return _INDEX.sub("#", name)
 
 
 class Spelling:

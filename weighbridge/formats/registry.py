@@ -11,6 +11,7 @@ from weighbridge.formats.common.companion import all_settings
 from weighbridge.formats.common.settings import find_quantization
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import UnsupportedError, WeighbridgeError, damaged
+from weighbridge.storage.containers.stored import reading_ahead
 from weighbridge.storage.source import Source
 
 Location = str | Path
@@ -107,7 +108,8 @@ def read_checkpoint(source: Source, options: ReadOptions | None = None) -> Check
             "Merge them into the base with PEFT's merge_and_unload(), save the result, and use that."
         )
     adapter = detect(source, method)
-    checkpoint = adapter.read(source, options or ReadOptions())
+    with reading_ahead():
+        checkpoint = adapter.read(source, options or ReadOptions())
     family = family_of(checkpoint.config)
     for module, weight in checkpoint.weights.items():
         if kind := adapter.transposes(family, module):

@@ -40,6 +40,8 @@ MODEL_DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 CONFIG_NAMES = {dtype: name for name, dtype in MODEL_DTYPES.items()}
 DENSE_FLOATS = ("BF16", "F16", "F32", "F64")
 MANTISSA_BITS = {"BF16": 7, "F16": 10, "F32": 23, "F64": 52}
+# Copying so many takes less time than calling a NumPy function.
+_FEW_BYTES = 16 << 10
 
 
 @cache
@@ -72,6 +74,8 @@ def as_bytes(values: Array) -> Array:
 
 
 def same_bytes(first: Array, second: Array) -> bool:
+    if first.nbytes <= _FEW_BYTES:
+        return first.tobytes() == second.tobytes()
     left, right = as_bytes(first), as_bytes(second)
     if left.size == right.size and left.size % 8 == 0:
         left, right = left.view(np.uint64), right.view(np.uint64)

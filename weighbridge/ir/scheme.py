@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Literal
 
 from weighbridge.ir.dtypes import ceil_div
+from weighbridge.ir.remembered import remembered
 
 # As a cell's height or width: the cell spans the whole axis.
 WHOLE = 0
@@ -53,6 +54,7 @@ class Element:
         return f"{self.kind}{self.bits}"
 
 
+@remembered
 def integer(bits: int) -> Element:
     return Element("int", bits)
 
@@ -156,8 +158,9 @@ class Scheme:
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """How many scale cells cover a matrix. Cells at the edges may be partial."""
-        return ceil_div(rows, self.cell_rows or rows), ceil_div(columns, self.cell_columns or columns)
+        return cell_grid(rows, columns, self.cell_rows, self.cell_columns)
 
+    @remembered
     def __str__(self) -> str:
         cells = {"group": f"g{self.cell_columns}", "block": f"b{self.cell_rows}x{self.cell_columns}"}
         if self.is_nvfp4 and self.global_scale:
@@ -177,5 +180,16 @@ class Scheme:
         return f"{text} a:{self.activations}" if self.activations else text
 
 
+# For readers, which would otherwise build and keep a scheme for each module.
+shared_scheme = remembered(Scheme)
+changed_scheme = remembered(replace)
+
+
+@remembered
+def cell_grid(rows: int, columns: int, cell_rows: int, cell_columns: int) -> tuple[int, int]:
+    return ceil_div(rows, cell_rows or rows), ceil_div(columns, cell_columns or columns)
+
+
+@remembered
 def affine(bits: int, width: int, scale_dtype: str) -> Scheme:
     return Scheme(integer(bits), 1, width, scale_dtype, zero="int", centered=True)

@@ -39,7 +39,7 @@ class Tensor(ABC):
 
     @property
     def nbytes(self) -> int:
-        return self.size * ITEM_BYTES[self.dtype]
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
     @property
     def row_count(self) -> int:

@@ -33,6 +33,7 @@ class Fitter:
     ) -> None:
         self.adapter, self.target, self._narrow = adapter, target, narrow
         self._family, self._symmetric, self._limits = family, symmetric, limits
+        self._site = cache(lambda shape, *place: Site(shape[0], shape[1], target, *place))
         self._objection = cache(self._find_objection)
         self._offers = cache(self._find_offers)
         self._fits_alone: dict[str, bool] = {}
@@ -40,10 +41,8 @@ class Fitter:
         self._held_near = cache(self._find_held_near)
 
     def site(self, module: str, shape: tuple[int, ...]) -> Site:
-        return Site(
-            shape[0],
-            shape[1],
-            self.target,
+        return self._site(
+            shape,
             self._family.fused_name(module) is not None,
             self._family.expert_bank(module) is not None,
             first_of_its_kind(module) if self._limits else "",

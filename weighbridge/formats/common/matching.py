@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,13 @@ from weighbridge.storage import limits
 _SECONDS_FOR_A_MATCH = 1.0
 _MOST_REPEATS = 100_000
 _LITERAL = re.compile(r"\^?((?:\w|\\[._-])+)(?:\$|\\Z)")
+# A word of a name in the patterns that we write: one word, any number, or one of several numbers.
+_WORD = re.compile(r"((?:\w|\\-)+)|\\d\+|\(\?:(\d+(?:\|\d+)*)\)")
+
+# A name's words, with None for each number.
+_Outline = tuple[str | None, ...]
+# What each number of a name may be. None: anything.
+_Numbers = list[frozenset[str] | None]
 
 
 class Patterns:
@@ -22,28 +29,63 @@ class Patterns:
         self._file = file
         # Some configs list every module as its own pattern; trying them all for each would be quadratic.
         self._literal: dict[str, int] = {}
+        # Others have a pattern for each layer. These are filed by outline and by their first number.
+        self._numbered: dict[_Outline, dict[str | None, list[tuple[int, _Numbers]]]] = {}
         self._general: list[tuple[int, Any]] = []
         for index, pattern in enumerate(patterns):
             if match := _LITERAL.fullmatch(pattern):
                 self._literal.setdefault(match[1].replace("\\", ""), index)
+            elif parsed := _parse_numbered(pattern):
+                outline, (first, *others) = parsed
+                for number in first or (None,):
+                    self._numbered.setdefault(outline, {}).setdefault(number, []).append((index, others))
             else:
                 self._general.append((index, _compile(pattern, file)))
 
     def first(self, name: str) -> int | None:
         """The index of the first pattern that matches."""
-        literal = self._literal.get(name)
+        known = self._literal.get(name)
+        if self._numbered:
+            known = min((*self._numbered_matches(name), *(() if known is None else (known,))), default=None)
         for index, pattern in self._general:
-            if literal is not None and index > literal:
+            if known is not None and index > known:
                 break
             try:
                 if pattern.match(name, timeout=_SECONDS_FOR_A_MATCH):
                     return index
             except TimeoutError:
                 raise _bad_pattern(pattern.pattern, "takes too long to match", self._file) from None
-        return literal
+        return known
 
     def match(self, name: str) -> bool:
         return self.first(name) is not None
+
+    def _numbered_matches(self, name: str) -> Iterator[int]:
+        words = name.removesuffix("\n").split(".")
+        filed = self._numbered.get(tuple([None if word.isdecimal() else word for word in words]))
+        if filed:
+            first, *others = filter(str.isdecimal, words)
+            for index, numbers in (*filed.get(first, ()), *filed.get(None, ())):
+                if all(among is None or own in among for own, among in zip(others, numbers, strict=True)):
+                    yield index
+
+
+def _parse_numbered(pattern: str) -> tuple[_Outline, _Numbers] | None:
+    """A pattern for whole names that differ only in their numbers."""
+    if not pattern.endswith("$") or len(pattern) > limits.PATTERN_CHARACTERS:
+        return None
+    outline: list[str | None] = []
+    numbers: _Numbers = []
+    for word in pattern.removeprefix("^").removesuffix("$").split("\\."):
+        if not (match := _WORD.fullmatch(word)):
+            return None
+        if match[1] and not word.isdecimal():
+            outline.append(word.replace("\\", ""))
+        else:
+            outline.append(None)
+            choices = match[1] or match[2]
+            numbers.append(frozenset(choices.split("|")) if choices else None)
+    return (tuple(outline), numbers) if numbers else None
 
 
 @lru_cache(maxsize=256)

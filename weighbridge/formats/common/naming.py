@@ -8,9 +8,7 @@ from weighbridge.families import family_of
 from weighbridge.formats.common.experts import dense_stacks
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS
-from weighbridge.ir.name_order import natural_key
-
-_INDEX = re.compile(r"(?<=\.)(\d+)(?=\.|$)")
+from weighbridge.ir.name_order import around_indices, natural_key
 
 
 def dense_matrices(checkpoint: Checkpoint) -> list[str]:
@@ -45,37 +43,41 @@ def unquantized_linears(checkpoint: Checkpoint) -> list[str]:
 def loader_names(checkpoint: Checkpoint, modules: Iterable[str]) -> set[str]:
     """The modules, and every name under which a loader asks the config about them."""
     family, names = family_of(checkpoint.config), set(modules)
-    units = names | set(filter(None, map(family.expert_bank, names)))
+    return family.loader_names(names) | _aliases(checkpoint, names)
+
+
+def served_names(checkpoint: Checkpoint, modules: Collection[str]) -> set[str]:
+    """The same, with the fused layers and banks of experts that the modules are part of."""
+    return family_of(checkpoint.config).served_names(modules) | _aliases(checkpoint, set(modules))
+
+
+def _aliases(checkpoint: Checkpoint, names: set[str]) -> set[str]:
+    if not checkpoint.aliases:
+        return set()
+    units = names | set(filter(None, map(family_of(checkpoint.config).expert_bank, names)))
     aliases = {alias for unit in units for alias in checkpoint.aliases.get(unit, ())}
     # A bank is asked about by its first expert's matrices, which speak for themselves if they are stored.
     stored = {
         name for name in aliases if name in checkpoint.weights or f"{name}.weight" in checkpoint.tensors
     }
-    return family.loader_names(names) | (aliases - stored)
-
-
-def served_names(checkpoint: Checkpoint, modules: Collection[str]) -> set[str]:
-    """The same, with the fused layers and banks of experts that the modules are part of."""
-    return family_of(checkpoint.config).served_names(modules) | loader_names(checkpoint, modules)
+    return aliases - stored
 
 
 def fold(names: Collection[str], others: Collection[str]) -> list[str]:
     """Anchored regular expressions that match all of `names` and none of `others`."""
     chosen, excluded = _by_template(names), _by_template(others)
     patterns = []
-    for template in sorted(chosen):
+    for template in sorted(chosen, key=lambda texts: (*(f"{text}." for text in texts[:-1]), texts[-1])):
         for indices in _fold_indices(chosen[template], excluded.get(template, set()) - chosen[template]):
-            parts = (re.escape(text) + index for text, index in zip(template, (*indices, "$"), strict=True))
-            patterns.append("".join(parts))
+            ends = (*(rf"\.{index}" for index in indices), "$")
+            patterns.append("".join(re.escape(text) + end for text, end in zip(template, ends, strict=True)))
     return patterns
 
 
 def _by_template(names: Iterable[str]) -> dict[tuple[str, ...], set[tuple[str, ...]]]:
-    """`model.layers.3.mlp` is the template (`model.layers.`, `.mlp`) at the indices (3,)."""
     templates = defaultdict(set)
-    for name in names:
-        parts = _INDEX.split(name)
-        templates[tuple(parts[::2])].add(tuple(parts[1::2]))
+    for template, indices in map(around_indices, names):
+        templates[template].add(indices)
     return templates
 
 

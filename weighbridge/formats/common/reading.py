@@ -1,6 +1,7 @@
 """What every reader does: take a module's tensors, check them, and account for all the rest."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
@@ -41,7 +42,7 @@ class Module:
 
     def __init__(self, name: str, tensors: dict[str, Tensor], reader: "Reader") -> None:
         self.name, self.tensors, self._reader = name, tensors, reader
-        self._file = next((tensor.file for tensor in tensors.values()), None)
+        self._first = next(iter(tensors.values()), None)
 
     def take(self, part: str, dtypes: Collection[str], shape: tuple[int, ...] | None = None) -> Tensor:
         """A required tensor. Axes of length one may be missing from its shape, or extra."""
@@ -96,7 +97,9 @@ class Module:
         expected: object = None,
         found: object = None,
     ) -> CheckpointError:
-        file = (tensor and tensor.file) or self._file or self._reader.source.origin.label
+        file = (
+            (tensor and tensor.file) or (self._first and self._first.file) or self._reader.source.origin.label
+        )
         name = f"{self.name}.{part}" if part else self.name
         return damaged(
             code, message, file=file, tensor=name, expected=expected, found=found, fix=EXPORT_AGAIN
@@ -118,7 +121,7 @@ class Reader:
         self.originals: dict[str, float] = {}
         for name, tensor in source.tensors.items():
             module, _, part = name.rpartition(".")
-            self.modules[module][part if module else name] = tensor
+            self.modules[module][sys.intern(part) if module else name] = tensor
         self.side_files = dict(source.files)
         for own in own_files:
             if name := inventory.find_name(self.side_files, own) or "":
@@ -161,7 +164,7 @@ class Reader:
         source = self.source
         tensors = {}
         for module, parts in self.modules.items():
-            if self._has_strays(module, parts):
+            if not parts or self._has_strays(module, parts):
                 continue
             for part, tensor in parts.items():
                 tensors[f"{module}.{part}" if module else part] = tensor

@@ -47,10 +47,11 @@ class Targets:
 
     def by_any_name(self, module: str) -> str | None:
         """Configs name modules as transformers has them in memory, which may differ from the file."""
-        if entry := self.by_name(module):
-            return entry
-        aliases = self._family.loader_names([module]) - {module} if self._names else ()
-        return next(filter(None, map(self.by_name, sorted(aliases))), None)
+        if not self._names:
+            return None
+        return self.by_name(module) or next(
+            filter(None, map(self.by_name, sorted(self._family.other_names(module)))), None
+        )
 
     def by_class(self, module: str) -> str | None:
         wanted = "Embedding" if self._family.is_embedding(module) else "Linear"
@@ -75,9 +76,8 @@ class Config:
 
     def arguments(self, *names: str) -> WeightArguments | None:
         """The arguments for a module that is known to be quantized, under any of its names."""
-        entry = next(filter(None, map(self.targets.by_any_name, names)), None) or self.targets.by_class(
-            names[0]
-        )
+        by_name = map(self.targets.by_any_name, dict.fromkeys(names))
+        entry = next(filter(None, by_name), None) or self.targets.by_class(names[0])
         if entry is not None:
             return self.groups[entry]
         # A class of the model's own may be the one meant; that is certain only if all such groups agree.

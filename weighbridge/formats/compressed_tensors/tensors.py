@@ -8,7 +8,8 @@ from weighbridge.formats.common.reading import FLOATS, Module, is_plain_order
 from weighbridge.formats.compressed_tensors.arguments import WeightArguments, storage_format
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, ceil_div, round_to, to_float
 from weighbridge.ir.findings import UnsupportedError, damaged
-from weighbridge.ir.scheme import FP4, FP8, Activations, Scheme
+from weighbridge.ir.remembered import remembered
+from weighbridge.ir.scheme import FP4, FP8, Activations, cell_grid, shared_scheme
 from weighbridge.ir.tensor import Computed, InMemory, Tensor, mapped
 from weighbridge.ir.weight import Codes, Packing, StaticScale, Weight
 from weighbridge.kernels.codes import as_signed_bytes, as_stream
@@ -57,12 +58,12 @@ def read_weight(
         codes = Codes(stored, packing, element.bits, rows, columns)
     module.discard("weight_shape", "repeats the shape of the codes")
 
-    grid = Scheme(element, arguments.cell_rows, arguments.cell_columns, "F32").grid(codes.rows, codes.columns)
+    grid = cell_grid(codes.rows, codes.columns, arguments.cell_rows, arguments.cell_columns)
     scales = _scales(module, arguments, grid, unrounded is not None)
     zeros = _zero_points(module, arguments, grid, codes.packing is Packing.PADDED_WORDS, headers_only)
     group_index = _group_index(module, arguments, codes.columns, headers_only)
     has_global = arguments.has_global_scale or (element == FP4 and arguments.cell_columns == 16)
-    scheme = Scheme(
+    scheme = shared_scheme(
         element,
         arguments.cell_rows,
         arguments.cell_columns,
@@ -97,7 +98,7 @@ def write_weight(weight: Weight) -> dict[str, Tensor]:
     stored_as = storage_format(scheme)
     if stored_as == "pack-quantized":
         parts = {"weight_packed": as_stream(codes, "I32", word_count(codes.columns, bits))}
-        parts["weight_shape"] = InMemory("I64", weight.shape)
+        parts["weight_shape"] = _shape_tensor(weight.shape)
     elif stored_as == "int-quantized":
         parts = {"weight": as_signed_bytes(codes)}
     elif scheme.element == FP8:
@@ -123,6 +124,11 @@ def write_weight(weight: Weight) -> dict[str, Tensor]:
             if static.zero is not None:
                 parts[f"{side}_zero_point"] = static.zero
     return parts
+
+
+@remembered
+def _shape_tensor(shape: tuple[int, int]) -> Tensor:
+    return InMemory("I64", shape)
 
 
 def packing_era(parts: dict[str, Tensor], bits: int) -> bool | None:
@@ -154,7 +160,7 @@ def _packed_integers(
     if headers_only:
         rows, columns = packed.shape[0], _columns_from_headers(module, arguments, packed.shape[1])
     else:
-        rows, columns = map(int, shape.read())
+        rows, columns = shape.read().tolist()
     gapless, padded = _word_counts(columns, bits)
     if rows != packed.shape[0] or columns < 1 or packed.shape[1] not in (gapless, padded):
         message = f"the shape does not fit {rows} x {columns} codes of the config's {bits} bits"

@@ -17,9 +17,12 @@ from weighbridge.ir.scheme import (
     FP8_DYNAMIC,
     FP8_STATIC,
     INT8_DYNAMIC,
+    WHOLE,
     Activations,
     Scheme,
+    cell_grid,
     integer,
+    shared_scheme,
 )
 from weighbridge.ir.tensor import Tensor, cast
 from weighbridge.ir.transform import hadamard
@@ -133,10 +136,9 @@ def _read_weight(module: Module, layer: LayerSettings, reader: Reader) -> Weight
             f"the config's groups or blocks do not divide {rows} x {columns}, which Humming computes wrongly"
         )
         raise module.fault("tensor-shape", "weight", message, packed)
-    scheme = Scheme(element, layer.cell_rows, layer.cell_columns, "F32")
-    grid = scheme.grid(rows, columns)
+    grid = cell_grid(rows, columns, layer.cell_rows, layer.cell_columns)
     if "global_scale" in module.tensors:  # the name up to 0.1.11
-        new_name = "weight_scale" if scheme.granularity == "tensor" else "weight_scale_2"
+        new_name = "weight_scale" if layer.cell_rows == layer.cell_columns == WHOLE else "weight_scale_2"
         module.tensors.setdefault(new_name, module.tensors.pop("global_scale"))
         reader.note("humming-legacy-config", "error", "Humming 0.1.12 renamed global_scale", None, _REPAIR)
     if layer.scale_dtype is None or layer.cell_rows != 1:
@@ -163,9 +165,11 @@ def _read_weight(module: Module, layer: LayerSettings, reader: Reader) -> Weight
     return Weight(
         module.name,
         (rows, columns),
-        replace(
-            scheme,
-            scale_dtype=scales.dtype,
+        shared_scheme(
+            element,
+            layer.cell_rows,
+            layer.cell_columns,
+            scales.dtype,
             zero=layer.zero,
             global_scale=layer.second_scale,
             input_transform=transform.kind if transform else None,

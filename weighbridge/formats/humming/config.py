@@ -78,7 +78,8 @@ class Config:
 
     def layer(self, *names: str) -> LayerSettings:
         """The settings for a module, under the first of its names that a rule matches."""
-        index = next((index for index in map(self._overriding.first, names) if index is not None), None)
+        matches = map(self._overriding.first, dict.fromkeys(names))
+        index = next((index for index in matches if index is not None), None)
         if index not in self._parsed:
             top, override = self._settings, None if index is None else self._overrides[index]
             merged = (

@@ -11,6 +11,7 @@ from typing import Any
 
 from weighbridge.ir.dtypes import ITEM_BYTES
 from weighbridge.ir.findings import CheckpointError, UnsupportedError, damaged
+from weighbridge.ir.remembered import remembered
 from weighbridge.ir.tensor import Tensor
 from weighbridge.storage import limits
 from weighbridge.storage.changes import StampedPath
@@ -19,6 +20,8 @@ from weighbridge.storage.text import file_size, parse_json, refuse_lfs_pointer
 
 _FETCH_AGAIN = "Download or copy the file again."
 _STORED_BYTES = {name: size for name, size in ITEM_BYTES.items() if name not in ("F8_E5M3", "F4_X2")}
+# A dtype, a shape, and the bytes that they take.
+_Kind = tuple[str, tuple[int, ...], int]
 
 
 class Header(dict[str, Tensor]):
@@ -53,7 +56,8 @@ def parse_header(file: str, size: int, fetch: Callable[[int, int], bytes]) -> He
         raise _invalid(file, "__metadata__ must map text to text")
 
     start = 8 + length
-    parsed = sorted(_parse_entry(file, name, entry) for name, entry in entries.items())
+    kinds: dict[tuple[str | int, ...], _Kind] = {}
+    parsed = sorted(_parse_entry(file, name, entries.pop(name), kinds) for name in list(entries))
     tensors, position = Header(), 0
     tensors.library = metadata.get("format")
     for begin, end, name, dtype, shape in parsed:
@@ -70,20 +74,26 @@ def parse_header(file: str, size: int, fetch: Callable[[int, int], bytes]) -> He
 
 def lay_out(tensors: Mapping[str, Tensor], library: str = "pt") -> tuple[bytes, dict[str, int]]:
     """The header for these tensors, and the file offset of each. Wide types go first, to stay aligned."""
-    entries: dict[str, Any] = {"__metadata__": {"format": library}}
+    # Written entry by entry, since 100,000 of them as dicts would take 50 MB.
+    entries = [f'"__metadata__":{{"format":{json.dumps(library)}}}']
     offsets = {}
     position = 0
     for name in sorted(tensors, key=lambda name: -ITEM_BYTES[tensors[name].dtype]):
         tensor = tensors[name]
-        dtype, shape, end = tensor.dtype, list(tensor.shape), position + tensor.nbytes
-        if dtype == "F4_X2":
-            dtype, shape[-1] = "F4", 2 * shape[-1]
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [position, end]}
+        kind, end = _spelt(tensor.dtype, tensor.shape), position + tensor.nbytes
+        entries.append(f'{json.dumps(name)}:{{{kind},"data_offsets":[{position},{end}]}}')
         offsets[name], position = position, end
-    text = json.dumps(entries, separators=(",", ":")).encode()
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     return header, {name: len(header) + offset for name, offset in offsets.items()}
+
+
+@remembered
+def _spelt(dtype: str, shape: tuple[int, ...]) -> str:
+    if dtype == "F4_X2":
+        dtype, shape = "F4", (*shape[:-1], 2 * shape[-1])
+    return f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]'
 
 
 def library_objection(path: Path, tensors: int) -> str | None:
@@ -98,7 +108,10 @@ def library_objection(path: Path, tensors: int) -> str | None:
     return None if found == tensors else f"{found:,} tensors of {tensors:,}"
 
 
-def _parse_entry(file: str, name: str, entry: Any) -> tuple[int, int, str, str, tuple[int, ...]]:
+def _parse_entry(
+    file: str, name: str, entry: Any, kinds: dict[tuple[str | int, ...], _Kind]
+) -> tuple[int, int, str, str, tuple[int, ...]]:
+    """`kinds` holds those that have been checked. Tensors of one kind share its objects."""
     try:
         dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
     except (KeyError, TypeError, ValueError):
@@ -108,6 +121,16 @@ def _parse_entry(file: str, name: str, entry: Any) -> tuple[int, int, str, str, 
     for extent in shape:
         if type(extent) is not int or extent < 0:
             raise _invalid(file, "the shape must be a list of whole numbers", name)
+    key = (dtype, *shape)
+    if key not in kinds:
+        kinds[key] = _parse_kind(file, name, dtype, shape)
+    dtype, extents, size = kinds[key]
+    if end - begin != size:
+        raise _invalid(file, f"{end - begin:,} bytes cannot hold {dtype} {list(extents)}", name)
+    return begin, end, name, dtype, extents
+
+
+def _parse_kind(file: str, name: str, dtype: str, shape: list[int]) -> _Kind:
     limits.check_shape(shape, file, name)
     if dtype == "F4" and shape and shape[-1] % 2 == 0:
         dtype, shape[-1] = "F4_X2", shape[-1] // 2
@@ -115,9 +138,7 @@ def _parse_entry(file: str, name: str, entry: Any) -> tuple[int, int, str, str, 
         raise UnsupportedError(f"{file}: {name}: {dtype} tensors whose rows split a byte are not supported")
     elif dtype not in _STORED_BYTES:
         raise _invalid(file, f"unknown dtype {dtype[:40]!r}", name)
-    if end - begin != math.prod(shape) * ITEM_BYTES[dtype]:
-        raise _invalid(file, f"{end - begin:,} bytes cannot hold {dtype} {shape}", name)
-    return begin, end, name, dtype, tuple(shape)
+    return dtype, tuple(shape), math.prod(shape) * ITEM_BYTES[dtype]
 
 
 def _invalid(file: str, cause: str, tensor: str | None = None) -> CheckpointError:

@@ -2,17 +2,45 @@
 
 import mmap
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from weighbridge.ir.dtypes import NUMPY, Array
 from weighbridge.ir.findings import CheckpointError, damaged
 from weighbridge.ir.tensor import Tensor, spans
-from weighbridge.storage.changes import StampedPath, changed, stamp_of
+from weighbridge.storage.changes import Stamp, StampedPath, changed, stamp_of
 from weighbridge.storage.text import unreadable
 
 # Mapped pages count as resident memory, so a strided read maps only this much at a time.
 _MAPPED_BYTES = 8 << 20
+# Reading a tensor up to this size costs less than opening its file.
+SMALL_BYTES = 16 << 10
+_BLOCK_BYTES, _BLOCKS_KEPT = 64 << 10, 32
+_Place = tuple[str, Stamp, int]
+
+
+class _Ahead(threading.local):
+    # None: this thread does not read ahead.
+    blocks: dict[_Place, Array] | None = None
+
+
+_ahead = _Ahead()
+
+
+@contextmanager
+def reading_ahead() -> Iterator[None]:
+    """Within it, this thread reads small tensors together with their neighbours in the file.
+
+    Nothing is kept afterwards, so each pass over a checkpoint sees what is in its files.
+    """
+    outer, _ahead.blocks = _ahead.blocks, {}
+    try:
+        yield
+    finally:
+        _ahead.blocks = outer
 
 
 class StoredTensor(Tensor):
@@ -32,8 +60,19 @@ class StoredTensor(Tensor):
 
     def read_rows(self, start: int, stop: int) -> Array:
         row_bytes = self.row_bytes
-        data = read_range(self.path, self.offset + start * row_bytes, (stop - start) * row_bytes)
-        return data.view(NUMPY[self.dtype]).reshape(stop - start, *self.shape[1:])
+        data = self.read_bytes(start * row_bytes, stop * row_bytes)
+        return np.ndarray((stop - start, *self.shape[1:]), NUMPY[self.dtype], data)
+
+    def read_bytes(self, begin: int, end: int) -> Array:
+        blocks, offset = _ahead.blocks, self.offset + begin
+        # Only a stamped file is known not to be one that is still being written.
+        if blocks is not None and type(self.path) is StampedPath and self.nbytes <= SMALL_BYTES:
+            within = offset % _BLOCK_BYTES
+            place = (self.path, self.path.stamp, offset - within)
+            block = blocks[place] if place in blocks else _read_block(blocks, place)
+            if within + end - begin <= len(block):
+                return block[within : within + end - begin].copy()
+        return read_range(self.path, offset, end - begin)
 
     def read_columns(self, start: int, stop: int) -> Array:
         if stop - start == self.shape[1]:
@@ -74,10 +113,16 @@ def open_for_reading(path: str) -> int:
 
 def read_range(path: str, offset: int, length: int) -> Array:
     data = np.empty(length, np.uint8)
+    read_into(path, offset, data)
+    return data
+
+
+def read_into(path: str, offset: int, data: Array) -> None:
+    """Fill a flat uint8 array."""
     descriptor = open_for_reading(path)
     try:
         done = 0
-        while done < length:
+        while done < len(data):
             count = os.preadv(descriptor, [data[done:].data], offset + done)
             if count == 0:
                 raise shrank(path)
@@ -86,7 +131,15 @@ def read_range(path: str, offset: int, length: int) -> Array:
         raise unreadable(path, error) from error
     finally:
         os.close(descriptor)
-    return data
+
+
+def _read_block(blocks: dict[_Place, Array], place: _Place) -> Array:
+    """Blocks overlap, so that a small tensor lies wholly in the one that it begins in."""
+    if len(blocks) >= _BLOCKS_KEPT:
+        del blocks[next(iter(blocks))]
+    path, (size, _, _), offset = place
+    blocks[place] = read_range(path, offset, max(min(_BLOCK_BYTES + SMALL_BYTES, size - offset), 0))
+    return blocks[place]
 
 
 def shrank(path: str) -> CheckpointError:

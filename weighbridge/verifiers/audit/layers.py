@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from weighbridge.families import Family, family_of
-from weighbridge.families.spelling import template
 from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.name_order import template
 
 _IN_LAYER = re.compile(r"(.+?)\.(\d{1,9})\.(.+)", re.ASCII)
 _EXPERT = re.compile(r"(.*\bexperts)\.(\d{1,9})\.(.+)", re.ASCII)

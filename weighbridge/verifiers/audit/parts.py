@@ -9,9 +9,9 @@ from weighbridge.families import Role
 from weighbridge.families.entries import Part
 from weighbridge.families.experts import expert_layout
 from weighbridge.families.sizes import Sizes, count
-from weighbridge.families.spelling import template
 from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.ir.findings import Finding, Severity
+from weighbridge.ir.name_order import template
 from weighbridge.verifiers.audit.layers import Layer, Layers, Modules
 
 RESTORE = "Export the model again, or correct the config if it is the one at fault."
