@@ -17,7 +17,7 @@ _PADDING = (256, 128)
 class HummingKernel:
     """Nothing of Weighbridge's reader reaches it: the settings, too, are those that Humming parsed.
 
-    Building one reads the files, on any thread. `start` then moves it to the GPU.
+    Building one reads the files. `start` then moves it to the GPU.
     """
 
     def __init__(self, folder: Path, module: str) -> None:

@@ -1,10 +1,12 @@
 """`weighbridge.verify`: the checks, in their order."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from pathlib import Path
 
 from weighbridge.execution.cluster import open_runner
+from weighbridge.execution.runner import Runner
 from weighbridge.formats.opening import UNKNOWN, Opener
 from weighbridge.formats.registry import Location
 from weighbridge.ir.checkpoint import Checkpoint
@@ -12,13 +14,14 @@ from weighbridge.ir.findings import CheckpointError, WeighbridgeError
 from weighbridge.ir.patterns import Patterns, Texts
 from weighbridge.reports.assembly import assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
-from weighbridge.reports.model import Check, Report
+from weighbridge.reports.model import Check, Report, Subject
 from weighbridge.runtimes.registry import runtime_name
 from weighbridge.verifiers.audit.audit import audit_checks
 from weighbridge.verifiers.demands import insist, users_of_options
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
 
 CHECKS = ("audit", "weights", "forward", "model", "kv", "serve")
+_FORWARD = CHECKS.index("forward")
 _ONLY_WHEN_ASKED = ("model", "serve")
 BACKENDS = ("auto", "cpu", "triton", "humming")
 _NEED_A_REFERENCE = ("weights", "model")
@@ -75,13 +78,13 @@ def verify(
     if options.layers and len(options.layers) > 1 and not source.faults:  # the checks report a lone miss
         options.layers.demand_matches("--layers", "module", _module_names(checkpoint, reference))
     with open_runner(workers, cluster) as runner:
-        outcomes = _run(Job(source, checkpoint, reference, options, runner), wanted)
+        job = Job(source, checkpoint, reference, options, runner)
+        with _beside_a_compiler(job, wanted):
+            outcomes = audit_checks(job) if "audit" in wanted else [skipped("audit", "not among --checks")]
+            outcomes += _run(job, wanted, CHECKS[1:_FORWARD])
+            subjects = _describe(job, runner if reports else None)
+        outcomes += _run(job, wanted, CHECKS[_FORWARD:])
         insist(outcomes, asked or (["weights"] if reference else []), options)
-        hash_with = runner if reports else None
-        subjects = (
-            describe(source.origin, None if checkpoint.format == UNKNOWN else checkpoint.format, hash_with),
-            None if reference is None else describe(reference.origin, reference.format, hash_with),
-        )
     opener.confirm_unchanged()
     fidelity = next((outcome.fidelity for outcome in outcomes if outcome.check.name == "weights"), None)
     return save(assemble("verify", outcomes, *subjects, fidelity, opener.notes), reports)
@@ -115,9 +118,26 @@ def _check_usage(asked: list[str], wanted: list[str], has_reference: bool, optio
             raise WeighbridgeError(f"{option} applies to the {' or '.join(users)} check: add it to --checks")
 
 
-def _run(job: Job, wanted: list[str]) -> list[Outcome]:
-    outcomes = audit_checks(job) if "audit" in wanted else [skipped("audit", "not among --checks")]
-    for name in CHECKS[1:]:
+def _beside_a_compiler(job: Job, wanted: list[str]) -> AbstractContextManager[None]:
+    """What comes before the forward check runs while its GPU kernels are compiled."""
+    if "forward" not in wanted[1:] or job.source.faults:
+        return nullcontext()
+    from weighbridge.verifiers.forward import compiling_ahead
+
+    return compiling_ahead(job)
+
+
+def _describe(job: Job, hash_with: Runner | None) -> tuple[Subject, Subject | None]:
+    known, reference = None if job.checkpoint.format == UNKNOWN else job.checkpoint.format, job.reference
+    return (
+        describe(job.source.origin, known, hash_with),
+        None if reference is None else describe(reference.origin, reference.format, hash_with),
+    )
+
+
+def _run(job: Job, wanted: list[str], names: Iterable[str]) -> list[Outcome]:
+    outcomes = []
+    for name in names:
         if name == "serve" and name not in wanted and job.options.runtime is None:
             continue  # there is no runtime that it could have started
         if name not in wanted:

@@ -62,7 +62,6 @@ def _humming(checkpoint: Checkpoint) -> Backend:
         )
     backend = _on_gpu("humming")
     _require("humming", "weighbridge.kernels.humming", "humming-kernels")
-    _require("humming", "weighbridge.kernels.triton.launch", "triton")
     return backend
 
 
@@ -82,11 +81,17 @@ def _require(name: str, module: str, package: str) -> None:
         raise WeighbridgeError(f"{message} {_INSTALL}") from error
 
 
-def _gpu_name() -> str | None:
+def has_gpu_driver() -> bool:
+    """Importing torch takes seconds, which a machine with no driver need not spend."""
     try:
-        # Importing torch takes seconds, which a machine with no driver need not spend.
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
+        return False
+    return True
+
+
+def _gpu_name() -> str | None:
+    if not has_gpu_driver():
         return None
     import torch
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +17,7 @@ from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.reports.model import Check, Figures, Layer
-from weighbridge.verifiers.forward.backends import Backend, choose_backend, humming_folder
+from weighbridge.verifiers.forward.backends import Backend, choose_backend, has_gpu_driver, humming_folder
 from weighbridge.verifiers.forward.layer_errors import (
     MAX_UNITS,
     RELATIVE_UNITS,
@@ -23,12 +25,12 @@ from weighbridge.verifiers.forward.layer_errors import (
     Measurement,
     measure,
 )
-from weighbridge.verifiers.forward.on_cpu import CpuCandidate
 from weighbridge.verifiers.job import Job, Outcome, skipped
 
 _NAME = "forward"
 _WEIGHTS_A_TASK = 1 << 22
-_READERS = 2
+# While one layer waits for its files or a compiler, the others keep the GPU busy.
+_LAYERS_ON_A_GPU = 4
 
 Module = tuple[Weight, Tensor | None]
 Refusals = tuple[type[Exception], ...]
@@ -47,17 +49,19 @@ def check_forward(job: Job) -> Outcome:
     if not checkpoint.weights and job.options.backend in ("auto", "cpu"):
         return skipped(_NAME, "the checkpoint has no quantized modules")
     backend = choose_backend(job.options.backend, checkpoint)
-    names = sorted(filter(job.options.selects, checkpoint.weights), key=natural_key)
-    if not names:
+    modules = _selected(job)
+    if not modules:
         if checkpoint.weights and not any(map(job.options.selects, checkpoint.tensors)):
             raise WeighbridgeError(f"--layers matches no module of {checkpoint.origin.label}")
         return skipped(_NAME, "no quantized module is selected")
-    modules = [(checkpoint.weights[name], checkpoint.tensors.get(f"{name}.bias")) for name in names]
     results = []
     with progress(_NAME, len(modules), unit="layer") as advance:
-        for result in _run(job, backend, modules):
+        for result in (
+            _run_on_cpu(job, modules) if backend.name == "cpu" else _run_on_gpu(job, backend, modules)
+        ):
             results.append(result)
             advance(1)
+    results.sort(key=lambda result: natural_key(result.layer.module))
     findings = [finding for result in results for finding in result.findings]
     if backend.passed_over:
         message = f"the {backend.name} kernel ran, because a better one could not"
@@ -70,54 +74,81 @@ def check_forward(job: Job) -> Outcome:
     return Outcome(_summarise(backend, dtype, results, len(checkpoint.weights)), findings)
 
 
-def _run(job: Job, backend: Backend, modules: list[Module]) -> Iterator[_Result]:
-    if backend.name == "cpu":
-        tasks = batches(modules, lambda module: module[0].size, _WEIGHTS_A_TASK)
-        for results in job.runner.map(_try_on_cpu, tasks):
-            yield from results
-        return
+@contextmanager
+def compiling_ahead(job: Job) -> Iterator[None]:
+    """Meanwhile a GPU backend compiles its kernels, by a trial of one layer of each kind.
+
+    The trial's results and errors are dropped, since the check meets them again. Imports stay on the calling
+    thread: they hold the GIL anyway, and Humming's takes other modules out of `sys.modules` for a while.
+    """
+    with ThreadPoolExecutor(1) as background:
+        if job.options.backend != "cpu" and job.checkpoint.weights and has_gpu_driver():
+            with suppress(WeighbridgeError):
+                backend = choose_backend(job.options.backend, job.checkpoint)
+                if backend.device == "cuda":
+                    background.submit(list, _run_on_gpu(job, backend, _one_of_each_kind(_selected(job))))
+        yield
+
+
+def _selected(job: Job) -> list[Module]:
+    weights, tensors = job.checkpoint.weights, job.checkpoint.tensors
+    names = sorted(filter(job.options.selects, weights), key=natural_key)
+    return [(weights[name], tensors.get(f"{name}.bias")) for name in names]
+
+
+def _one_of_each_kind(modules: list[Module]) -> list[Module]:
+    """Modules of one kind run the same compiled kernels."""
+    kinds = {(weight.shape, weight.scheme, bias is None): (weight, bias) for weight, bias in modules}
+    return list(kinds.values())
+
+
+def _run_on_cpu(job: Job, modules: list[Module]) -> Iterator[_Result]:
+    for results in job.runner.map(_try_on_cpu, batches(modules, lambda pair: pair[0].size, _WEIGHTS_A_TASK)):
+        yield from results
+
+
+def _run_on_gpu(job: Job, backend: Backend, modules: list[Module]) -> Iterator[_Result]:
+    """The results, in any order."""
     from weighbridge.verifiers.forward.on_gpu import HummingCandidate, TritonCandidate
 
-    # The GPU is in this process, so the files are read here too, a few layers ahead of it.
-    dtype, threads = job.checkpoint.dtype, Threads(None if job.runner.is_remote else job.runner.workers)
-    build: Builder = partial(TritonCandidate, dtype=dtype, device=backend.device, threads=threads)
+    dtype = job.checkpoint.dtype
+    build: Builder = partial(TritonCandidate, dtype=dtype, device=backend.device)
     refusals: Refusals = ()
     if backend.name == "humming":
         build = partial(HummingCandidate, dtype=dtype, folder=humming_folder(job.checkpoint))
         refusals = (Exception,)  # Humming refuses by assertions and compiler errors of any type
-    for loaded in Threads(min(threads.workers, _READERS)).map(
-        partial(_load, build, dtype, refusals), modules
-    ):
-        yield _try(loaded, refusals)
+    attempt = partial(_try, build, dtype, refusals)
+    if backend.device == "cpu":  # Triton's interpreter has global state
+        return map(attempt, modules)
+    # With one of each kind first, all kernels are compiled side by side.
+    first = {weight.name for weight, _ in _one_of_each_kind(modules)}
+    threads = Threads(_LAYERS_ON_A_GPU if job.runner.is_remote else min(job.runner.workers, _LAYERS_ON_A_GPU))
+    return threads.map(attempt, sorted(modules, key=lambda module: module[0].name not in first))
 
 
 def _try_on_cpu(modules: list[Module]) -> list[_Result]:
-    return [_try(_load(CpuCandidate, "F32", (), module), ()) for module in modules]
+    from weighbridge.verifiers.forward.on_cpu import CpuCandidate
+
+    return [_try(CpuCandidate, "F32", (), module) for module in modules]
 
 
-def _load(build: Builder, dtype: str, refusals: Refusals, module: Module) -> Candidate | _Result:
+def _try(build: Builder, dtype: str, refusals: Refusals, module: Module) -> _Result:
     weight, bias = module
     if bias is not None and bias.shape != weight.shape[:1]:
         message, expected = "the bias does not fit its module", str([weight.shape[0]])
         name, found = f"{weight.name}.bias", str(list(bias.shape))
         return _failed(weight, Finding("tensor-shape", "error", message, bias.file, name, expected, found))
     try:
-        return build(weight, None if bias is None else to_float(round_to(bias.read_floats(), dtype), dtype))
+        values = None if bias is None else to_float(round_to(bias.read_floats(), dtype), dtype)
+        with np.errstate(all="ignore"):
+            measured = measure(build(weight, values))
     except CheckpointError as error:
         return _failed(weight, error.finding)
+    except WeighbridgeError:
+        raise
     except refusals as error:
         return _refused(weight, error)
-
-
-def _try(loaded: Candidate | _Result, refusals: Refusals) -> _Result:
-    if isinstance(loaded, _Result):
-        return loaded
-    try:
-        with np.errstate(all="ignore"):
-            measured = measure(loaded)
-    except refusals as error:
-        return _refused(loaded.weight, error)
-    return _judge(loaded.weight, measured)
+    return _judge(weight, measured)
 
 
 def _judge(weight: Weight, measured: Measurement) -> _Result:

@@ -3,17 +3,16 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from weighbridge.ir.dtypes import MANTISSA_BITS, Array, round_to, to_float
-from weighbridge.ir.reference import decode_stored, levels
+from weighbridge.ir.dtypes import MANTISSA_BITS, Array
+from weighbridge.ir.reference import levels
 from weighbridge.ir.scheme import Element
-from weighbridge.ir.tensor import InMemory, Tensor, spans
+from weighbridge.ir.tensor import spans
 from weighbridge.ir.weight import Weight
-from weighbridge.kernels.fields import fit_width
 from weighbridge.kernels.packed import Matrix
 
 # Tolerances, in units of `rounding_unit`. Clean kernels stay under about a third of each.
@@ -22,7 +21,6 @@ RELATIVE_UNITS, MAX_UNITS = 4, 32
 _FLOAT32_SLACK, _FLOAT32_TINY = 2.0**-21, 2.0**-126
 _SMALLEST_NORMAL = {"F32": _FLOAT32_TINY, "BF16": _FLOAT32_TINY, "F16": 2.0**-14}
 _FEWEST_TOKENS = 8
-_TILE_WEIGHTS = 1 << 16
 
 
 class Candidate(ABC):
@@ -34,13 +32,11 @@ class Candidate(ABC):
     extra_roundings = 0
     weight_slack = 0.0
     quantizes_inputs = False
+    # The error of a weight with a center is judged by the largest among this many weights around it.
+    neighbourhood = 1 << 16
 
     def __init__(self, weight: Weight, bias: Array | None) -> None:
-        """Reads the files, on any thread."""
         self.weight, self.bias = weight, bias
-
-    def start(self) -> None:  # noqa: B027
-        """Takes the layer to its device, on the thread that measures it."""
 
     @abstractmethod
     def place(self, values: Array) -> Matrix: ...
@@ -62,7 +58,14 @@ class Candidate(ABC):
 
     @abstractmethod
     def reference(self) -> Iterator[tuple[int, Matrix]]:
-        """Bands of Q with their first rows, from a decoder that shares no code with the kernel."""
+        """Bands of Q with their first rows, from a decoder that shares no code with the kernel.
+
+        The caller may change a band, and is done with it when it asks for the next.
+        """
+
+    def all_within(self, exact: Matrix, start: int, relative: float, absolute: float) -> bool:
+        """A shortcut: True only if every weight that is read back lies within the margins of `exact`."""
+        return False
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,10 +100,10 @@ def rounding_unit(dtype: str, columns: int) -> float:
 
 
 def measure(candidate: Candidate) -> Measurement:
-    candidate.start()
     weight, place = candidate.weight, candidate.place
-    rotated = place(fit_width(_probes(candidate), weight.used_columns))
+    rotated = candidate.zeros(max(candidate.batches), weight.used_columns)
     inputs = rotated[:, : weight.shape[1]]
+    inputs[:] = candidate.nearest(place(_probes(candidate)))
     # Rounding errors add up like the terms' squares, which a transform can make far larger than the output.
     powers = (rotated**2).mean(0)[None]
     if weight.input_transform:
@@ -113,9 +116,10 @@ def measure(candidate: Candidate) -> Measurement:
     for start, exact in candidate.reference():
         stop = start + len(exact)
         expected[:, start:stop] = rotated @ exact.T
-        variance[:, start:stop] = powers @ (exact * exact).T
         count, example = _compare_weights(candidate, exact, start)
         wrong_weights, first_wrong = wrong_weights + count, first_wrong or example
+        exact *= exact
+        variance[:, start:stop] = powers @ exact.T
     variance = variance + floor**2 * (powers.sum() + 1)
     expected, variance = _finish(candidate, inputs, expected, variance)
     errors = {}
@@ -127,31 +131,19 @@ def measure(candidate: Candidate) -> Measurement:
     return Measurement(unit, errors, wrong_weights, first_wrong)
 
 
-def plain_tiles(weight: Weight, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-    for first, last in spans(start, stop, _TILE_WEIGHTS // weight.codes.columns):
-        with np.errstate(all="ignore"):
-            tile = decode_stored(weight, first, last)
-        yield first, tile[:, : weight.used_columns]
-
-
-def in_memory(weight: Weight) -> Weight:
-    """The weight with its files read once, since the reference decoder takes it in many small tiles."""
-
-    def held(tensor: Tensor) -> Tensor:
-        return InMemory(tensor.dtype, tensor.read())
-
-    codes = replace(weight.codes, tensor=held(weight.codes.tensor))
-    return replace(weight, codes=codes, scales=held(weight.scales), zeros=weight.zeros and held(weight.zeros))
-
-
 def _compare_weights(candidate: Candidate, exact: Matrix, start: int) -> tuple[int, WrongWeight | None]:
     """A weight is right only if it is what the true value rounds to, give or take earlier roundings."""
-    dtype, magnitude = candidate.dtype, abs(exact)
-    slack = magnitude * (_FLOAT32_SLACK + candidate.extra_roundings * _half_step(dtype))
-    subnormal = candidate.extra_roundings * _half_step(dtype) * _SMALLEST_NORMAL[dtype]
-    slack += candidate.weight_slack + subnormal + _FLOAT32_TINY
+    dtype, earlier = candidate.dtype, candidate.extra_roundings * _half_step(candidate.dtype)
+    relative = _FLOAT32_SLACK + earlier
+    absolute = candidate.weight_slack + earlier * _SMALLEST_NORMAL[dtype] + _FLOAT32_TINY
+    if candidate.all_within(exact, start, relative, absolute):
+        return 0, None
+    magnitude = abs(exact)
+    slack = magnitude * relative
+    slack += absolute
     if candidate.weight.scheme.centered:  # a center can cancel the rest of a weight, but not its error
-        slack += _FLOAT32_SLACK * magnitude.max()
+        for first, last in spans(0, len(exact), candidate.neighbourhood // exact.shape[1]):
+            slack[first:last] += _FLOAT32_SLACK * magnitude[first:last].max()
     low, high = candidate.nearest(exact - slack), candidate.nearest(exact + slack)
     worst: tuple[int, WrongWeight | None] = (0, None)
     for found in candidate.read_back(start, start + len(exact)):
@@ -187,7 +179,7 @@ def _times_transpose(values: Matrix, blocks: Matrix) -> Matrix:
 
 
 def _probes(candidate: Candidate) -> Array:
-    """Inputs of `dtype`. A kernel that quantizes them gets ones that come through all but unchanged."""
+    """A kernel that quantizes its inputs gets ones that come through all but unchanged."""
     weight = candidate.weight
     scheme = weight.scheme.activations if candidate.quantizes_inputs else None
     values, top_level = _random_inputs(scheme and scheme.element, max(candidate.batches), weight.shape[1])
@@ -195,7 +187,7 @@ def _probes(candidate: Candidate) -> Array:
         values = values * (top_level / abs(values[0, 0]) * weight.input_scale.scale.multipliers()[0])
     if scheme and weight.input_transform:
         values = _times_transpose(values, np.linalg.inv(weight.input_transform.matrices()))
-    return to_float(round_to(values, candidate.dtype), candidate.dtype)
+    return values
 
 
 @lru_cache(maxsize=8)

@@ -9,7 +9,10 @@ from weighbridge.ir.tensor import spans
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.forward import LARGEST_FUSED_BATCH, CpuKernel
 from weighbridge.kernels.packed import pack_weight
-from weighbridge.verifiers.forward.layer_errors import Candidate, in_memory, plain_tiles
+from weighbridge.verifiers.forward.layer_errors import Candidate
+from weighbridge.verifiers.forward.reference.with_numba import count_apart, decode_tiles
+
+_TILE_WEIGHTS = 1 << 18
 
 
 class CpuCandidate(Candidate):
@@ -18,8 +21,8 @@ class CpuCandidate(Candidate):
     batches = (1, 4, 2 * LARGEST_FUSED_BATCH)
 
     def __init__(self, weight: Weight, bias: Array | None) -> None:
-        super().__init__(in_memory(weight), bias)
-        self._kernel = CpuKernel(pack_weight(self.weight))
+        super().__init__(weight, bias)
+        self._kernel = CpuKernel(pack_weight(weight))
 
     def place(self, values: Array) -> Array:
         return values.astype(np.float64, copy=False)
@@ -40,4 +43,8 @@ class CpuCandidate(Candidate):
         yield self._kernel.dequantize(start, stop)
 
     def reference(self) -> Iterator[tuple[int, Array]]:
-        return plain_tiles(self.weight, 0, self.weight.shape[0])
+        return decode_tiles(self.weight, _TILE_WEIGHTS)
+
+    def all_within(self, exact: Array, start: int, relative: float, absolute: float) -> bool:
+        found = np.ascontiguousarray(self._kernel.dequantize(start, start + len(exact)))
+        return not count_apart(found, exact, relative, absolute)

@@ -8,22 +8,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from weighbridge.execution.runner import Threads
 from weighbridge.inference.linear import PackedLinear
 from weighbridge.ir.dtypes import CONFIG_NAMES, Array
 from weighbridge.ir.scheme import FP8
 from weighbridge.ir.tensor import spans
 from weighbridge.ir.weight import Weight
-from weighbridge.kernels.packed import pack_weight
-from weighbridge.kernels.triton import launch
-from weighbridge.verifiers.forward.layer_errors import Candidate, in_memory, plain_tiles
+from weighbridge.verifiers.forward.layer_errors import Candidate
+from weighbridge.verifiers.forward.reference.with_torch import decode_bands, to_device
 
-_HOST_BAND_WEIGHTS, _DEVICE_BAND_WEIGHTS = 1 << 21, 1 << 24
+_BAND_WEIGHTS = 1 << 24
 _IDENTITY_ROWS = 1024
 
 
 class _TorchCandidate(Candidate):
     batches = (1, 16, 256)
+    neighbourhood = 1 << 21
 
     def __init__(self, weight: Weight, bias: Array | None, dtype: str, device: str) -> None:
         super().__init__(weight, bias)
@@ -35,7 +34,7 @@ class _TorchCandidate(Candidate):
     def _run(self, inputs: torch.Tensor) -> torch.Tensor: ...
 
     def place(self, values: Array) -> torch.Tensor:
-        return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(self._device).double()
+        return to_device(np.ascontiguousarray(values), self._device).double()
 
     def zeros(self, rows: int, columns: int) -> torch.Tensor:
         return torch.zeros((rows, columns), dtype=torch.float64, device=self._device)
@@ -51,6 +50,9 @@ class _TorchCandidate(Candidate):
     def read_back(self, start: int, stop: int) -> Iterator[torch.Tensor]:
         return (matrix[start:stop] for matrix in self._seen)
 
+    def reference(self) -> Iterator[tuple[int, torch.Tensor]]:
+        return decode_bands(self.weight, _BAND_WEIGHTS, self._device)
+
     def _feed_identity(self, product: Callable[[torch.Tensor], torch.Tensor]) -> None:
         rows, columns = self.weight.shape[0], self.weight.used_columns
         seen = torch.empty((rows, columns), dtype=self._torch_dtype, device=self._device)
@@ -62,29 +64,20 @@ class _TorchCandidate(Candidate):
 
 
 class TritonCandidate(_TorchCandidate):
-    def __init__(self, weight: Weight, bias: Array | None, dtype: str, device: str, threads: Threads) -> None:
-        super().__init__(in_memory(weight), bias, dtype, device)
-        self._threads = threads
-        stored = None if bias is None else torch.tensor(bias)
-        self._layer = PackedLinear(self.weight, stored, dtype=self._torch_dtype, quantize_activations=False)
+    def __init__(self, weight: Weight, bias: Array | None, dtype: str, device: str) -> None:
+        from weighbridge.kernels.triton import launch
 
-    def start(self) -> None:
-        packed, dtype = self._layer.to(self._device).packed, self._torch_dtype
-        self._seen.append(launch.dequantize(packed, dtype))
-        device = self._seen[0].device
-        for tiling in {launch.choose_tiling(packed.geometry, batch, dtype, device) for batch in self.batches}:
+        super().__init__(weight, bias, dtype, device)
+        stored, computed = None if bias is None else torch.tensor(bias), self._torch_dtype
+        self._layer = PackedLinear(weight, stored, dtype=computed, device=device, quantize_activations=False)
+        packed = self._layer.packed
+        self._seen.append(launch.dequantize(packed, computed))
+        where = self._seen[0].device
+        for tiling in {launch.choose_tiling(packed.geometry, size, computed, where) for size in self.batches}:
             self._feed_identity(partial(launch.multiply, packed, tiling=tiling))
-
-    def reference(self) -> Iterator[tuple[int, torch.Tensor]]:
-        bands = list(spans(0, self.weight.shape[0], _HOST_BAND_WEIGHTS // self.weight.used_columns))
-        for (start, _), band in zip(bands, self._threads.map(self._decode, bands), strict=True):
-            yield start, self.place(band)
 
     def _run(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._layer.forward(inputs, triton=True)
-
-    def _decode(self, span: tuple[int, int]) -> Array:
-        return np.concatenate([tile for _, tile in plain_tiles(self.weight, *span)], dtype=np.float32)
 
 
 class HummingCandidate(_TorchCandidate):
@@ -94,7 +87,7 @@ class HummingCandidate(_TorchCandidate):
         from weighbridge.kernels.humming import HummingKernel
 
         super().__init__(weight, bias, dtype, "cuda")
-        self._packed, self._kernel = pack_weight(weight), HummingKernel(folder, weight.name)
+        self._kernel = HummingKernel(folder, weight.name)
         if (self._kernel.shape, self._kernel.dtype) != (weight.shape, self._torch_dtype):
             found = f"{self._kernel.dtype} {list(self._kernel.shape)}"
             raise ValueError(f"it loads {found} in place of {self._torch_dtype} {list(weight.shape)}")
@@ -102,21 +95,10 @@ class HummingCandidate(_TorchCandidate):
         wide_scales = scheme.scale_dtype != dtype and not scheme.scale_dtype.startswith("F8_")
         causes = (scheme.zero == "float", wide_scales, scheme.global_scale, scheme.activations)
         self.extra_roundings = sum(map(bool, causes))
-
-    def start(self) -> None:
-        self.weight_slack = _humming_slack(
-            self.weight, self.dtype, self._kernel.start(self.batches).rounds_scales
-        )
+        self.weight_slack = _humming_slack(weight, dtype, self._kernel.start(self.batches).rounds_scales)
         with self._kernel.bare():
             for batch in self.batches:
                 self._feed_identity(partial(self._kernel, batch=batch))
-
-    def reference(self) -> Iterator[tuple[int, torch.Tensor]]:
-        # Humming shares no code with any decoder here, so the fastest one can be the witness.
-        packed = self._packed.moved(lambda array: torch.from_numpy(array).to(self._device))
-        for start, stop in spans(0, self.weight.shape[0], _DEVICE_BAND_WEIGHTS // self.weight.used_columns):
-            rows = torch.arange(start, stop, device=self._device)
-            yield start, launch.dequantize(packed, torch.float32, rows).double()
 
     def _run(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._kernel(inputs)
