@@ -1,0 +1,117 @@
+"""What `--device` chooses, and the record of which device did what."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from enum import StrEnum
+from functools import cache
+from typing import TYPE_CHECKING
+
+from weighbridge.ir.findings import Finding, WeighbridgeError
+
+if TYPE_CHECKING:
+    from weighbridge.kernels.gpu.streams import Card, Stream
+
+DEVICES = ("auto", "cpu", "cuda")
+
+
+class Work(StrEnum):
+    """What has a GPU kernel."""
+
+    ROUNDING = "rounded"
+    DEQUANTIZING = "dequantized"
+    COMPARING = "compared with the original"
+
+
+class Gpu:
+    """The GPU of one command. The driver and Triton start in the background, while the command plans."""
+
+    def __init__(self) -> None:
+        starter = ThreadPoolExecutor(2)
+        self._card, self._compiler = starter.submit(open_card), starter.submit(load_compiler)
+        starter.shutdown(wait=False)
+        # For each work and layer, whether the GPU did all of it.
+        self._layers: defaultdict[Work, dict[str, bool]] = defaultdict(dict)
+
+    @property
+    def name(self) -> str:
+        return self._card.result().driver.name
+
+    def wait(self) -> None:
+        """Raises if there is no GPU to use."""
+        self._card.result()
+        self._compiler.result()
+
+    def stream(self) -> "Stream":
+        self.wait()
+        return self._card.result().stream()
+
+    def record(self, work: Work, layer: str, on_gpu: bool) -> None:
+        if on_gpu:
+            self._layers[work].setdefault(layer, True)
+        else:
+            self._layers[work][layer] = False
+
+    def did(self, work: Work) -> bool:
+        return any(self._layers[work].values())
+
+    def account(self) -> Finding:
+        parts = []
+        for work in Work:
+            if layers := self._layers[work]:
+                parts.append(f"{sum(layers.values()):,} of {len(layers):,} layers {work}")
+        if not any(map(self.did, Work)):
+            message = "the CPU did all the work on the weights: none of it has a GPU kernel"
+        else:
+            message = f"on {self.name}: {'; '.join(parts)}. The CPU did the other work on the weights"
+        return Finding("device-used", "info", message)
+
+    def close(self) -> None:
+        # A GPU that did not start has nothing to give back, and one that failed has said why.
+        with suppress(WeighbridgeError):
+            self._card.result().release()
+
+
+def parse_device(device: str | None, cluster: str | None) -> str:
+    name = "auto" if device is None else str(device).strip().lower()
+    if name not in DEVICES:
+        hint = ". Choose among several GPUs with CUDA_VISIBLE_DEVICES" if name.startswith("cuda") else ""
+        raise WeighbridgeError(f"--device must be one of {', '.join(DEVICES)}, not {device!r}{hint}")
+    if name == "cuda" and cluster is not None:
+        raise WeighbridgeError("--device cuda and --cluster exclude each other: workers compute on their CPUs")
+    return name
+
+
+@contextmanager
+def open_device(name: str) -> Iterator[Gpu | None]:
+    """None stands for the CPU."""
+    gpu = Gpu() if name == "cuda" else None
+    try:
+        yield gpu
+    finally:
+        if gpu:
+            gpu.close()
+
+
+@cache
+def open_card() -> "Card":
+    from weighbridge.kernels.gpu.driver import Driver
+    from weighbridge.kernels.gpu.streams import Card
+
+    return Card(Driver())
+
+
+def load_compiler() -> None:
+    try:
+        import triton
+        from triton.runtime.cache import triton_key
+    except (ImportError, OSError) as error:
+        raise WeighbridgeError(
+            f"--device cuda needs Triton, which did not load ({error}). "
+            "Install it with `pip install 'weighbridge[gpu]'`, or pass --device cpu."
+        ) from error
+    if triton.knobs.runtime.interpret:
+        raise WeighbridgeError("--device cuda compiles for a GPU, which TRITON_INTERPRET forbids: unset it")
+    # The first compilation would wait for this digest of the whole compiler.
+    triton_key()

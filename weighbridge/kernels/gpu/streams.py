@@ -1,0 +1,196 @@
+"""A stream for each thread, with buffers that are allocated once and then reused.
+
+A thread reads a file into one pinned buffer while its other one is on the bus, and the transfers and kernels
+of different threads overlap.
+"""
+
+import ctypes
+import math
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from weighbridge.ir.dtypes import ITEM_BYTES, NUMPY, Array, as_bytes
+from weighbridge.ir.tensor import Tensor, spans
+from weighbridge.kernels.gpu.driver import Driver
+from weighbridge.storage.containers.stored import StoredTensor, read_into
+
+Holder = TypeVar("Holder")
+
+_STAGING_BYTES = 4 << 20
+_SMALLEST_BLOCK = 1 << 16
+# Programs take narrow floats as their bits, and widen them themselves.
+_POINTERS = {"F32": "*fp32", "I32": "*i32", "BF16": "*u16", "F16": "*u16"}
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array on the GPU, for the stream that made it."""
+
+    address: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+class _Pool:
+    """Blocks whose sizes are powers of two. A block comes back when the object around it is collected."""
+
+    def __init__(self, allocate: Callable[[int], int], free: Callable[[int], None]) -> None:
+        self._allocate, self._free = allocate, free
+        self._idle: defaultdict[int, list[int]] = defaultdict(list)
+
+    def lend(self, size: int, wrap: Callable[[int], Holder]) -> Holder:
+        size = 1 << (max(size, _SMALLEST_BLOCK) - 1).bit_length()
+        idle = self._idle[size]
+        address = idle.pop() if idle else self._allocate(size)
+        holder = wrap(address)
+        weakref.finalize(holder, idle.append, address).atexit = False
+        return holder
+
+    def release(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                self._free(idle.pop())
+
+
+class Stream:
+    """Work runs in the order of the calls, so a block can be lent again while a kernel still reads it."""
+
+    def __init__(self, card: "Card") -> None:
+        self._card, self._driver = card, card.driver
+        self._handle = card.driver.new_stream()
+        self._memory = _Pool(card.driver.allocate, card.driver.free)
+        self._pinned = _Pool(card.driver.allocate_pinned, card.driver.free_pinned)
+        # The one in use is first. The second may still be on the bus.
+        self._staging: list[Array] = []
+        self._staged = 0
+
+    def empty(self, dtype: str, *shape: int) -> Buffer:
+        size = math.prod(shape) * ITEM_BYTES[dtype]
+        return self._memory.lend(size, partial(Buffer, dtype=dtype, shape=shape))
+
+    def zeros(self, dtype: str, *shape: int) -> Buffer:
+        buffer = self.empty(dtype, *shape)
+        self._driver.clear(self._handle, buffer.address, buffer.nbytes)
+        return buffer
+
+    def upload(self, values: Array, dtype: str) -> Buffer:
+        buffer = self.empty(dtype, *values.shape)
+        self._send(buffer, 0, values.nbytes, partial(_copy_from, as_bytes(values)))
+        return buffer
+
+    def upload_rows(self, tensor: Tensor, start: int, stop: int) -> Buffer:
+        buffer = self.empty(tensor.dtype, stop - start, *tensor.shape[1:])
+        if isinstance(tensor, StoredTensor):
+            first = tensor.offset + start * tensor.row_bytes
+            self._send(buffer, 0, buffer.nbytes, lambda at, room: read_into(tensor.path, first + at, room))
+            return buffer
+        done = 0
+        for tile in tensor.tiles(start, stop):
+            self._send(buffer, done, tile.nbytes, partial(_copy_from, as_bytes(tile)))
+            done += tile.nbytes
+        return buffer
+
+    def download(self, *buffers: Buffer) -> list[Array]:
+        """Waits for the stream. The arrays lie in pinned memory, so they are not to be kept for long."""
+        arrays = [self._pinned_bytes(buffer.nbytes) for buffer in buffers]
+        for array, buffer in zip(arrays, buffers, strict=True):
+            self._driver.copy(self._handle, array.ctypes.data, buffer.address, buffer.nbytes)
+        self._driver.wait(self._handle)
+        self._staged = 0
+        return [a.view(NUMPY[b.dtype]).reshape(b.shape) for a, b in zip(arrays, buffers, strict=True)]
+
+    def run(self, program: Any, programs: int, *arguments: Buffer | float, **constants: object) -> None:
+        """Sizes are arguments and not constants, so that one compilation serves every shape."""
+        function = self._card.function(program, tuple(map(_type_of, arguments)), constants)
+        values = [each.address if isinstance(each, Buffer) else each for each in arguments]
+        self._driver.launch(self._handle, function, programs, values)
+
+    def release(self) -> None:
+        self._driver.wait(self._handle)
+        self._staging = []
+        self._memory.release()
+        self._pinned.release()
+
+    def _send(self, target: Buffer, offset: int, size: int, fill: Callable[[int, Array], None]) -> None:
+        self._staging = self._staging or [self._pinned_bytes(_STAGING_BYTES) for _ in range(2)]
+        for begin, end in spans(0, size, _STAGING_BYTES):
+            is_full = self._staged + end - begin > _STAGING_BYTES
+            if is_full:
+                self._staging.reverse()
+                self._staged = 0
+            room = self._staging[0][self._staged : self._staged + end - begin]
+            try:
+                fill(begin, room)
+            finally:
+                if is_full:  # so the buffer that was left is free by the next turn
+                    self._driver.wait(self._handle)
+            self._driver.copy(self._handle, target.address + offset + begin, room.ctypes.data, end - begin)
+            self._staged += end - begin
+
+    def _pinned_bytes(self, size: int) -> Array:
+        return self._pinned.lend(
+            size, lambda address: np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        )
+
+
+class _Lease:
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+
+class Card:
+    """A GPU with its streams and its compiled programs."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._functions: dict[tuple[object, ...], Any] = {}
+        self._idle: list[Stream] = []
+        self._compiling, self._lending, self._local = threading.Lock(), threading.Lock(), threading.local()
+
+    def stream(self) -> Stream:
+        """The calling thread's own. When the thread ends, the next one inherits it."""
+        lease: _Lease | None = getattr(self._local, "lease", None)
+        if lease is None:
+            self.driver.attach_thread()
+            with self._lending:
+                inherited = self._idle.pop() if self._idle else None
+            lease = self._local.lease = _Lease(inherited or Stream(self))
+            weakref.finalize(lease, self._idle.append, lease.stream)
+        return lease.stream
+
+    def function(self, program: Any, types: tuple[str, ...], constants: dict[str, object]) -> Any:
+        key = (program.__name__, types, *constants.values())
+        if key not in self._functions:
+            with self._compiling:
+                if key not in self._functions:
+                    named = dict(zip(program.arg_names, types, strict=False))
+                    self._functions[key] = self.driver.load(program, named, constants)
+        return self._functions[key]
+
+    def release(self) -> None:
+        """Gives back the memory of this thread's stream, and of those that no thread holds."""
+        own = self.stream()
+        with self._lending:
+            for stream in (own, *self._idle):
+                stream.release()
+
+
+def _copy_from(data: Array, begin: int, room: Array) -> None:
+    room[:] = data[begin : begin + len(room)]
+
+
+def _type_of(argument: Buffer | float) -> str:
+    if isinstance(argument, Buffer):
+        return _POINTERS.get(argument.dtype, "*u8")
+    return "i32" if isinstance(argument, int) else "fp32"
