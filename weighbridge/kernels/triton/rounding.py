@@ -1,4 +1,4 @@
-"""The programs that round a band of dense rows, with the CPU's operations in the CPU's order."""
+"""The programs that round a band of dense rows, by the arithmetic that `kernels.encode` states."""
 
 from dataclasses import dataclass
 
@@ -54,7 +54,6 @@ def scales_program(
     scales: tl.tensor,
     zeros: tl.tensor,
     centers: tl.tensor,
-    not_finite: tl.tensor,
     rows: int,
     width: int,
     cell_rows: int,
@@ -81,7 +80,6 @@ def scales_program(
             row, place = top[:, None] + down, first + tl.arange(0, lanes)[None, :]
             inside = (row < rows) & (place < cell_columns) & (left[:, None] + place < width)
             tile = widen(tl.load(source + row * width + left[:, None] + place, inside, other=0), form.dtype)
-            tl.store(not_finite + tl.zeros((block, lanes), tl.int32), 1, ~is_finite(tile))
             below, above = tl.maximum(0.0 - tile, below), tl.maximum(tile, above)
     depth, height = tl.abs(tl.max(below, 1)), tl.abs(tl.max(above, 1))
     span = height + depth if form.has_zeros else tl.maximum(height, depth)
@@ -104,14 +102,15 @@ def scales_program(
         if trial_count > 1:
             inverse = tl.div_rn(tl.full((block,), 1, tl.float32), step)
             for column in range(cell_columns):
-                stored = tl.load(source + top * width + left + column, left + column < width, other=0)
+                is_column = left + column < width
+                stored = tl.load(source + top * width + left + column, is_column, other=0)
                 value = widen(stored, form.dtype) - center
                 codes = _nearest_code(value * inverse, zero, form)
                 if form.is_integer:
                     level = codes.to(tl.float32) - zero
                 else:
                     level = minifloat_value(codes, form.exponent_bits, form.mantissa_bits)
-                gap = level * step - value
+                gap = tl.where(is_column, level * step - value, 0.0)
                 error += gap * gap
         wins = (error < least) | (trial == 0)
         least, best_scale = tl.where(wins, error, least), tl.where(wins, scale, best_scale)
@@ -138,10 +137,11 @@ def codes_program(
     cells_per_row: int,
     multiplier: float,
     form: tl.constexpr,
+    field_bits: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     """A program packs `block` runs of eight codes, each of which lies in one cell and fills whole bytes."""
-    across, row_bytes = (width + 7) // 8, (width * form.bits + 7) // 8
+    across, row_bytes = (width + 7) // 8, (width * field_bits + 7) // 8
     runs = tl.minimum(tl.program_id(0) * block + tl.arange(0, block), rows * across - 1)[:, None]
     row, run, place = runs // across, runs % across, tl.arange(0, 8)[None, :]
     cells = row // cell_rows * cells_per_row + 8 * run // cell_columns
@@ -155,8 +155,8 @@ def codes_program(
     if form.is_affine:
         values -= widen(tl.load(centers + cells), form.scale_dtype)
     codes = tl.where(inside, _nearest_code(tl.div_rn(values, tl.broadcast_to(step, (block, 8))), zero, form), 0)
-    if form.bits != 8:
-        packed = tl.sum(codes.to(tl.int64) << (place * form.bits).to(tl.int64), 1)[:, None]
+    if field_bits != 8:
+        packed = tl.sum(codes.to(tl.int64) << (place * field_bits).to(tl.int64), 1)[:, None]
         codes = (packed >> (8 * place).to(tl.int64)).to(tl.int32)
-    byte = run * form.bits + place
-    tl.store(stream + row * row_bytes + byte, codes.to(tl.uint8), (place < form.bits) & (byte < row_bytes))
+    byte = run * field_bits + place
+    tl.store(stream + row * row_bytes + byte, codes.to(tl.uint8), (place < field_bits) & (byte < row_bytes))
