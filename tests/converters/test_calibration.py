@@ -207,7 +207,7 @@ def test_a_full_gpu_is_an_error_with_a_way_out(model, tmp_path, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Hessian, "add", fail)
-    with pytest.raises(WeighbridgeError, match="CUDA_VISIBLE_DEVICES"):
+    with pytest.raises(WeighbridgeError, match="--device cpu"):
         calibrate(model, tmp_path / "out", **W4)
 
 

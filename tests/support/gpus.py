@@ -19,7 +19,7 @@ _DTYPES = {"*fp32": torch.float32, "*i32": torch.int32, "*u16": torch.uint16, "*
 
 
 class InterpretingDriver:
-    """Nothing runs until its stream is waited for, so a buffer that is reused too early gives wrong results."""
+    """Nothing runs until its stream is waited for, so reusing a buffer too early gives wrong results."""
 
     name = "Triton's interpreter"
     # The interpreter patches Triton's language while it runs.

@@ -35,6 +35,14 @@ Reports = Annotated[
         "--report", metavar="FILE", help="Write a report: .json, .md, .xml (JUnit) or .html. Can be repeated."
     ),
 ]
+Device = Annotated[
+    str | None,
+    Option(
+        metavar="auto|cpu|cuda",
+        help="Where to compute. Default: a GPU only for steps that run a model or its kernels.",
+        autocompletion=completing("auto", "cpu", "cuda"),
+    ),
+]
 Workers = Annotated[
     int | None, Option(min=1, metavar="N", help="Threads to use. Default: the cores, up to 8.")
 ]

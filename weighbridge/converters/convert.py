@@ -35,6 +35,7 @@ from weighbridge.formats.registry import ADAPTERS, Location, target_adapter
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.ir.patterns import Patterns, Texts
+from weighbridge.kernels.gpu.device import open_device, parse_device
 from weighbridge.reports.assembly import as_published, assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
@@ -88,6 +89,7 @@ def convert(
     verify: bool = True,
     overwrite: bool = False,
     max_shard_size: int | str = DEFAULT_SHARD_BYTES,
+    device: str | None = None,
     workers: int | None = None,
     cluster: str | None = None,
     stream: bool = False,
@@ -114,6 +116,7 @@ def convert(
             "leave out --scheme, --include, --exclude, --transform and --calibration"
         )
     adapters, reports = _targets(to, runtime, like, container_of(Path(destination))), report_paths(report)
+    device = parse_device(device, cluster)
     general, rules = parse_schemes(scheme)
     transform = parse_choice(transform, TRANSFORMS, "--transform")
     options = ConvertOptions(
@@ -122,7 +125,7 @@ def convert(
         scheme_rules=rules,
         transform=transform,
         calibration=parse_calibration(
-            calibration, method, activation_quantile, calibration_tokens, damping, transform
+            calibration, method, activation_quantile, calibration_tokens, damping, transform, device
         ),
         include=Patterns.parse_choice(include, "--include"),
         exclude=Patterns.parse(exclude, "--exclude"),
@@ -162,6 +165,7 @@ def convert(
     check_destination(path, filter(None, named), overwrite)
 
     with Opener(base, base_biases) as opener:
+        options = replace(options, device=opener.enter_context(open_device(device)))
         files = opener.streamed_source(source, path) if stream else opener.source(source)
         checkpoint = opener.read(files)
         check_destination(path, _inputs(checkpoint), overwrite)
@@ -174,6 +178,8 @@ def convert(
         report_paths(reports, taken=[path / name for name in output_files.documents])
         if not plan.adapter.writes_sidecar and not single_file:
             _check_carried_sidecars(Job(files, checkpoint))
+        if options.device:
+            options.device.wait()
         origin = Origin(str(destination), path)
         if dry_run:
             if options.calibration:
@@ -190,7 +196,8 @@ def convert(
             check_destination(path, (), overwrite)
             outcomes = _execute(plan, output_files, staging, origin, runner, verify, stream)
             output = replace(origin, root=staging.output / (single_file or ""))
-            result = _report(plan, output, outcomes, opener.notes, runner if reports else None, stream)
+            notes = [*opener.notes, *([options.device.account()] if options.device else [])]
+            result = _report(plan, output, outcomes, notes, runner if reports else None, stream)
             opener.confirm_unchanged()
             if result.passed:
                 staging.publish(single_file, overwrite)

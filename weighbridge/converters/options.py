@@ -11,6 +11,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import MODEL_DTYPES
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.ir.patterns import Pattern, Patterns, Texts
+from weighbridge.kernels.gpu.device import Gpu
 from weighbridge.runtimes.deployment import Deployment
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
@@ -32,6 +33,7 @@ class Calibration:
     tokens: int | None = None
     # Added to a Hessian's diagonal, as a share of its mean.
     damping: float = DEFAULT_DAMPING
+    device: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class ConvertOptions:
     # The runtime that must run the result, and where.
     runtime: str | None = None
     deployment: Deployment = field(default_factory=Deployment)
+    # None is the CPU. Both write the same bytes, so one may resume what the other began.
+    device: Gpu | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.exact and self.allow_lossy:
@@ -131,6 +135,7 @@ def parse_calibration(
     tokens: int | None,
     damping: float | None,
     transform: str,
+    device: str,
 ) -> Calibration | None:
     method = method and parse_choice(method, METHODS, "--method")
     if text is None:
@@ -156,6 +161,7 @@ def parse_calibration(
         activation_quantile=quantile,
         tokens=tokens,
         damping=DEFAULT_DAMPING if damping is None else float(damping),
+        device=device,
     )
 
 

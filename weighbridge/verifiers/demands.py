@@ -12,10 +12,12 @@ def users_of_options(options: CheckOptions) -> dict[str, tuple[str, ...]]:
     # Of the loaders, it can try only transformers.
     loaded = ("model",) if options.runtime == "transformers" else ()
     served = ("serve",) if options.runtime else ()
+    on_gpu = () if options.backend == "cpu" else ("forward", "model", "kv", *served)
     cut = served if options.runtime and find_runtime(options.runtime).cuts_layers else ()
     table = {
         "--layers": (options.layers is not None, ("weights", "forward", "kv")),
         "--backend": (options.backend != "auto", ("forward", "kv", *on_cpu)),
+        "--device cuda": (options.device is not None, ("weights", *on_gpu)),
         "--text": (options.text is not None, ("model", "kv", *served)),
         "--max-tokens": (options.max_tokens is not None, ("model", "kv", *served)),
         "--runtime": (options.runtime is not None, ("audit", *loaded, "serve")),

@@ -7,6 +7,7 @@ from weighbridge.execution.runner import Runner, Threads
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.ir.patterns import Patterns
+from weighbridge.kernels.gpu.device import Gpu
 from weighbridge.reports.assembly import Outcome as Outcome
 from weighbridge.reports.model import Check
 from weighbridge.runtimes.deployment import GPU_NEEDS_RUNTIME, Deployment
@@ -18,6 +19,8 @@ class CheckOptions:
     layers: Patterns | None = None
     allow_lossy: bool = False
     backend: str = "auto"
+    # Where new codes are compared with their originals. None is the CPU.
+    device: Gpu | None = None
     text: Path | None = None
     max_tokens: int | None = None
     runtime: str | None = None

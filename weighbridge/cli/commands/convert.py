@@ -9,6 +9,7 @@ from weighbridge.cli.options import (
     Base,
     BaseBiases,
     Cluster,
+    Device,
     Dtype,
     Gpu,
     Reports,
@@ -159,6 +160,7 @@ def command(
         bool, Option("--overwrite", help="Replace DST once the new output is whole.")
     ] = False,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="Such as 500MB or 2GiB.")] = "2GB",
+    device: Device = None,
     workers: Workers = None,
     cluster: Cluster = None,
     stream: Annotated[
@@ -206,6 +208,7 @@ def command(
         verify=not no_verify,
         overwrite=overwrite,
         max_shard_size=max_shard_size,
+        device=device,
         workers=workers,
         cluster=cluster,
         stream=stream,

@@ -102,6 +102,7 @@ class DecodedOnGpu(Tensor):
         for first, last in spans(start, self.shape[0] if stop is None else stop, step):
             values = None
             if decodes_on_gpu(weight, self.dtype):
-                values = decode_rows(gpu.stream(), weight, first, last, self.dtype)
+                with gpu.stream() as stream:
+                    values = decode_rows(stream, weight, first, last, self.dtype)
             gpu.record(Work.DEQUANTIZING, weight.name, values is not None)
             yield from self._on_cpu.tiles(first, last) if values is None else (values,)

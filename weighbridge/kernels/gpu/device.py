@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from enum import StrEnum
 from functools import cache
 from typing import TYPE_CHECKING
@@ -43,7 +43,7 @@ class Gpu:
         self._card.result()
         self._compiler.result()
 
-    def stream(self) -> "Stream":
+    def stream(self) -> "AbstractContextManager[Stream]":
         self.wait()
         return self._card.result().stream()
 
@@ -53,18 +53,19 @@ class Gpu:
         else:
             self._layers[work][layer] = False
 
-    def did(self, work: Work) -> bool:
-        return any(self._layers[work].values())
+    def layers(self, work: Work) -> tuple[int, int]:
+        """How many the GPU did, and how many the CPU did in whole or in part."""
+        on_gpu = sum(self._layers[work].values())
+        return on_gpu, len(self._layers[work]) - on_gpu
 
     def account(self) -> Finding:
-        parts = []
-        for work in Work:
-            if layers := self._layers[work]:
-                parts.append(f"{sum(layers.values()):,} of {len(layers):,} layers {work}")
-        if not any(map(self.did, Work)):
-            message = "the CPU did all the work on the weights: none of it has a GPU kernel"
-        else:
-            message = f"on {self.name}: {'; '.join(parts)}. The CPU did the other work on the weights"
+        gpu, cpu = (
+            [f"{count:,} {work}" for work in Work if (count := self.layers(work)[side])] for side in (0, 1)
+        )
+        message = (
+            f"layers on {self.name}: {', '.join(gpu) or 'none'}. On the CPU: "
+            f"{', '.join([*cpu, 'all copying, repacking and exact comparing'])}"
+        )
         return Finding("device-used", "info", message)
 
     def close(self) -> None:
@@ -79,7 +80,9 @@ def parse_device(device: str | None, cluster: str | None) -> str:
         hint = ". Choose among several GPUs with CUDA_VISIBLE_DEVICES" if name.startswith("cuda") else ""
         raise WeighbridgeError(f"--device must be one of {', '.join(DEVICES)}, not {device!r}{hint}")
     if name == "cuda" and cluster is not None:
-        raise WeighbridgeError("--device cuda and --cluster exclude each other: workers compute on their CPUs")
+        raise WeighbridgeError(
+            "--device cuda and --cluster exclude each other: workers compute on their CPUs"
+        )
     return name
 
 

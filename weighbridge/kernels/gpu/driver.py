@@ -47,7 +47,7 @@ class Driver:
             self._library = ctypes.CDLL("libcuda.so.1")
         except OSError as error:
             raise WeighbridgeError(
-                "--device cuda needs an NVIDIA GPU, and this machine has no driver for one. Pass --device cpu."
+                "--device cuda needs an NVIDIA GPU, and no driver for one is installed. Pass --device cpu."
             ) from error
         device, major, minor, name = c_int(), c_int(), c_int(), ctypes.create_string_buffer(256)
         self._call("cuInit", 0)

@@ -1,7 +1,7 @@
-"""A stream for each thread, with buffers that are allocated once and then reused.
+"""A stream for each running task, with buffers that are allocated once and then reused.
 
-A thread reads a file into one pinned buffer while its other one is on the bus, and the transfers and kernels
-of different threads overlap.
+A task reads a file into one pinned buffer while its other one is on the bus, and the transfers and kernels
+of different tasks overlap.
 """
 
 import ctypes
@@ -9,7 +9,8 @@ import math
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ from weighbridge.storage.containers.stored import StoredTensor, read_into
 
 Holder = TypeVar("Holder")
 
-_STAGING_BYTES = 4 << 20
+_STAGING_BYTES = 2 << 20
 _SMALLEST_BLOCK = 1 << 16
 # Programs take narrow floats as their bits, and widen them themselves.
 _POINTERS = {"F32": "*fp32", "I32": "*i32", "BF16": "*u16", "F16": "*u16"}
@@ -144,11 +145,6 @@ class Stream:
         )
 
 
-class _Lease:
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
-
-
 class Card:
     """A GPU with its streams and its compiled programs."""
 
@@ -156,18 +152,19 @@ class Card:
         self.driver = driver
         self._functions: dict[tuple[object, ...], Any] = {}
         self._idle: list[Stream] = []
-        self._compiling, self._lending, self._local = threading.Lock(), threading.Lock(), threading.local()
+        self._compiling, self._lending = threading.Lock(), threading.Lock()
 
-    def stream(self) -> Stream:
-        """The calling thread's own. When the thread ends, the next one inherits it."""
-        lease: _Lease | None = getattr(self._local, "lease", None)
-        if lease is None:
-            self.driver.attach_thread()
-            with self._lending:
-                inherited = self._idle.pop() if self._idle else None
-            lease = self._local.lease = _Lease(inherited or Stream(self))
-            weakref.finalize(lease, self._idle.append, lease.stream)
-        return lease.stream
+    @contextmanager
+    def stream(self) -> Iterator[Stream]:
+        """One that no other task holds. There are only as many as were ever needed at once."""
+        self.driver.attach_thread()
+        with self._lending:
+            idle = self._idle.pop() if self._idle else None
+        stream = idle or Stream(self)
+        try:
+            yield stream
+        finally:
+            self._idle.append(stream)
 
     def function(self, program: Any, types: tuple[str, ...], constants: dict[str, object]) -> Any:
         key = (program.__name__, types, *constants.values())
@@ -179,10 +176,10 @@ class Card:
         return self._functions[key]
 
     def release(self) -> None:
-        """Gives back the memory of this thread's stream, and of those that no thread holds."""
-        own = self.stream()
+        """Gives back the memory that no task is using."""
+        self.driver.attach_thread()
         with self._lending:
-            for stream in (own, *self._idle):
+            for stream in self._idle:
                 stream.release()
 
 

@@ -10,10 +10,8 @@ import triton.language as tl
 
 from weighbridge.kernels.triton.numbers import (
     is_finite,
-    minifloat_code,
     minifloat_value,
     narrow,
-    whole_number,
     widen,
 )
 from weighbridge.kernels.triton.tile import jit
@@ -116,6 +114,7 @@ def decode_program(
     cells = tl.load(cell_of_column + nearest) if indexed else nearest // cell_columns
     places = (row + skipped) // cell_rows * cells_per_row + cells
     scale, zero, center, last = _cells(scales, zeros, centers, factors + row, places, form)
-    values = ((_levels(stream + row * row_bytes, columns, inside, codebook, form) - zero) * scale + center) * last
+    levels = _levels(stream + row * row_bytes, columns, inside, codebook, form)
+    values = ((levels - zero) * scale + center) * last
     tl.store(target + row * width + columns, narrow(values, dtype), inside)
     tl.store(not_finite + tl.zeros_like(columns), 1, inside & ~is_finite(values))

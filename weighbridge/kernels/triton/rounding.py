@@ -42,7 +42,9 @@ def _nearest_code(scaled: tl.tensor, zero: tl.tensor, form: tl.constexpr) -> tl.
     if form.is_integer:
         codes = (whole_number(_clamp(scaled, 0.0 - zero, form.largest - zero)) + zero).to(tl.int32)
     else:
-        codes = minifloat_code(tl.minimum(tl.abs(scaled), form.largest), form.exponent_bits, form.mantissa_bits)
+        codes = minifloat_code(
+            tl.minimum(tl.abs(scaled), form.largest), form.exponent_bits, form.mantissa_bits
+        )
         codes = tl.where(scaled < 0, codes | (1 << (form.bits - 1)), codes)
     return codes
 
@@ -94,7 +96,9 @@ def scales_program(
         step = scale * multiplier
         zero, center = tl.full((block,), 1 << (form.bits - 1), tl.float32), tl.zeros((block,), tl.float32)
         if form.has_zeros:
-            zero = whole_number(tl.minimum(tl.div_rn(depth * tl.load(trials + 2 * trial), step), form.largest))
+            zero = whole_number(
+                tl.minimum(tl.div_rn(depth * tl.load(trials + 2 * trial), step), form.largest)
+            )
         if form.is_affine:
             negated = from_bits(bits_of(step * zero) | -(1 << 31))
             center, zero = widen(narrow(negated, form.scale_dtype), form.scale_dtype), tl.zeros_like(zero)
@@ -154,7 +158,9 @@ def codes_program(
         zero = tl.load(zeros + cells).to(tl.float32)
     if form.is_affine:
         values -= widen(tl.load(centers + cells), form.scale_dtype)
-    codes = tl.where(inside, _nearest_code(tl.div_rn(values, tl.broadcast_to(step, (block, 8))), zero, form), 0)
+    codes = tl.where(
+        inside, _nearest_code(tl.div_rn(values, tl.broadcast_to(step, (block, 8))), zero, form), 0
+    )
     if field_bits != 8:
         packed = tl.sum(codes.to(tl.int64) << (place * field_bits).to(tl.int64), 1)[:, None]
         codes = (packed >> (8 * place).to(tl.int64)).to(tl.int32)

@@ -71,7 +71,7 @@ class Calibrator:
             return NewWeights(
                 {}, findings=[Finding("calibration-unused", "warning", message, str(options.text))]
             )
-        device = choose_device()
+        device = choose_device(options.device)
         # Few CPUs multiply 16-bit matrices quickly.
         dtype = getattr(torch, CONFIG_NAMES[plan.source.dtype]) if device.type == "cuda" else torch.float32
         source = _without_activation_rounding(plan.source, self._schemes)
@@ -87,7 +87,7 @@ class Calibrator:
         except torch.OutOfMemoryError as error:
             raise WeighbridgeError(
                 f"{describe_device(device)} has no room for one block, its Hessians and the text. "
-                "Lower --calibration-tokens, or set CUDA_VISIBLE_DEVICES= to calibrate on the CPU."
+                "Lower --calibration-tokens, or pass --device cpu."
             ) from error
         self._do_without_inputs(self._schemes.keys() - self._weights.keys())
         return NewWeights(
