@@ -4,14 +4,7 @@ import pytest
 
 from weighbridge.ir.reference import levels
 from weighbridge.ir.scheme import FP4, FP6, FP8, Scheme, integer
-from weighbridge.kernels.encode import (
-    CellParameters,
-    choose_parameters,
-    encode_cells,
-    from_cells,
-    store_scales,
-    to_cells,
-)
+from weighbridge.kernels.encode import CellParameters, choose_parameters, encode_cells, to_cells
 
 SCHEMES = [
     Scheme(integer(2), 1, 32, "BF16", zero="int"),
@@ -51,15 +44,18 @@ def test_fp4_ties_go_to_the_even_code():
     assert levels(FP4)[codes[0]].tolist() == [0, 1, 1, 2, 2, 4, 4, -6]
 
 
-def test_cells_of_blocks_go_back_to_the_same_matrix():
+def test_partial_blocks_are_padded_with_zeros():
     values = np.arange(35.0).reshape(5, 7)
     cells = to_cells(values, 2, 4)
     assert cells[1].tolist() == [4, 5, 6, 0, 11, 12, 13, 0]
-    assert np.array_equal(from_cells(cells, 2, 4, (5, 7)), values)
 
 
 def test_e4m3_scales_round_as_the_dtype_does():
     steps = np.arange(1, 0x7F, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     ties = (steps[1:] + steps[:-1]) / 2
     values = np.concatenate([steps, ties, np.nextafter(ties, 0), np.nextafter(ties, 1000)])
-    assert store_scales(values, "F8_E4M3").tobytes() == values.astype(ml_dtypes.float8_e4m3fn).tobytes()
+    # Two-level integers with a zero point take a cell's whole range as their scale.
+    scales = choose_parameters(
+        values[:, None], Scheme(integer(1), 1, 1, "F8_E4M3", "int"), search=False
+    ).scales
+    assert scales.tobytes() == values.astype(ml_dtypes.float8_e4m3fn).tobytes()

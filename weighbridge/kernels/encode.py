@@ -1,14 +1,27 @@
-"""Round to nearest: scales and codes for a tile of float32 values."""
+"""Round to nearest: scales and codes for dense rows.
 
-from collections.abc import Iterator
+The bytes are the same on every CPU and GPU, because the arithmetic is fixed. It is float32 throughout, with
+IEEE division, ties to even, and no fused multiply-add. For a cell whose range, zero included, is `low` to
+`high`, and for each factor of its search:
+
+    ideal  = (high - low) / largest with zero points, else max(high, -low) / reach
+    scale  = ideal * float32(factor / multiplier), clamped to the scale dtype's range and rounded to it
+    step   = scale * multiplier
+    zero   = round(min(-low * factor / step, largest)), or the midpoint
+    center = -(step * zero) rounded to the scale dtype, if the scheme is affine; then zero = 0, x = x - center
+    error  = the sum of (nearest_level(x * (1 / step)) * step - x)², added column by column from the left
+
+The first candidate with the least error wins, and a code is that of `nearest_level(x / step)`.
+"""
+
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from weighbridge.ir.dtypes import NUMPY, Array, round_to, round_up, to_float
+from weighbridge.ir.dtypes import ITEM_BYTES, NUMPY, Array, ceil_div, round_to, round_up, to_float
 from weighbridge.ir.reference import levels
-from weighbridge.ir.scheme import Element, Scheme
+from weighbridge.ir.scheme import WHOLE, Element, Scheme
 from weighbridge.kernels.fields import fit_width
 
 # Each cell tries its plain scale times these, and keeps the one with the least squared error.
@@ -16,16 +29,23 @@ _INTEGER_SEARCH = (1.0, 0.95, 0.9, 0.85)
 _FEW_LEVELS_SEARCH = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 _FP4_SEARCH = (1.0, 0.92, 1.1, 1.2, 1.35, 1.5)
 _POWER_OF_TWO_SEARCH = (1.0, 0.5)
-_DEVIATION_SEARCH = (1.0, 0.92, 1.08, 1.2)
-_RANGE_SEARCH = (1.0, 0.9, 0.8)
+# A codebook is centered on the mean, and scaled by these times the standard deviation. That clips at about
+# two deviations, and a model can hang on a few weights ten times as far out. So it is also scaled to these
+# shares of the range, with its outermost level on the cell's furthest value.
+_DEVIATION_SEARCH, _RANGE_SEARCH = (1.0, 0.92, 1.08, 1.2), (1.0, 0.9, 0.8)
 # The least and the greatest positive scale of each dtype. A zero scale breaks loaders that divide by it.
-_SCALE_RANGE = {
+SCALE_RANGE = {
     "BF16": (2.0**-100, 2.0**127),
     "F16": (2.0**-24, 65504.0),
     "F32": (2.0**-100, 2.0**127),
     "F8_E4M3": (2.0**-9, 448.0),
     "F8_E8M0": (2.0**-100, 2.0**127),
 }
+_LANES, _INFINITY = 8, 0x7F800000
+# Rows under one given scale are taken in runs of this many columns, which stay in the cache.
+_RUN = 256
+_NOT_GIVEN = np.empty((4, 0, 0), np.float32)
+_NO_CODEBOOK = np.zeros((2, 8), np.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +58,34 @@ class CellParameters:
     centers: Array | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """The codes as bit streams, and the rest by [row, cell]. What was not asked for has no columns."""
+
+    stream: Array
+    scales: Array
+    zeros: Array | None
+    centers: Array | None
+    errors: Array
+    # Both are known only where parameters were chosen.
+    is_finite: bool
+    is_saturated: bool
+
+
 @cache
 def largest_level(element: Element) -> float:
     return float(np.nanmax(levels(element))) if element.kind != "codebook" else 0.0
+
+
+def search_factors(scheme: Scheme) -> tuple[float, ...]:
+    element = scheme.element
+    if scheme.scale_dtype == "F8_E8M0":
+        return _POWER_OF_TWO_SEARCH
+    if element.bits > 5:
+        return (1.0,)
+    if element.kind == "float":
+        return _FP4_SEARCH
+    return _INTEGER_SEARCH if element.bits > 3 else _FEW_LEVELS_SEARCH
 
 
 def to_cells(values: Array, height: int, width: int) -> Array:
@@ -52,19 +97,14 @@ def to_cells(values: Array, height: int, width: int) -> Array:
     return np.ascontiguousarray(values).reshape(-1, height * width)
 
 
-def from_cells(cells: Array, height: int, width: int, shape: tuple[int, int]) -> Array:
-    padded_width = round_up(shape[1], width)
-    blocks = cells.reshape(-1, padded_width // width, height, width).transpose(0, 2, 1, 3)
-    return np.ascontiguousarray(blocks.reshape(-1, padded_width)[: shape[0], : shape[1]])
-
-
-def cell_extremes(cells: Array) -> tuple[Array, Array]:
-    """Each cell's lowest and highest value, zero included. A cell that is not finite has a NaN highest."""
+def block_extremes(values: Array, height: int, width: int) -> Array:
+    """`[lowest, highest]` for each block, row by row, with zero included. A NaN shows in one of them."""
     from weighbridge.kernels.cpu import encode
 
-    lowest, highest = np.empty((2, len(cells)), np.float32)
-    encode.cell_extremes(_padded(cells), lowest, highest)
-    return lowest, highest
+    patterns = np.ascontiguousarray(values).view(f"i{values.itemsize}")
+    extremes = np.empty((ceil_div(len(values), height), ceil_div(values.shape[1], width), 2), patterns.dtype)
+    encode.block_extremes(patterns, height, width, extremes)
+    return extremes.view(values.dtype).reshape(-1, 2)
 
 
 def choose_parameters(
@@ -76,130 +116,119 @@ def choose_parameters(
     rival: CellParameters | None = None,
 ) -> CellParameters:
     """Scales, and zero points or centers, for finite float32 cells. A `rival` stays unless it is beaten."""
-    element = scheme.element
-    trials = (
-        _scale_trials(cells, scheme, global_multiplier)
-        if element.kind != "codebook" or codebook is None
-        else _codebook_trials(cells, scheme.scale_dtype, codebook)
-    )
-    best, least = rival or next(trials), None
-    for candidate in trials if search else ():
-        if least is None:
-            least = _run(cells, element, best, codebook, None)
-        errors = _run(cells, element, candidate, codebook, None)
-        better = -(errors < least).view(np.int8)
-        np.minimum(least, errors, out=least)
-        for kept, new in zip(_searched(best), _searched(candidate), strict=True):
-            # A masked copy would branch on every cell, and mispredict.
-            kept ^= (kept ^ new) & better
-    return best
+    trials = search_trials(scheme, global_multiplier, codebook)[: None if search else 1]
+    cells = cells.astype(np.float32, copy=False)
+    found = encode_rows(cells, "F32", scheme, cells.shape[1], 0, global_multiplier, codebook, trials, rival)
+    steps = to_float(found.scales[:, 0], scheme.scale_dtype) * np.float32(global_multiplier)
+    zeros, centers = (None if part is None else part[:, 0] for part in (found.zeros, found.centers))
+    return CellParameters(found.scales[:, 0], steps, zeros, centers)
 
 
 def encode_cells(
     cells: Array, element: Element, parameters: CellParameters, codebook: Array | None = None
 ) -> tuple[Array, Array]:
-    """The nearest uint8 code for each value, and each cell's squared error."""
-    codes = np.empty((len(cells), round_up(cells.shape[1], 8)), np.uint8)
-    errors = _run(cells, element, parameters, codebook, codes)
-    return codes[:, : cells.shape[1]], errors
-
-
-def store_scales(ideal: Array, dtype: str) -> Array:
-    """Positive, finite scales of `dtype` near the ideal ones. Powers of two round up, so as not to clip."""
-    ideal = np.clip(ideal, *_SCALE_RANGE[dtype], dtype=np.float32)
-    if dtype == "F8_E8M0":
-        ideal = ((ideal.view(np.uint32) + np.uint32(0x7FFFFF)) & np.uint32(0x7F800000)).view(np.float32)
-    return _nearest_e4m3(ideal) if dtype == "F8_E4M3" else round_to(ideal, dtype)
-
-
-def _nearest_e4m3(values: Array) -> Array:
-    """For positive float32 values in range. The dtype's own cast takes one number at a time."""
-    exponent = np.maximum(values.view(np.uint32) >> 23, 121)
-    # At this size one float32 step is one E4M3 step, so the sum rounds for us.
-    rounder = (exponent + 20) << 23
-    codes: Array = (values + rounder.view(np.float32)).view(np.uint32) - rounder + ((exponent - 121) << 3)
-    return codes.astype(np.uint8).view(NUMPY["F8_E4M3"])
-
-
-def _scale_trials(cells: Array, scheme: Scheme, multiplier: float) -> Iterator[CellParameters]:
-    element, (lowest, highest) = scheme.element, cell_extremes(cells)
-    if element.kind == "float":
-        ideal = np.maximum(highest, -lowest) / np.float32(largest_level(element))
-    elif scheme.zero:
-        ideal = (highest - lowest) / np.float32(largest_level(element))
-    else:
-        ideal = np.maximum(highest, -lowest) / np.float32(largest_level(element) / 2)
-    for factor in _search_factors(scheme):
-        scales = store_scales(ideal * np.float32(factor / multiplier), scheme.scale_dtype)
-        steps = to_float(scales, scheme.scale_dtype) * np.float32(multiplier)
-        zeros = None
-        if scheme.zero:
-            zeros = np.clip(np.rint(-lowest * factor / steps), 0, largest_level(element)).astype(np.uint8)
-        if zeros is not None and scheme.is_affine:
-            # Whole steps from zero, so that the codes can go on to a format with zero points.
-            yield CellParameters(
-                scales, steps, np.zeros_like(zeros), round_to(-steps * zeros, scheme.scale_dtype)
-            )
-        else:
-            yield CellParameters(scales, steps, zeros)
-
-
-def _codebook_trials(cells: Array, dtype: str, codebook: Array) -> Iterator[CellParameters]:
-    means, deviations = cells.mean(axis=1), cells.std(axis=1)
-    for factor in _DEVIATION_SEARCH:
-        scales = store_scales(deviations * np.float32(factor), dtype)
-        yield CellParameters(scales, to_float(scales, dtype), centers=round_to(means, dtype))
-    # Those clip at about two deviations, and a model can hang on a few weights ten times as far out.
-    # These put the outermost level on the cell's furthest value.
-    lowest, highest = cell_extremes(cells)
-    is_high = highest - means > means - lowest
-    furthest, level = np.where(is_high, highest, lowest), np.where(is_high, codebook[-1], codebook[0])
-    for factor in _RANGE_SEARCH:
-        scales = store_scales((highest - lowest) * np.float32(factor / np.ptp(codebook)), dtype)
-        steps = to_float(scales, dtype)
-        yield CellParameters(scales, steps, centers=round_to(furthest - level * steps, dtype))
-
-
-def _search_factors(scheme: Scheme) -> tuple[float, ...]:
-    element = scheme.element
-    if scheme.scale_dtype == "F8_E8M0":
-        return _POWER_OF_TWO_SEARCH
-    if element.bits > 5:
-        return (1.0,)
-    if element.kind == "float":
-        return _FP4_SEARCH
-    return _INTEGER_SEARCH if element.bits > 3 else _FEW_LEVELS_SEARCH
-
-
-def _searched(parameters: CellParameters) -> list[Array]:
-    parts = (parameters.scales, parameters.steps, parameters.zeros, parameters.centers)
-    return [part.view(f"i{part.itemsize}") for part in parts if part is not None]
-
-
-def _padded(cells: Array) -> Array:
-    return fit_width(cells.astype(np.float32, copy=False), round_up(cells.shape[1], 8))
-
-
-def _run(
-    cells: Array, element: Element, parameters: CellParameters, codebook: Array | None, codes: Array | None
-) -> Array:
-    from weighbridge.kernels.cpu.encode import encode_kernel
-
-    offsets = parameters.centers if element.kind == "codebook" else parameters.zeros
-    if element.kind == "int" and parameters.centers is not None:
-        cells = cells - parameters.centers.astype(np.float32)[:, None]
-    if offsets is None:
-        offsets = np.full(len(cells), element.midpoint if element.kind == "int" else 0)
-    table = np.zeros(8, np.float32) if codebook is None else np.array(codebook, np.float32)
-    if not (len(parameters.steps) == len(offsets) == len(cells) and table.shape == (8,)):
-        raise ValueError("each cell needs one step and one offset, and a codebook eight entries")
-    errors = np.empty(len(cells), np.float32)
-    encode_kernel(element, largest_level(element), codes is not None)(
-        _padded(cells),
-        np.ascontiguousarray(parameters.steps, np.float32),
-        np.ascontiguousarray(offsets, np.float32),
-        table,
-        errors,
-        np.empty((0, 0), np.uint8) if codes is None else codes,
+    """The nearest uint8 code for each value, and each cell's squared error. A step of 0 gives zero values."""
+    if len(parameters.steps) != len(cells):
+        raise ValueError("each cell needs one step")
+    scheme = Scheme(element, 1, WHOLE, "F32", centered=parameters.centers is not None)
+    cells = cells.astype(np.float32, copy=False)
+    found = encode_rows(
+        cells, "F32", scheme, cells.shape[1], 8, 1.0, codebook, None, parameters, measure=True
     )
-    return errors
+    return found.stream, found.errors[:, 0]
+
+
+def search_trials(scheme: Scheme, multiplier: float, codebook: Array | None) -> Array:
+    """A gain and a factor for each scale that a cell tries. For a codebook, the factor marks its range."""
+    if codebook is None or scheme.element.kind != "codebook":
+        return np.array([(factor / multiplier, factor) for factor in search_factors(scheme)], np.float32)
+    by_range = [(factor / np.ptp(codebook), 1) for factor in _RANGE_SEARCH]
+    return np.array([(factor, 0) for factor in _DEVIATION_SEARCH] + by_range, np.float32)
+
+
+def encode_rows(
+    values: Array,
+    dtype: str,
+    scheme: Scheme,
+    width: int,
+    bits: int,
+    multiplier: float,
+    codebook: Array | None,
+    trials: Array | None,
+    given: CellParameters | None = None,
+    height: int = 1,
+    measure: bool = False,
+) -> Encoded:
+    """One kernel call, from rows as stored to codes in fields of `bits`; 0 asks for no codes.
+
+    Each run of `width` columns takes the best of its `trials` and of what is `given`, which has an entry for
+    each block of `height` rows, or one for all.
+    """
+    from weighbridge.kernels.cpu import encode
+    from weighbridge.kernels.cpu.lanes import DENSE_KINDS
+
+    (rows, columns), element, scale_dtype = values.shape, scheme.element, scheme.scale_dtype
+    chooses, is_codebook = trials is not None, element.kind == "codebook"
+    table = _NOT_GIVEN if given is None else _table(given, element, ceil_div(rows, height))
+    if table.shape[2] == 1 and not (chooses or measure):
+        width = _RUN
+    elif given is not None and table.shape[2] != ceil_div(columns, width):
+        raise ValueError("each cell needs one set of parameters")
+    if rows % _LANES:
+        values = np.concatenate([values, np.zeros((-rows % _LANES, columns), values.dtype)])
+    cells, row_bytes = ceil_div(columns, width), ceil_div(columns * bits, 8)
+    has_centers = scheme.centered or is_codebook
+    scale_bytes = cells * ITEM_BYTES[scale_dtype] * chooses
+    sizes = (scale_bytes, cells * chooses * bool(scheme.zero), scale_bytes * has_centers, 4 * cells * measure)
+    outputs = [np.empty((len(values), size), np.uint8) for size in (round_up(row_bytes, 4 * _LANES), *sizes)]
+    largest, exponent_bits = largest_level(element), element.exponent_bits
+    reach = largest / 2 if element.kind == "int" and not scheme.zero else largest
+    least_exponent = 129 - (1 << (exponent_bits - 1)) if exponent_bits else 127 + element.mantissa_bits
+    scale_kind = (DENSE_KINDS | {"F8_E4M3": encode.E4M3, "F8_E8M0": encode.E8M0})[scale_dtype]
+    fields = (bits, element.midpoint, element.mantissa_bits, least_exponent)
+    peak, top_scale = encode.encode_kernel(element.kind, has_centers)(
+        np.ascontiguousarray(values).view(np.uint8),
+        (DENSE_KINDS[dtype], columns, height, min(width, columns), scale_kind, *fields),
+        tuple(map(np.float32, (largest, reach, multiplier, *SCALE_RANGE[scale_dtype]))),
+        table,
+        np.empty((0, 2), np.float32) if trials is None else trials,
+        _levels_and_borders(codebook) if is_codebook else _NO_CODEBOOK,
+        *outputs,
+    )
+    stream, scales, zeros, centers, errors = (output[:rows] for output in outputs)
+    return Encoded(
+        fit_width(stream, row_bytes),
+        scales.view(NUMPY[scale_dtype]),
+        zeros if scheme.zero else None,
+        centers.view(NUMPY[scale_dtype]) if has_centers else None,
+        errors.view(np.float32),
+        peak < _INFINITY,
+        top_scale == _top_scale_bits(scale_dtype),
+    )
+
+
+@cache
+def _top_scale_bits(dtype: str) -> int:
+    return int(_bits(round_to(np.array([SCALE_RANGE[dtype][1]], np.float32), dtype))[0])
+
+
+def _bits(values: Array) -> Array:
+    return values.view(f"u{values.itemsize}")
+
+
+def _table(given: CellParameters, element: Element, cell_rows: int) -> Array:
+    table = np.zeros((4, len(given.steps)), np.float32)
+    table[0].view(np.uint32)[:], table[1] = _bits(given.scales), given.steps
+    table[2] = element.midpoint if given.zeros is None else given.zeros
+    if given.centers is not None:
+        table[3] = given.centers
+    return table.reshape(4, 1 if len(given.steps) == 1 else cell_rows, -1)
+
+
+def _levels_and_borders(codebook: Array | None) -> Array:
+    if codebook is None or len(codebook) != _LANES:
+        raise ValueError("a codebook needs eight entries")
+    table = np.zeros((2, _LANES), np.float32)
+    table[0] = codebook
+    table[1, :-1] = (table[0, :-1] + table[0, 1:]) / 2
+    return table

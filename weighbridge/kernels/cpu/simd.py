@@ -196,6 +196,15 @@ def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
 
 
 @_intrinsic
+def square_root(typing: Any, squares: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(_FLOATS.llvm, [_FLOATS.llvm])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.sqrt.v8f32"), values)
+
+    return _FLOATS(_FLOATS), generate
+
+
+@_intrinsic
 def lane(typing: Any, vector: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.extract_element(*values)
