@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from weighbridge.reports.junit import render_junit
 from weighbridge.reports.markdown import render_markdown
 from weighbridge.reports.model import Report
 from weighbridge.storage import inventory
+from weighbridge.storage.paths import check_writable, local_path
 
 ReportPaths = str | Path | Sequence[str | Path] | None
 
@@ -41,10 +43,11 @@ RENDERERS: dict[str, Callable[[Report], str]] = {
 
 def report_paths(given: ReportPaths, taken: Iterable[Path] = ()) -> list[Path]:
     """Checked before the work, so that a mistyped name does not waste it. The work writes `taken` itself."""
-    names = [] if given is None else [given] if isinstance(given, str | Path) else given
-    paths, written = [Path(name).expanduser() for name in names], {path.resolve() for path in taken}
+    names = [] if given is None else [given] if isinstance(given, str | os.PathLike) else given
+    paths, written = list(map(local_path, names)), {path.resolve() for path in taken}
     for path in paths:
-        _check_path(path)
+        _check_suffix(path)
+        check_writable(path)
         if inventory.shapes_the_model(path.name) or path.name.endswith(".index.json"):
             raise WeighbridgeError(
                 f"{path}: this is the name of a model's own file. Give the report another."
@@ -53,6 +56,8 @@ def report_paths(given: ReportPaths, taken: Iterable[Path] = ()) -> list[Path]:
             raise WeighbridgeError(
                 f"{path}: the conversion writes this file itself. Give the report another name."
             )
+        if clash := written.union(map(Path.resolve, paths)).intersection(path.resolve().parents):
+            raise WeighbridgeError(f"{path}: cannot be written, since {min(clash)} will be a file")
     return paths
 
 
@@ -62,20 +67,16 @@ def save(report: Report, paths: Iterable[Path]) -> Report:
     return report
 
 
-def _check_path(path: Path) -> None:
+def _check_suffix(path: Path) -> None:
     if path.suffix.lower() not in RENDERERS:
         raise WeighbridgeError(f"{path}: a report's name must end in .json, .md, .xml (JUnit) or .html")
-    if path.is_dir():
-        raise WeighbridgeError(f"{path}: is a folder, so the report cannot be written there")
-    if not (parent := next(folder for folder in path.absolute().parents if folder.exists())).is_dir():
-        raise WeighbridgeError(f"{path}: the report cannot be written, since {parent} is not a folder")
 
 
 def write_report(report: Report, path: Path) -> None:
     """The file is whole or as it was, so that a gate never reads half a report."""
-    _check_path(path)
+    _check_suffix(path)
     text = RENDERERS[path.suffix.lower()](report)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".report.{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(text.encode())
