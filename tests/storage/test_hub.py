@@ -117,7 +117,7 @@ def test_a_hub_that_never_answers_gives_way_to_the_cache(hub, monkeypatch):
     weighbridge.open(REPOSITORY)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setattr("weighbridge.storage.hub.snapshots.TIMEOUT_SECONDS", 0.2)
+        monkeypatch.setattr("weighbridge.storage.hub.listing.TIMEOUT_SECONDS", 0.2)
         assert "hub-unreachable" in {note.code for note in weighbridge.open(REPOSITORY).notes}
 
 
@@ -125,7 +125,7 @@ def test_a_full_cache_disk_is_named(hub, monkeypatch):
     def full(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", full)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", full)
     with pytest.raises(weighbridge.WeighbridgeError, match="--stream"):
         weighbridge.open(REPOSITORY)
 

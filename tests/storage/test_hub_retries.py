@@ -1,15 +1,16 @@
 """A Hub that is busy, broken or away, while the cache holds an older commit. The Hub is on 127.0.0.1."""
 
+import shutil
 import time
 from email.utils import formatdate
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, get_session
 
 import weighbridge
 from tests.support import range_hub
-from tests.support.checkpoints import dense_llama
+from tests.support.checkpoints import dense_llama, stored_bytes
 from tests.support.range_hub import COMMIT, REPOSITORY, serving
 from weighbridge.storage.hub import retries
 from weighbridge.verifiers.gate.policy import Policy
@@ -70,6 +71,8 @@ def test_offline_every_verdict_says_that_it_is_about_the_cached_copy(cli, tmp_pa
     out, report = tmp_path / "out", tmp_path / "report.json"
     for command in (
         ("audit", REPOSITORY),
+        ("audit", REPOSITORY, "--headers-only"),
+        ("convert", REPOSITORY, tmp_path / "streamed", "--to", "dense", "--stream"),
         ("convert", REPOSITORY, out, "--to", "dense", "--dtype", "float32"),
         ("audit", out, "--against", REPOSITORY),
         ("verify", out, "--against", REPOSITORY, "--report", report),
@@ -85,3 +88,45 @@ def test_offline_every_verdict_says_that_it_is_about_the_cached_copy(cli, tmp_pa
     strict = Policy(schema_version=1, fail_on_warnings=True)
     assert not weighbridge.gate(report, REPOSITORY, policy=strict).passed
     assert weighbridge.gate(report, hub.folder, policy=strict).passed
+
+
+@pytest.mark.parametrize(
+    ("stream", "status", "count"), [(True, 503, 7), (True, 403, 3), (True, 410, 1), (False, 403, 1)]
+)
+def test_a_transfer_outlasts_a_long_fault_and_expired_links(tmp_path, hub, stream, status, count):
+    shutil.rmtree(tmp_path / "cache")
+    refuse(hub, "/blob/model.safetensors", *[(status, {})] * count)
+    assert weighbridge.convert(REPOSITORY, tmp_path / "out", "dense", stream=stream).passed
+    assert stored_bytes(tmp_path / "out") == stored_bytes(hub.folder)
+    assert hub.waits == [1, 2, 4, 8, 15, 30, 60][:count]
+
+
+@pytest.mark.parametrize(("headers", "waits"), [({}, [1, 2, 4]), ({"X-Error-Code": "GatedRepo"}, [])])
+def test_a_refusal_that_lasts_ends_the_transfer(cli, tmp_path, hub, headers, waits):
+    hub.refuse = lambda path: (403, headers) if "/blob/model.safetensors" in path else None
+    assert cli("convert", REPOSITORY, tmp_path / "out", "--to", "dense", "--stream")[0] == 2
+    assert hub.waits == waits
+
+
+def test_every_request_has_a_timeout(cli, tmp_path, hub, monkeypatch):
+    shutil.rmtree(tmp_path / "cache")
+    client, requests = get_session(), []
+    monkeypatch.setitem(client.event_hooks, "request", [*client.event_hooks["request"], requests.append])
+    for command in (
+        ("inspect", REPOSITORY),
+        ("audit", REPOSITORY, "--headers-only"),
+        ("convert", REPOSITORY, tmp_path / "out", "--to", "dense", "--dtype", "float32", "--stream"),
+        ("verify", REPOSITORY, "--against", tmp_path / "out", "--report", tmp_path / "report.json"),
+        ("gate", tmp_path / "report.json", "--checkpoint", REPOSITORY),
+    ):
+        requests.clear()
+        assert cli(*command)[0] == 0 and requests
+        assert [request.url for request in requests if None in request.extensions["timeout"].values()] == []
+
+
+@pytest.mark.parametrize("flags", [(), ("--headers-only",)])
+def test_offline_a_cache_without_the_weights_is_no_damaged_model(cli, tmp_path, hub, monkeypatch, flags):
+    next((tmp_path / "cache").rglob("model.safetensors")).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    code, _, errors = cli("audit", REPOSITORY, *flags)
+    assert code == 2 and "could not be fetched" in errors

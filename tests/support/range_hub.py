@@ -16,6 +16,19 @@ def _etag(file):
     return hashlib.sha1(file.read_bytes()).hexdigest()
 
 
+def _files(folder):
+    return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+
+
+def _sibling(name, file):
+    """Weights lie in LFS, where Git's hash is that of a pointer."""
+    data, entry = file.read_bytes(), {"rfilename": name, "size": file.stat().st_size}
+    if file.suffix in (".safetensors", ".gguf", ".bin", ".pt"):
+        entry["lfs"] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 134}
+        data = b"a pointer"
+    return entry | {"blobId": hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
@@ -30,16 +43,16 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(404, b"{}", **{"X-Error-Code": "RevisionNotFound"})
         elif path.startswith(f"/api/models/{REPOSITORY}/tree/"):
             files = [
-                {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": _etag(f)}
-                for f in hub.folder.iterdir()
+                {"type": "file", "path": name, "size": file.stat().st_size, "oid": _etag(file)}
+                for name, file in _files(hub.folder).items()
             ]
             self._send(200, json.dumps(files).encode())
         elif path.startswith(f"/api/models/{REPOSITORY}"):
-            files = [{"rfilename": file.name, "size": file.stat().st_size} for file in hub.folder.iterdir()]
+            files = [_sibling(name, file) for name, file in _files(hub.folder).items()]
             self._send(200, json.dumps({"id": REPOSITORY, "sha": COMMIT, "siblings": files}).encode())
         elif path.startswith(f"/{REPOSITORY}/resolve/{COMMIT}/"):
             # The real Hub sends every request for content on to another address.
-            self._send(302, b"", Location="/blob/" + self.path.rpartition("/")[2])
+            self._send(302, b"", Location="/blob/" + self.path.split("/", 5)[5])
         elif path.startswith("/blob/"):
             data = (hub.folder / path.removeprefix("/blob/")).read_bytes()
             wanted = hub.answers_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
@@ -52,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(404, b"{}", **{"X-Error-Code": "RepoNotFound"})
 
     def do_HEAD(self):
-        file = self.server.folder / unquote(self.path.partition("?")[0].rpartition("/")[2])
+        file = self.server.folder / unquote(self.path.partition("?")[0].split("/", 5)[5])
         self._send(
             200, b"", **{"X-Repo-Commit": COMMIT, "ETag": _etag(file), "Content-Length": file.stat().st_size}
         )

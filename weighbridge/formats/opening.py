@@ -56,18 +56,21 @@ class Opener(ExitStack):
         source = open_source(location, faults)
         source.headers_only = self._headers_only
         self._watches.append(Watch(source.origin.root))
-        self.notes += (note for note in source.notes if note.code == "hub-unreachable")
-        return source
+        return self._noted(source)
 
     def remote_source(self, hub_id: Location, faults: list[Finding] | None = None) -> Source:
         from weighbridge.storage.hub.remote import open_remote
 
-        return self.enter_context(open_remote(str(hub_id), faults))
+        return self._noted(self.enter_context(open_remote(str(hub_id), faults)))
 
     def streamed_source(self, hub_id: Location, destination: Path) -> Source:
         from weighbridge.storage.hub.streaming import open_streamed
 
-        return self.enter_context(open_streamed(str(hub_id), destination))
+        return self._noted(self.enter_context(open_streamed(str(hub_id), destination)))
+
+    def _noted(self, source: Source) -> Source:
+        self.notes += (note for note in source.notes if note.code == "hub-unreachable")
+        return source
 
     def read(self, source: Source, reference: Checkpoint | None = None) -> Checkpoint:
         """A dense `reference` completes a state dict or a package that was given no other base.
@@ -132,7 +135,7 @@ class Opener(ExitStack):
 def open_checkpoint(
     path: Location | Checkpoint, *, base: Location | Checkpoint | None = None, base_biases: bool = True
 ) -> Checkpoint:
-    """Open a folder, a file or a Hub id (`org/name[@revision]`), whatever its format.
+    """Open a folder, a file or a Hub id (`org/name[/path][@revision]`), whatever its format.
 
     Only headers and small tensors are read. `base` supplies what a state dict or a package lacks; with
     `base_biases=False`, a state dict's quantized modules stay without biases, as its own runtime has them.

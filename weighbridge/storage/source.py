@@ -15,7 +15,9 @@ from weighbridge.storage.containers.gguf import GgufFile, Metadata, read_gguf
 from weighbridge.storage.containers.gguf_splits import choose_model, read_splits
 from weighbridge.storage.containers.safetensors import Header, read_header
 from weighbridge.storage.hub import snapshots
+from weighbridge.storage.hub.listing import Listing, list_files
 from weighbridge.storage.inventory import find_name
+from weighbridge.storage.paths import local_path
 from weighbridge.storage.side_weights import read_side_weights
 from weighbridge.storage.text import is_plain_utf8, read_json, reading
 
@@ -47,7 +49,7 @@ class Source:
     @property
     def config_file(self) -> str:
         root = self.origin.root
-        return str((root.parent if root.is_file() else root) / inventory.CONFIG)
+        return str((root.parent if root in self.origin.weight_files else root) / inventory.CONFIG)
 
     @contextmanager
     def surviving_damage(self) -> Iterator[None]:
@@ -66,35 +68,42 @@ def find_local(location: str | Path) -> Path | None:
     """The file or folder of this name, if there is one. Otherwise the name may be a Hub id."""
     if not str(location).strip():
         raise WeighbridgeError("the path is empty")
-    path = Path(os.path.expanduser(location))
+    path = local_path(location)
     with reading(location):
         return path if path.exists() else None
 
 
 def open_source(location: str | Path, faults: list[Finding] | None = None) -> Source:
-    """Open a folder, a file or a Hub id (`org/name[@revision]`)."""
+    """Open a folder, a file or a Hub id (`org/name[/path][@revision]`)."""
     label, path = str(location), find_local(location)
     if path is None:
-        snapshot = snapshots.download(label)
-        origin = Origin(label, snapshot.folder, hub_id=snapshot.repository, commit=snapshot.commit)
-        return _read_listed(
-            Source(origin, notes=snapshot.notes, faults=faults), snapshot.files, snapshot.gguf
-        )
+        return open_listed(list_files(label), faults)
     path = path.absolute()
     if path.is_dir():
         names = inventory.list_files(path)
-        return _read_listed(Source(Origin(label, path), faults=faults), names, choose_model(label, names))
-    if inventory.is_gguf(path.name):
-        return read_gguf_model(Source(Origin(label, path), faults=faults), path)
-    if _stands_for_its_folder(path):
-        return read_folder(
-            Source(Origin(label, path.parent), faults=faults), inventory.list_files(path.parent)
-        )
-    return _read_file(Source(Origin(label, path, (path,)), faults=faults))
+        return read_listed(Source(Origin(label, path), faults=faults), names, choose_model(label, names))
+    source = Source(Origin(label, path.parent), faults=faults)
+    if inventory.stands_for_its_folder(path.name, (sibling.name for sibling in path.parent.iterdir())):
+        return read_folder(source, inventory.list_files(path.parent))
+    return read_listed(source, [], path.name)
 
 
-def _read_listed(source: Source, names: list[str], gguf: str | None) -> Source:
-    return read_gguf_model(source, source.origin.root / gguf) if gguf else read_folder(source, names)
+def open_listed(listing: Listing, faults: list[Finding] | None = None) -> Source:
+    source = Source(listing.origin(snapshots.download(listing)), notes=listing.notes, faults=faults)
+    return read_listed(source, list(listing.files), listing.file)
+
+
+def read_listed(
+    source: Source, names: list[str], file: str | None, read_shard: HeaderReader = read_header
+) -> Source:
+    """Fill `source` from its folder, or from the one `file` in it that is the checkpoint."""
+    if file is None:
+        return read_folder(source, names, read_shard)
+    path = source.origin.root / file
+    if inventory.is_gguf(file):
+        return read_gguf_model(source, path)
+    source.origin = replace(source.origin, root=path, weight_files=(path,))
+    return _read_file(source, read_shard)
 
 
 def _read_split(path: Path) -> GgufFile | None:
@@ -145,22 +154,13 @@ def read_folder(source: Source, names: list[str], read_shard: HeaderReader = rea
     return source
 
 
-def _stands_for_its_folder(path: Path) -> bool:
-    name = path.name.lower()
-    if name.endswith(".json"):
-        return True
-    if name in (inventory.SINGLE_FILE, "adapter_model.safetensors") or name.startswith("pytorch_model"):
-        return any(sibling.name.lower().endswith(inventory.CONFIG) for sibling in path.parent.iterdir())
-    return inventory.SHARD_NAME.match(name) is not None
-
-
-def _read_file(source: Source) -> Source:
+def _read_file(source: Source, read_shard: HeaderReader) -> Source:
     path = source.origin.root
     with source.surviving_damage():
         if path.suffix.lower() in inventory.TORCH_SUFFIXES:
             source.tensors = _read_torch(source, path)
         else:
-            _add_shard(source, path.name, read_header(path))
+            _add_shard(source, path.name, read_shard(path))
         if source.package is None and Path(source.config_file).is_file():
             source.config = read_json(Path(source.config_file))
     return source

@@ -16,15 +16,9 @@ _MOST_LISTED = 30
 _FETCH_AGAIN = "Download or copy all the splits again."
 
 
-def choose_model(label: str, names: Collection[str], named: str | None = None) -> str | None:
+def choose_model(label: str, names: Collection[str]) -> str | None:
     """The first file of the GGUF model in a folder or a repository, unless that holds other weights."""
     files = [name for name in names if is_gguf(name)]
-    if named in files:
-        return split_names(named)[0]
-    if named is not None:
-        raise WeighbridgeError(
-            f"{label}: no such file. Its GGUF files: {', '.join(files[:_MOST_LISTED]) or 'none'}"
-        )
     if any("/" not in name and decides_the_weights(name) and name.lower() != CONFIG for name in names):
         return None
     files = [name for name in files if not _NO_MODEL.search(PurePosixPath(name).name)] or files

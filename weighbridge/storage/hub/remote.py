@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from weighbridge.execution.runner import Threads
-from weighbridge.ir.checkpoint import Origin
 from weighbridge.ir.dtypes import NUMPY, Array
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError
 from weighbridge.ir.tensor import Tensor
@@ -19,21 +18,16 @@ from weighbridge.storage import inventory, limits
 from weighbridge.storage.containers.gguf import GgufFile, parse_gguf
 from weighbridge.storage.containers.safetensors import parse_header
 from weighbridge.storage.containers.stored import StoredTensor
+from weighbridge.storage.hub.errors import hub_errors
+from weighbridge.storage.hub.listing import CONNECTIONS, TIMEOUT_SECONDS, Listing, list_files
 from weighbridge.storage.hub.retries import retried
-from weighbridge.storage.hub.snapshots import (
-    TIMEOUT_SECONDS,
-    gguf_model,
-    hub_errors,
-    is_a_models_file,
-    parse_id,
-)
-from weighbridge.storage.source import Source, read_folder, read_gguf_model
+from weighbridge.storage.source import Source, open_listed, read_gguf_model, read_listed
 
 # Most headers fit in the first request.
 _OPENING_BYTES = 64 << 10
 _SIDE_FILE_BYTES = 1 << 20
-_CONNECTIONS = 8
-_ATTEMPTS = 4
+# So many answers may break off with next to nothing.
+_STALLS, _LEAST_PROGRESS = 4, 64 << 10
 
 # From an offset and a length to the bytes there.
 Fetch = Callable[[int, int], bytes]
@@ -47,11 +41,12 @@ class RemoteFile:
 
     def fetch(self, offset: int, length: int) -> bytes:
         # The library retries a request, but not an answer that breaks off.
-        data = b""
-        for _ in range(_ATTEMPTS):
-            if len(data) < length:
-                with hub_errors(self.label):
-                    data += retried(partial(self._receive, offset + len(data), length - len(data)))
+        data, stalls = b"", 0
+        while len(data) < length and stalls < _STALLS:
+            request = partial(self._receive, offset + len(data), length - len(data))
+            with hub_errors(self.label):
+                part = retried(request, is_content=True)
+            data, stalls = data + part, stalls + (len(part) < _LEAST_PROGRESS)
         if len(data) < length:
             raise WeighbridgeError(f"{self.label}: the server sent fewer bytes than it lists. Run again.")
         return data
@@ -65,7 +60,6 @@ class RemoteFile:
             self.url,
             headers=utils.build_hf_headers() | headers,
             timeout=TIMEOUT_SECONDS,
-            max_retries=2,
             retry_on_status_codes=(),
         )
         with request as response:
@@ -105,19 +99,24 @@ class _RemoteTensor(Tensor):
 @contextmanager
 def open_remote(label: str, faults: list[Finding] | None = None) -> Iterator[Source]:
     """The model's configs lie in a temporary folder while the context lasts; its other files only by name."""
-    repository, commit, files = list_remote_files(label)
+    listing = list_files(label)
+    if listing.cache:
+        source = open_listed(listing, faults)
+        source.headers_only = True
+        yield source
+        return
+    files = remote_files(listing)
     top_level = [name for name in files if "/" not in name]
+    if listing.file:
+        top_level = [name for name in top_level if name in (listing.file, inventory.CONFIG)]
     shards = [name for name in top_level if name.lower().endswith(".safetensors")]
-    gguf = gguf_model(label, files)
-    if not (shards or gguf) and any(name.lower().endswith(inventory.TORCH_SUFFIXES) for name in top_level):
+    if not shards and any(name.lower().endswith(inventory.TORCH_SUFFIXES) for name in top_level):
         raise UnsupportedError(f"{label}: only safetensors files have headers. Run without --headers-only.")
     with tempfile.TemporaryDirectory(prefix="weighbridge-") as folder:
-        root, threads = Path(folder), Threads(_CONNECTIONS)
-        source = Source(
-            Origin(label, root, hub_id=repository, commit=commit), faults=faults, headers_only=True
-        )
-        if gguf:
-            yield read_gguf_model(source, root / gguf, partial(_read_remote_gguf, files, root))
+        root, threads = Path(folder), Threads(CONNECTIONS)
+        source = Source(listing.origin(root), faults=faults, headers_only=True)
+        if listing.file and inventory.is_gguf(listing.file):
+            yield read_gguf_model(source, root / listing.file, partial(_read_remote_gguf, files, root))
             return
         texts = [name for name in top_level if _is_worth_fetching(name, files[name].size)]
         contents = threads.map(lambda name: files[name].fetch(0, files[name].size), texts)
@@ -133,7 +132,7 @@ def open_remote(label: str, faults: list[Finding] | None = None) -> Iterator[Sou
                 raise header
             return header
 
-        yield read_folder(source, sorted(files), read_shard)
+        yield read_listed(source, sorted(files), listing.file, read_shard)
 
 
 def _read_remote_gguf(files: dict[str, RemoteFile], root: Path, path: Path) -> GgufFile | None:
@@ -145,27 +144,19 @@ def _read_remote_gguf(files: dict[str, RemoteFile], root: Path, path: Path) -> G
     return content
 
 
-def list_remote_files(label: str) -> tuple[str, str, dict[str, RemoteFile]]:
-    repository, revision = parse_id(label)
-    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
-
-    with hub_errors(label):
-        info = retried(
-            lambda: HfApi().model_info(
-                repository, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS
-            )
-        )
-    sizes = {item.rfilename: item.size for item in info.siblings or () if is_a_models_file(item.rfilename)}
+def remote_files(listing: Listing) -> dict[str, RemoteFile]:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     def locate(name: str) -> RemoteFile:
-        url, size = hf_hub_url(repository, name, revision=info.sha), sizes[name]
+        url = hf_hub_url(listing.repository, listing.path_of(name), revision=listing.commit)
+        size = listing.files[name].size
         # Mirrors list no sizes. Only files that may be read are worth a request each.
         if size is None and name.lower().endswith((".safetensors", ".gguf", ".json", ".jinja")):
-            with hub_errors(label):
+            with hub_errors(listing.label):
                 size = retried(lambda: get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)).size
-        return RemoteFile(label, url, size or 0)
+        return RemoteFile(listing.label, url, size or 0)
 
-    return repository, str(info.sha), dict(zip(sizes, Threads(_CONNECTIONS).map(locate, sizes), strict=True))
+    return dict(zip(listing.files, Threads(CONNECTIONS).map(locate, listing.files), strict=True))
 
 
 def _is_worth_fetching(name: str, size: int) -> bool:

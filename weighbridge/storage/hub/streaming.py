@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from weighbridge.ir.checkpoint import Origin
 from weighbridge.ir.findings import CheckpointError, UnsupportedError, WeighbridgeError
 from weighbridge.ir.tensor import Tensor
+from weighbridge.storage import inventory
 from weighbridge.storage.hub import snapshots
-from weighbridge.storage.hub.remote import Fetch, RemoteFile, list_remote_files, read_remote_header
-from weighbridge.storage.source import Source, find_local, read_folder
+from weighbridge.storage.hub.listing import list_files
+from weighbridge.storage.hub.remote import Fetch, RemoteFile, read_remote_header, remote_files
+from weighbridge.storage.source import Source, find_local, open_listed, read_listed
 
 # Weights come in large chunks; shapes and global scales, which lie scattered, in small ones.
 _LARGE_CHUNK, _SMALL_CHUNK = 8 << 20, 64 << 10
@@ -65,10 +66,16 @@ def open_streamed(label: str, destination: Path) -> Iterator[Source]:
     """Side files go to the Hub cache. Up to 2.4 GB of weights are kept, on the destination's disk."""
     if find_local(label):
         raise WeighbridgeError(f"--stream reads a Hub model, and {label} is a local path")
-    snapshot = snapshots.download(label, with_weights=False)
-    _, _, files = list_remote_files(f"{snapshot.repository}@{snapshot.commit}")
-    if not any("/" not in name and name.lower().endswith(".safetensors") for name in files):
+    listing = list_files(label)
+    if listing.cache:
+        yield open_listed(listing)
+        return
+    if listing.file and inventory.is_gguf(listing.file):
+        raise UnsupportedError(f"{label}: a GGUF file cannot be streamed. Run without --stream.")
+    names = [listing.file] if listing.file else listing.files
+    if not any("/" not in name and name.lower().endswith(".safetensors") for name in names):
         raise UnsupportedError(f"{label}: only safetensors files can be streamed. Run without --stream.")
+    root, files = snapshots.download(listing, with_weights=False), remote_files(listing)
     folder = next(parent for parent in destination.resolve().parents if parent.exists())
     with tempfile.TemporaryFile(dir=folder) as large_file, tempfile.TemporaryFile(dir=folder) as small_file:
         large = _ChunkCache(large_file.fileno(), _LARGE_CHUNK, _LARGE_CHUNKS_KEPT)
@@ -80,13 +87,12 @@ def open_streamed(label: str, destination: Path) -> Iterator[Source]:
             )
 
         def read_shard(path: Path) -> dict[str, Tensor]:
-            remote = files[path.relative_to(snapshot.folder).as_posix()]
+            remote = files[path.relative_to(root).as_posix()]
             header = read_remote_header(remote, path, cached(remote))
             if isinstance(header, CheckpointError):
                 raise header
             return header
 
-        origin = Origin(label, snapshot.folder, hub_id=snapshot.repository, commit=snapshot.commit)
-        source = read_folder(Source(origin), snapshot.files, read_shard)
-        snapshots.download_files(snapshot, [name for name, path in source.files.items() if not path.exists()])
+        source = read_listed(Source(listing.origin(root)), list(files), listing.file, read_shard)
+        snapshots.download_files(listing, [name for name, path in source.files.items() if not path.exists()])
         yield source
