@@ -1,5 +1,6 @@
 """How a weight is quantized, apart from its values."""
 
+import re
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
@@ -178,6 +179,12 @@ class Scheme:
         ]
         text = "-".join(parts + [str(part) for part in optional if part])
         return f"{text} a:{self.activations}" if self.activations else text
+
+
+def bits_in(name: str) -> int | None:
+    """The width of a code, from the name that a report gives a scheme or a dtype."""
+    width = re.match(r"[a-z]+(\d{1,3})", name)
+    return int(width[1]) if width else None
 
 
 # For readers, which would otherwise build and keep a scheme for each module.

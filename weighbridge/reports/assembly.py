@@ -5,7 +5,6 @@ import platform
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal
 
 from weighbridge._version import __version__
@@ -14,8 +13,7 @@ from weighbridge.ir.checkpoint import Origin
 from weighbridge.ir.findings import Finding, fold_findings
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.reports.model import Check, Report, Subject
-from weighbridge.storage import inventory
-from weighbridge.storage.digests import digest_file, digest_files
+from weighbridge.storage.digests import digest_files
 
 _LIBRARIES = ("numpy", "numba", "torch", "triton", "transformers", "compressed_tensors", "humming")
 
@@ -31,17 +29,12 @@ class Outcome:
 
 
 def describe(origin: Origin, format_name: str | None, hash_with: Runner | None = None) -> Subject:
-    """Files are hashed only if a runner is given."""
-    files = digests(origin.root, hash_with) if hash_with else {}
-    return Subject(path=origin.label, format=format_name, hub_commit=origin.commit, files=files)
-
-
-def digests(root: Path, runner: Runner) -> dict[str, str]:
-    """A lone safetensors file is decoded by the config beside it, so that counts too."""
-    files, config = digest_files(root, runner), root.parent / inventory.CONFIG
-    if root.suffix.lower() == ".safetensors" and root.is_file() and config.is_file():
-        files[inventory.CONFIG] = digest_file(config)
-    return files
+    """Files are hashed only if a runner is given. Otherwise the gate can hash them later, in this process."""
+    files = digest_files(origin.root, hash_with) if hash_with else {}
+    subject = Subject(path=origin.label, format=format_name, hub_commit=origin.commit, files=files)
+    if not hash_with:
+        subject.sight_at(origin.root)
+    return subject
 
 
 def assemble(

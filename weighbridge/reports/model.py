@@ -1,11 +1,13 @@
 """The one report that `convert`, `verify` and `audit` return."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity
+from weighbridge.storage.sightings import Sighting, sight
 
 Status = Literal["passed", "failed", "skipped"]
 # A figure that is NaN or infinite is stored as null, since JSON has no such numbers.
@@ -38,10 +40,18 @@ class Engine(_Record):
 class Runs(_Record):
     """The model check's means over runs of neighbouring tokens. Two reports are compared run by run."""
 
+    model_config = ConfigDict(allow_inf_nan=False)
+
     tokens_sha256: str
     kl: list[float]
     top1_agreement: list[float]
     log_perplexity_ratio: list[float]
+
+    @model_validator(mode="after")
+    def _are_of_one_length(self) -> Self:
+        if not len(self.kl) == len(self.top1_agreement) == len(self.log_perplexity_ratio):
+            raise ValueError("the runs' lists differ in length")
+        return self
 
 
 class Check(_Record):
@@ -68,6 +78,14 @@ class Subject(_Record):
     hub_commit: str | None = None
     # SHA-256 by relative path. Empty unless the report was written to a file.
     files: dict[str, str] = {}
+    _sighting: Sighting = PrivateAttr(default_factory=Sighting)
+
+    @property
+    def sighting(self) -> Sighting:
+        return self._sighting
+
+    def sight_at(self, root: Path) -> None:
+        self._sighting = sight(root)
 
 
 class Report(_Record):

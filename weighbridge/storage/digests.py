@@ -5,17 +5,26 @@ from pathlib import Path
 
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import Runner
-from weighbridge.storage.inventory import list_files, split_paths
+from weighbridge.storage.inventory import CONFIG, list_files, split_paths
 from weighbridge.storage.text import reading
 
 
-def digest_files(root: Path, runner: Runner) -> dict[str, str]:
-    """The digest of each file below a folder, by relative path; or of one file or its splits, by name."""
+def files_of(root: Path) -> dict[str, Path]:
+    """Each file below a folder, by relative path; or one file or its splits, by name.
+
+    A lone safetensors file is decoded by the config beside it, so that counts too.
+    """
     if root.is_file():
         paths = {path.name: path for path in split_paths(root)}
+        if root.suffix.lower() == ".safetensors":
+            paths[CONFIG] = root.parent / CONFIG
     else:
         paths = {name: root / name for name in list_files(root)}
-    paths = {name: path for name, path in paths.items() if path.is_file()}
+    return {name: path for name, path in paths.items() if path.is_file()}
+
+
+def digest_files(root: Path, runner: Runner) -> dict[str, str]:
+    paths = files_of(root)
     digests = {}
     with progress("hashing", sum(path.stat().st_size for path in paths.values())) as advance:
         for name, digest in zip(paths, runner.map(digest_file, paths.values()), strict=True):

@@ -99,6 +99,11 @@ def is_loaders_json(name: str) -> bool:
     return leaf in _OLDER_TOKENIZER_FILES or (leaf.endswith(".json") and is_read_by_loaders(leaf))
 
 
+def is_loaded(name: str) -> bool:
+    """Whether some loader reads a file of this name, in whichever folder it lies."""
+    return shapes_the_model(PurePosixPath(name).name) or is_loaders_json(name) or is_gguf(name)
+
+
 def is_duplicate_weights(name: str) -> bool:
     """Whether a file holds the model once more, for another runtime."""
     return _OTHER_RUNTIME.fullmatch(name) is not None
@@ -113,7 +118,14 @@ def is_training_leftover(name: str) -> bool:
     return is_training_state(name) or _TRAINING_RECORD.fullmatch(name) is not None
 
 
+def is_signature(name: str) -> bool:
+    """Whether a file is a detached signature of the folder, as `model_signing` and Sigstore name theirs."""
+    return "/" not in name and name.lower().endswith((".sig", ".sigstore", ".sigstore.json"))
+
+
 def reason_to_leave_out(name: str) -> str | None:
+    if is_signature(name):
+        return "signs the source's files, and no others"
     if is_training_leftover(name):
         return "left over from training"
     return "the weights again, for another runtime" if is_duplicate_weights(name) else None

@@ -73,12 +73,15 @@ def is_plain_utf8(path: Path) -> bool:
         return True  # whoever needs the file names that fault
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(read_text(path), path)
+def read_json(path: Path, holds_file_names: bool = False) -> dict[str, Any]:
+    return parse_json(read_text(path), path, holds_file_names)
 
 
-def parse_json(text: str, file: object) -> dict[str, Any]:
-    """A JSON object. A key given twice with different values is an error: either could be the meant one."""
+def parse_json(text: str, file: object, holds_file_names: bool = False) -> dict[str, Any]:
+    """A JSON object. A key given twice with different values is an error: either could be the meant one.
+
+    Text must be Unicode, except that the bytes of a file name which is not UTF-8 are lone surrogates.
+    """
 
     def invalid(cause: str) -> CheckpointError:
         return damaged("json-invalid", cause, file=file, fix="Restore the file from its source, or mend it.")
@@ -98,7 +101,8 @@ def parse_json(text: str, file: object) -> dict[str, Any]:
     try:
         document = json.loads(text, object_pairs_hook=build)
         if "\\ud" in text or "\\uD" in text:
-            json.dumps(document, ensure_ascii=False).encode()
+            errors = "surrogateescape" if holds_file_names else "strict"
+            json.dumps(document, ensure_ascii=False).encode(errors=errors)
     except RecursionError:
         raise _too_deep(file) from None
     except ValueError as error:

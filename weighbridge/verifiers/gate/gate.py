@@ -9,10 +9,10 @@ from weighbridge.execution.runner import Threads
 from weighbridge.formats.opening import Opener
 from weighbridge.ir.findings import Finding, fold_findings
 from weighbridge.ir.scheme import Fidelity
-from weighbridge.reports.assembly import digests
 from weighbridge.reports.model import Check, Report, Subject
 from weighbridge.reports.wording import figure_text
 from weighbridge.storage import inventory
+from weighbridge.storage.digests import digest_files
 from weighbridge.verifiers.audit.structure import STRUCTURE_CODES
 from weighbridge.verifiers.gate.documents import read_policy, read_report
 from weighbridge.verifiers.gate.file_hashes import VERIFY_AGAIN, FileJudge
@@ -54,7 +54,7 @@ def gate(
         report = read_report(saved_as)
     opener = Opener()
     root = _root_of(opener, checkpoint, report.checkpoint)
-    now, files = digests(root, Threads()), FileJudge(report, saved_as, policy)
+    now, files = digest_files(root, Threads()), FileJudge(report, saved_as, policy)
     findings = [
         *_judge_results(report, policy),
         *files.judge(report.checkpoint, now, root),
@@ -99,7 +99,7 @@ def _judge_base(
     elif then.files:
         location = then.path if given is None else given
         root = _root_of(opener, location, then)
-        yield from files.judge(then, digests(root, Threads()), root, f"{str(location).rstrip('/')}/")
+        yield from files.judge(then, digest_files(root, Threads()), root, f"{str(location).rstrip('/')}/")
 
 
 def _judge_results(report: Report, policy: Policy) -> Iterator[Finding]:
