@@ -42,8 +42,9 @@ from weighbridge.reports.model import Report
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.registry import find_runtime, runtime_name
 from weighbridge.storage.containers.kinds import CONTAINERS, GGUF_FILE, Container, container_of
-from weighbridge.storage.output.destination import check_destination
+from weighbridge.storage.output.destination import check_destination, check_room_for
 from weighbridge.storage.output.staging import Staging, free_bytes, staged
+from weighbridge.storage.paths import local_path
 from weighbridge.storage.source import find_local
 from weighbridge.verifiers.job import Job, Outcome, skipped
 from weighbridge.verifiers.sidecars import sidecar_checks
@@ -115,7 +116,10 @@ def convert(
             "--like takes the schemes and the choice of layers from its checkpoint: "
             "leave out --scheme, --include, --exclude, --transform and --calibration"
         )
-    adapters, reports = _targets(to, runtime, like, container_of(Path(destination))), report_paths(report)
+    adapters, reports = (
+        _targets(to, runtime, like, container_of(local_path(destination))),
+        report_paths(report),
+    )
     device = parse_device(device, cluster)
     general, rules = parse_schemes(scheme)
     transform = parse_choice(transform, TRANSFORMS, "--transform")
@@ -163,6 +167,7 @@ def convert(
     single_file = container.staged_file
     named = (find_local(name) for name in (source, base, calibration, like) if name)
     check_destination(path, filter(None, named), overwrite)
+    check_room_for(reports, path, is_file=single_file is not None)
 
     with Opener(base, base_biases) as opener:
         options = replace(options, device=opener.enter_context(open_device(device)))
@@ -252,7 +257,7 @@ def _report(
 def _destination(destination: Location, adapter: Adapter) -> tuple[Path, Container]:
     if not str(destination).strip():
         raise WeighbridgeError("the destination is empty")
-    path = Path(os.path.expanduser(destination))
+    path = local_path(destination)
     container = container_of(path)
     if container.name not in adapter.destinations:
         ways = " or ".join(str(CONTAINERS[name]) for name in adapter.destinations)

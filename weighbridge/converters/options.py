@@ -13,6 +13,7 @@ from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.ir.patterns import Pattern, Patterns, Texts
 from weighbridge.kernels.gpu.device import Gpu
 from weighbridge.runtimes.deployment import Deployment
+from weighbridge.storage.paths import local_path
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
 DEFAULT_DAMPING = 0.01
@@ -152,7 +153,7 @@ def parse_calibration(
         raise WeighbridgeError(f"--activation-quantile must be above 0 and at most 1, not {quantile}")
     if tokens is not None and tokens < 1:
         raise WeighbridgeError(f"--calibration-tokens must be positive, not {tokens}")
-    path = Path(text).expanduser()
+    path = local_path(text)
     if not path.is_file():
         raise WeighbridgeError(f"{path}: no such calibration file")
     return Calibration(

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -19,6 +18,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, UnsupportedError, WeighbridgeError, damaged
 from weighbridge.kernels.kv.codec import Codec, OutlierRule, check_mode, make_codec
 from weighbridge.kernels.kv.quantizer import check_bits, check_dim
+from weighbridge.storage.paths import local_path
 
 _BOUNDARY_LAYERS = 2
 
@@ -192,7 +192,7 @@ class TurboQuantCache(DynamicCache):  # type: ignore[misc]
     @staticmethod
     def from_sidecar(config: Any, source: Location | Checkpoint) -> "TurboQuantCache":
         """The cache that a sidecar describes. `source` is that file, its folder, or a checkpoint."""
-        path = None if isinstance(source, Checkpoint) else Path(source).expanduser()
+        path = None if isinstance(source, Checkpoint) else local_path(source)
         if path and (kinds := [kind for kind in TURBOQUANT_KINDS if kind.file == path.name.lower()]):
             return cache_maker(config, read_sidecar(kinds[0], path))()
         # A folder need not hold the weights.

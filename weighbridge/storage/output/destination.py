@@ -19,6 +19,14 @@ def check_destination(destination: Path, inputs: Iterable[Path], overwrite: bool
         raise WeighbridgeError(f"{destination}: {objection}")
 
 
+def check_room_for(reports: Iterable[Path], destination: Path, is_file: bool) -> None:
+    """Refuse a report whose place the conversion is about to take."""
+    target = Path(os.path.realpath(destination))
+    for path in reports:
+        if target.is_relative_to(path.resolve()) or (is_file and path.resolve().is_relative_to(target)):
+            raise WeighbridgeError(f"{path}: cannot be written, since {destination} takes its place")
+
+
 def _overlap(target: Path, inputs: Iterable[Path]) -> str | None:
     for path in inputs:
         for spelling in (path.resolve(), path.parent.resolve() / path.name):

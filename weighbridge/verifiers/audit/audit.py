@@ -2,7 +2,6 @@
 
 import gc
 from contextlib import ExitStack
-from pathlib import Path
 
 from weighbridge.execution.runner import Threads
 from weighbridge.formats.opening import UNKNOWN, Opener
@@ -12,6 +11,7 @@ from weighbridge.reports.assembly import assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
 from weighbridge.runtimes.registry import runtime_name
+from weighbridge.storage.paths import local_path
 from weighbridge.verifiers.audit.rules import run_rules
 from weighbridge.verifiers.demands import insist
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
@@ -42,7 +42,7 @@ def audit(
         runtime=runtime_name(runtime),
         gpu=gpu,
         tensor_parallel=tensor_parallel,
-        kernel_source=None if kernel_source is None else Path(kernel_source).expanduser(),
+        kernel_source=None if kernel_source is None else local_path(kernel_source),
     )
     hash_with = runner if paths and not headers_only else None
     with Opener(base, headers_only=headers_only, needs_base=False) as opener:
@@ -50,7 +50,7 @@ def audit(
         reference = None if against is None else opener.open(against)
         if is_sidecar_input(path):
             outcomes = audit_sidecar_input(path, options, reference, headers_only)
-            subject = describe(Origin(str(path), Path(path).expanduser().absolute()), "sidecar", hash_with)
+            subject = describe(Origin(str(path), local_path(path).absolute()), "sidecar", hash_with)
         else:
             source = opener.source(path, faults=[])
             checkpoint = opener.read(source, reference)

@@ -11,6 +11,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.reports.model import Check
 from weighbridge.storage import inventory
+from weighbridge.storage.paths import local_path
 from weighbridge.storage.source import Source, open_source
 from weighbridge.storage.text import parse_json, read_json, read_text
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome
@@ -23,7 +24,7 @@ _WEIGHT_ENDINGS = (".safetensors", ".index.json", ".pt", ".pth")
 
 def is_sidecar_input(path: str | Path) -> bool:
     """Whether a path is one sidecar, or a folder or bundle with sidecars and no weights of its own."""
-    path = Path(path).expanduser()
+    path = local_path(path)
     return bool(_sidecars_at(path)) and (path.is_file() or not _has_weights(path))
 
 
@@ -31,7 +32,7 @@ def audit_sidecar_input(
     path: str | Path, options: CheckOptions, reference: Checkpoint | None = None, headers_only: bool = False
 ) -> list[Outcome]:
     """Each sidecar is held against the nearest config and weights, or else against the reference's config."""
-    path = Path(path).expanduser()
+    path = local_path(path)
     sidecars = _sidecars_at(path)
     if not sidecars:
         raise WeighbridgeError(f"{path}: there is no sidecar here")
