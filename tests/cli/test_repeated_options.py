@@ -8,7 +8,7 @@ from typer.main import get_command
 
 from tests.support.checkpoints import dense_llama
 from tests.support.fixtures import fixture
-from weighbridge.cli.main import build_app
+from weighbridge.cli.app import build_app
 
 SOURCE = "compressed-tensors/w4a16-g128-sharded"
 

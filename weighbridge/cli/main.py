@@ -1,106 +1,41 @@
-"""The entry point: the list of commands, and how errors become exit codes."""
+"""The entry point. It imports next to nothing until Ctrl-C and the standard streams are taken care of."""
 
-import pkgutil
-import signal
 import sys
-from importlib import import_module
-from typing import Annotated
+from collections.abc import Sequence
+from contextlib import nullcontext
 
-import typer
+from weighbridge.cli.interrupts import INTERRUPTED, leave_on_interrupt, raise_on_interrupt
 
-from weighbridge._version import __version__
-from weighbridge.cli import commands
-from weighbridge.cli.output import COULD_NOT_RUN, print_error
-from weighbridge.cli.repeats import OneValueEach
-from weighbridge.cli.tuning import tune_process
-from weighbridge.execution.progress import show_progress
-from weighbridge.ir.findings import WeighbridgeError
-
-_INTERRUPTED = 130
-_EXAMPLES = """\b
-Examples:
-  weighbridge inspect ./model
-  weighbridge convert ./model ./model-humming --to humming
-  weighbridge verify ./model-humming --against ./model --report report.json
-  weighbridge gate report.json --checkpoint ./model-humming
-
-Exit codes: 0 passed, 1 a check failed, 2 could not run."""
+_INTERRUPTED_LINE = "error: interrupted\n"
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"weighbridge {__version__}")
-        raise typer.Exit
+def run(arguments: list[str], signals: Sequence[int] = ()) -> int:
+    """Run a command line in this process, and return its exit code."""
+    from weighbridge.cli.app import exit_code_of
 
-
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Print the version.")
-    ] = False,
-    debug: Annotated[
-        bool, typer.Option("--debug", help="Show tracebacks. Works after a command too.")
-    ] = False,
-) -> None:
-    """Convert quantized LLM checkpoints between runtimes, and prove that the weights arrived."""
-
-
-def build_app() -> typer.Typer:
-    app = typer.Typer(
-        no_args_is_help=True,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback(epilog=_EXAMPLES)(_options)
-    for found in pkgutil.iter_modules(commands.__path__):
-        module = import_module(f"{commands.__name__}.{found.name}")
-        name, summary = found.name.replace("_", "-"), module.command.__doc__
-        app.command(name, cls=OneValueEach, short_help=summary, epilog=module.EXAMPLES)(module.command)
-    return app
-
-
-def run(arguments: list[str]) -> int:
-    """Run a command line, and return its exit code."""
-    debug = "--debug" in arguments
-    try:
-        with show_progress(sys.stderr.isatty()):
-            build_app()([word for word in arguments if word != "--debug"], prog_name="weighbridge")
-    except (SystemExit, KeyboardInterrupt) as stop:
-        code = stop.code if isinstance(stop, SystemExit) else _INTERRUPTED
-        if code == _INTERRUPTED:
-            print_error(_with_notes("interrupted", stop))
-        return code if isinstance(code, int) else 0
-    except Exception as error:
-        if debug:
-            import traceback
-
-            traceback.print_exc()
-        print_error(_with_notes(_describe(error), error))
-        return COULD_NOT_RUN
-    return 0
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, WeighbridgeError):
-        return str(error)
-    if isinstance(error, MemoryError):
-        return f"out of memory: {error}" if str(error) else "out of memory"
-    if isinstance(error, OSError) and error.filename and error.strerror:
-        return f"{error.filename}: {error.strerror}"
-    return f"{type(error).__name__}: {error} (--debug shows where)"
-
-
-def _with_notes(message: str, error: BaseException | None) -> str:
-    # Typer turns Ctrl-C into an exit, so the notes may lie further down the chain.
-    while error is not None:
-        for note in getattr(error, "__notes__", ()):
-            message = f"{message.removesuffix('.')}. {note}"
-        error = error.__context__
-    return message
+    return exit_code_of(arguments, signals)
 
 
 def main() -> None:
+    leave_on_interrupt(INTERRUPTED, _INTERRUPTED_LINE)
+    from weighbridge.cli.streams import guard_streams
+    from weighbridge.cli.tuning import tune_process
+
+    output = guard_streams()
     tune_process()
-    # A scheduler's request to stop is treated like Ctrl-C, which keeps the finished shards.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    from weighbridge.cli.output import COULD_NOT_RUN, print_error
+    from weighbridge.execution.progress import log_progress
+
+    try:
+        signals = raise_on_interrupt()
+        with nullcontext() if sys.stderr.isatty() else log_progress():
+            code = run(sys.argv[1:], signals)
+        sys.stdout.flush()
+        if output.failure:
+            print_error(f"the standard output cannot be written: {output.failure.strerror}")
+            code = code or COULD_NOT_RUN
+        leave_on_interrupt(code)
+    except KeyboardInterrupt:
+        leave_on_interrupt(code := INTERRUPTED)
+        sys.stderr.write(_INTERRUPTED_LINE)
+    sys.exit(code)

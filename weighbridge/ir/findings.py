@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 Severity = Literal["error", "warning", "info"]
 
@@ -38,6 +38,9 @@ class Finding:
 
 class WeighbridgeError(Exception):
     """The work could not be done. The message says why, and what to do."""
+
+    # The Report of the checks that did run, if one that could not is the cause.
+    report: Any = None
 
 
 class CheckpointError(WeighbridgeError):

@@ -10,7 +10,7 @@ from typer import Option
 from weighbridge.cli.options import Base, CheckpointPath
 from weighbridge.cli.output import print_findings, print_table, say
 from weighbridge.execution.progress import size_text
-from weighbridge.ir.findings import CheckpointError, WeighbridgeError, fold_findings
+from weighbridge.ir.findings import UnsupportedError, fold_findings
 
 if TYPE_CHECKING:
     from weighbridge.ir.checkpoint import Checkpoint
@@ -60,10 +60,8 @@ def _open(path: str, base: str | None) -> tuple["Checkpoint", int]:
     with Opener(base, needs_side_files=False) as opener:
         try:
             remote = None if find_local(path) else opener.remote_source(path)
-        except CheckpointError:
-            raise
-        except WeighbridgeError:
-            remote = None  # the cache may serve, and otherwise the download names the cause
+        except UnsupportedError:
+            remote = None
         if remote is not None:
             return opener.read(remote), sum(tensor.nbytes for tensor in remote.tensors.values())
         checkpoint = opener.open(path)
