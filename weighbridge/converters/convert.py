@@ -35,7 +35,7 @@ from weighbridge.formats.registry import ADAPTERS, Location, target_adapter
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.ir.patterns import Patterns, Texts
-from weighbridge.kernels.gpu.device import open_device, parse_device
+from weighbridge.kernels.gpu.device import parse_device, start_device
 from weighbridge.reports.assembly import as_published, assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
@@ -151,6 +151,7 @@ def convert(
         shard_bytes=parse_size(max_shard_size),
         runtime=runtime_name(runtime),
         deployment=Deployment.of(gpu, tensor_parallel),
+        device=start_device(device),
     )
     if options.sidecar != SidecarOptions() and not adapters[0].writes_sidecar:
         raise WeighbridgeError(
@@ -170,7 +171,6 @@ def convert(
     check_room_for(reports, path, is_file=single_file is not None)
 
     with Opener(base, base_biases) as opener:
-        options = replace(options, device=opener.enter_context(open_device(device)))
         files = opener.streamed_source(source, path) if stream else opener.source(source)
         checkpoint = opener.read(files)
         check_destination(path, _inputs(checkpoint), overwrite)
@@ -184,7 +184,7 @@ def convert(
         if not plan.adapter.writes_sidecar and not single_file:
             _check_carried_sidecars(Job(files, checkpoint))
         if options.device:
-            options.device.wait()
+            opener.enter_context(options.device)
         origin = Origin(str(destination), path)
         if dry_run:
             if options.calibration:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from weighbridge.formats.registry import Location
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, WeighbridgeError
 from weighbridge.ir.patterns import Patterns, Texts
+from weighbridge.kernels.gpu.device import parse_device, start_device
 from weighbridge.reports.assembly import assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Check, Report, Subject
@@ -44,6 +46,7 @@ def verify(
     kernel_source: Location | None = None,
     base: Location | None = None,
     base_biases: bool = True,
+    device: str | None = None,
     workers: int | None = None,
     cluster: str | None = None,
     report: ReportPaths = None,
@@ -57,10 +60,12 @@ def verify(
     """
     reports, asked = report_paths(report), _parse_checks(checks)
     wanted = asked or [name for name in CHECKS if name not in _ONLY_WHEN_ASKED]
+    device = parse_device(device, cluster)
     options = CheckOptions(
         layers=Patterns.parse_choice(layers, "--layers") or None,
         allow_lossy=allow_lossy,
         backend=backend,
+        device=start_device(device),
         text=None if text is None else Path(text).expanduser(),
         max_tokens=max_tokens,
         runtime=runtime_name(runtime),
@@ -70,6 +75,8 @@ def verify(
         kernel_source=None if kernel_source is None else Path(kernel_source).expanduser(),
     )
     _check_usage(asked, wanted, against is not None, options)
+    if device == "cpu":
+        options = _off_the_gpu(options)
     opener = Opener(base, base_biases)
     source = opener.source(path, faults=[] if "audit" in wanted else None)
     reference = None if against is None else opener.open(against)
@@ -77,7 +84,7 @@ def verify(
     reference = opener.part_to_compare(reference, checkpoint)
     if options.layers and len(options.layers) > 1 and not source.faults:  # the checks report a lone miss
         options.layers.demand_matches("--layers", "module", _module_names(checkpoint, reference))
-    with open_runner(workers, cluster) as runner:
+    with options.device or nullcontext(), open_runner(workers, cluster) as runner:
         job = Job(source, checkpoint, reference, options, runner)
         with _beside_a_compiler(job, wanted):
             outcomes = audit_checks(job) if "audit" in wanted else [skipped("audit", "not among --checks")]
@@ -87,7 +94,14 @@ def verify(
         insist(outcomes, asked or (["weights"] if reference else []), options)
     opener.confirm_unchanged()
     fidelity = next((outcome.fidelity for outcome in outcomes if outcome.check.name == "weights"), None)
-    return save(assemble("verify", outcomes, *subjects, fidelity, opener.notes), reports)
+    notes = [*opener.notes, *([options.device.account()] if options.device else [])]
+    return save(assemble("verify", outcomes, *subjects, fidelity, notes), reports)
+
+
+def _off_the_gpu(options: CheckOptions) -> CheckOptions:
+    if options.backend not in ("auto", "cpu"):
+        raise WeighbridgeError(f"--backend {options.backend} runs on a GPU, which --device cpu rules out")
+    return replace(options, backend="cpu")
 
 
 def _module_names(*checkpoints: Checkpoint | None) -> list[str]:

@@ -1,12 +1,11 @@
 """What `--device` chooses, and the record of which device did what."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from enum import StrEnum
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from weighbridge.ir.findings import Finding, WeighbridgeError
 
@@ -68,9 +67,12 @@ class Gpu:
         )
         return Finding("device-used", "info", message)
 
-    def close(self) -> None:
-        # A GPU that did not start has nothing to give back, and one that failed has said why.
-        with suppress(WeighbridgeError):
+    def __enter__(self) -> Self:
+        self.wait()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(WeighbridgeError):  # a GPU that failed has already said why
             self._card.result().release()
 
 
@@ -86,15 +88,9 @@ def parse_device(device: str | None, cluster: str | None) -> str:
     return name
 
 
-@contextmanager
-def open_device(name: str) -> Iterator[Gpu | None]:
+def start_device(name: str) -> Gpu | None:
     """None stands for the CPU."""
-    gpu = Gpu() if name == "cuda" else None
-    try:
-        yield gpu
-    finally:
-        if gpu:
-            gpu.close()
+    return Gpu() if name == "cuda" else None
 
 
 @cache

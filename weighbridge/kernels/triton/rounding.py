@@ -70,7 +70,7 @@ def scales_program(
     block: tl.constexpr,
     lanes: tl.constexpr,
 ) -> None:
-    """A program has `block` cells. `trials` holds each factor, and that factor over `multiplier`.
+    """A program has `block` cells. `trials` holds a gain and a factor for each.
 
     Only cells of one row may have more than one trial.
     """
@@ -91,14 +91,13 @@ def scales_program(
     least = tl.zeros((block,), tl.float32)
     best_scale, best_zero, best_center = least, least, least
     for trial in range(trial_count):
-        wanted = _clamp(ideal * tl.load(trials + 2 * trial + 1), least_scale, most_scale)
+        gain, factor = tl.load(trials + 2 * trial), tl.load(trials + 2 * trial + 1)
+        wanted = _clamp(ideal * gain, least_scale, most_scale)
         scale = widen(narrow(wanted, form.scale_dtype), form.scale_dtype)
         step = scale * multiplier
         zero, center = tl.full((block,), 1 << (form.bits - 1), tl.float32), tl.zeros((block,), tl.float32)
         if form.has_zeros:
-            zero = whole_number(
-                tl.minimum(tl.div_rn(depth * tl.load(trials + 2 * trial), step), form.largest)
-            )
+            zero = whole_number(tl.minimum(tl.div_rn(depth * factor, step), form.largest))
         if form.is_affine:
             negated = from_bits(bits_of(step * zero) | -(1 << 31))
             center, zero = widen(narrow(negated, form.scale_dtype), form.scale_dtype), tl.zeros_like(zero)
