@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from weighbridge._version import __version__
 
 if TYPE_CHECKING:
+    from weighbridge.cards.card import card
     from weighbridge.converters.convert import convert
+    from weighbridge.formats.inspection import inspect
     from weighbridge.formats.opening import open_checkpoint as open
     from weighbridge.inference.kv_cache import TurboQuantCache
     from weighbridge.inference.loading import load_model
@@ -35,6 +37,8 @@ _HOMES = {
     "verify": "verifiers.verify:verify",
     "audit": "verifiers.audit.audit:audit",
     "gate": "verifiers.gate.gate:gate",
+    "inspect": "formats.inspection:inspect",
+    "card": "cards.card:card",
     "load_model": "inference.loading:load_model",
     "read_report": "verifiers.gate.documents:read_report",
     "TurboQuantCache": "inference.kv_cache:TurboQuantCache",
@@ -66,8 +70,10 @@ __all__ = [
     "WeighbridgeError",
     "__version__",
     "audit",
+    "card",
     "convert",
     "gate",
+    "inspect",
     "load_model",
     "open",
     "read_report",

@@ -89,11 +89,11 @@ def test_an_embedding_that_the_runtime_cannot_load_is_written_dense(dense, tmp_p
     ],
 )
 def test_a_refusal_writes_nothing_and_names_a_way_that_works(experts, tmp_path, cli, to, scheme, runtime):
-    command = ("convert", experts, tmp_path / "out", "--runtime", runtime, "--scheme", scheme)
-    code, _, error = cli(*command, "--to", to)
+    command = ("convert", experts, tmp_path / "out", "--runtime", runtime)
+    code, _, error = cli(*command, "--to", to, "--scheme", scheme)
     assert code == 2 and not list(tmp_path.iterdir())
     way = error.partition(" would run: ")[2].partition(",")[0].strip(". \n").split()
-    assert way and cli(*command, *way)[0] == 0
+    assert way and cli(*command, *way, *(() if "--scheme" in way else ("--scheme", scheme)))[0] == 0
     assert weighbridge.audit(tmp_path / "out", runtime=runtime).passed
 
 

@@ -23,6 +23,7 @@ from weighbridge.converters.planning.plan import Plan
 from weighbridge.converters.quantizing.nearest import NewWeights, requantize
 from weighbridge.converters.quantizing.spool import Spool
 from weighbridge.converters.target_choice import formats_for, plan_conversion
+from weighbridge.converters.writing.lineage import with_provenance
 from weighbridge.converters.writing.output_files import Files, lay_out_files
 from weighbridge.converters.writing.readback import read_back
 from weighbridge.converters.writing.shards import fingerprint, write_files
@@ -137,6 +138,7 @@ def convert(
         exact=exact,
         keep_bits=keep_bits or stream,
         symmetric=symmetric,
+        base_biases=base_biases,
         model_id=model_id,
         splitting_rule=splitting_rule,
         sidecar=SidecarOptions(
@@ -172,7 +174,7 @@ def convert(
 
     with Opener(base, base_biases) as opener:
         files = opener.streamed_source(source, path) if stream else opener.source(source)
-        checkpoint = opener.read(files)
+        checkpoint = with_provenance(opener.read(files), files)
         check_destination(path, _inputs(checkpoint), overwrite)
         if like is not None:
             original = opener.read(opener.source(like), checkpoint)

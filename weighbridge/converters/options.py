@@ -64,6 +64,7 @@ class ConvertOptions:
     exact: bool = False
     keep_bits: bool = False
     symmetric: bool = False
+    base_biases: bool = True
     model_id: str | None = None
     splitting_rule: str | None = None
     sidecar: SidecarOptions = field(default_factory=SidecarOptions)

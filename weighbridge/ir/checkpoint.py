@@ -85,6 +85,8 @@ class Checkpoint:
     # By block: the stacks that its experts were cut from, which `weights` and `tensors` hold one by one.
     stacks: dict[str, tuple[Stack, ...]] = field(default_factory=dict)
     dialect: Dialect | None = None
+    # For a conversion: the record of those that led here. Empty if there is one that cannot be read.
+    provenance: Json | None = None
 
     @property
     def dtype(self) -> str:

@@ -30,22 +30,22 @@ def render_markdown(report: Report) -> str:
     return "\n\n".join(_blocks(report)) + "\n"
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     shown = printable(text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "...")
     return _LINK_START.sub("&#8203;", _MARKUP.sub(r"\\\g<0>", shown).translate(_ENTITIES))
 
 
-def _name(name: str) -> str:
-    return f"`{name}`" if len(name) <= _LONGEST_TEXT and _PLAIN_NAME.fullmatch(name) else _text(name)
+def quoted(name: str) -> str:
+    return f"`{name}`" if len(name) <= _LONGEST_TEXT and _PLAIN_NAME.fullmatch(name) else escaped(name)
 
 
 def _advice(text: str) -> str:
     """The commands in a fix stay code."""
     parts = _COMMAND.split(text)
-    return "".join(f"`{part}`" if index % 2 else _text(part) for index, part in enumerate(parts))
+    return "".join(f"`{part}`" if index % 2 else escaped(part) for index, part in enumerate(parts))
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
@@ -54,19 +54,20 @@ def _omitted(total: int, shown: int, noun: str) -> list[str]:
 
 
 def _blocks(report: Report) -> Iterator[str]:
-    yield f"## Weighbridge {report.command}: {report.verdict.upper()}{_text(verdict_caveat(report.findings))}"
+    caveat = escaped(verdict_caveat(report.findings))
+    yield f"## Weighbridge {report.command}: {report.verdict.upper()}{caveat}"
     facts = [
-        f"- {role}: {_name(subject.path)}"
-        + (f" ({_text(subject.format)})" if subject.format else "")
-        + (f" at {_name(subject.hub_commit)}" if subject.hub_commit else "")
+        f"- {role}: {quoted(subject.path)}"
+        + (f" ({escaped(subject.format)})" if subject.format else "")
+        + (f" at {quoted(subject.hub_commit)}" if subject.hub_commit else "")
         for role, subject in subjects_of(report)
     ]
     yield "\n".join(facts + ([f"- Fidelity: **{report.fidelity}**"] if report.fidelity else []))
-    yield _table(("Check", "Status", "Result"), map(_check_row, report.checks))
+    yield markdown_table(("Check", "Status", "Result"), map(_check_row, report.checks))
     if report.findings:
         yield "### Findings"
         rows = map(_finding_row, report.findings[:_MOST_FINDINGS])
-        yield _table(("Severity", "Code", "Where", "What", "Fix"), rows)
+        yield markdown_table(("Severity", "Code", "Where", "What", "Fix"), rows)
         yield from _omitted(len(report.findings), _MOST_FINDINGS, "findings")
     for check in report.checks:
         yield from _worst_layers(check)
@@ -74,37 +75,37 @@ def _blocks(report: Report) -> Iterator[str]:
     if report.versions:
         yield (
             "Made with "
-            + _text(", ".join(f"{name} {number}" for name, number in report.versions.items()))
+            + escaped(", ".join(f"{name} {number}" for name, number in report.versions.items()))
             + "."
         )
 
 
 def _check_row(check: Check) -> tuple[str, ...]:
     summary = f"{check.summary} ({place_of(check)})" if place_of(check) else check.summary
-    return _text(check.name), "**failed**" if check.status == "failed" else check.status, _text(summary)
+    return escaped(check.name), "**failed**" if check.status == "failed" else check.status, escaped(summary)
 
 
 def _finding_row(finding: Finding) -> tuple[str, ...]:
-    where = _name(location_of(finding)) + (f" and {finding.count - 1:,} more" if finding.count > 1 else "")
+    where = quoted(location_of(finding)) + (f" and {finding.count - 1:,} more" if finding.count > 1 else "")
     details = (("", finding.message), ("expected ", finding.expected), ("found ", finding.found))
-    what = "; ".join(label + _text(text) for label, text in details if text)
-    return finding.severity, _name(finding.code), where, what, _advice(finding.fix or "")
+    what = "; ".join(label + escaped(text) for label, text in details if text)
+    return finding.severity, quoted(finding.code), where, what, _advice(finding.fix or "")
 
 
 def _worst_layers(check: Check) -> Iterator[str]:
     layers = [layer for layer in worst_first(check.layers) if layer.status == "failed" or layer_error(layer)]
     if layers:
-        yield f"### Worst layers: {_text(check.name)}"
+        yield f"### Worst layers: {escaped(check.name)}"
         rows = (
             (
-                _name(layer.module),
-                _text(layer.scheme),
+                quoted(layer.module),
+                escaped(layer.scheme),
                 layer.fidelity or layer.status,
-                _text(figures_text(layer.figures)),
+                escaped(figures_text(layer.figures)),
             )
             for layer in layers[:_MOST_LAYERS]
         )
-        yield _table(("Module", "Scheme", "Result", "Figures"), rows)
+        yield markdown_table(("Module", "Scheme", "Result", "Figures"), rows)
         yield from _omitted(len(check.layers), min(len(layers), _MOST_LAYERS), "layers")
 
 
@@ -112,7 +113,7 @@ def _digests(report: Report) -> Iterator[str]:
     for role, subject in subjects_of(report):
         if subject.files:
             yield f"<details><summary>{role}: SHA-256 of each file</summary>"
-            rows = [(_name(name), _name(digest)) for name, digest in subject.files.items()]
-            yield _table(("File", "SHA-256"), rows[:_MOST_FILES])
+            rows = [(quoted(name), quoted(digest)) for name, digest in subject.files.items()]
+            yield markdown_table(("File", "SHA-256"), rows[:_MOST_FILES])
             yield from _omitted(len(rows), _MOST_FILES, "files")
             yield "</details>"

@@ -54,6 +54,22 @@ class Runs(_Record):
         return self
 
 
+class Profile(_Record):
+    """What an audit without errors learned of a checkpoint. A model card is written from it."""
+
+    parameters: int
+    # Of the weight files.
+    bytes: int
+    bits_per_weight: float | None
+    bits_per_quantized_weight: float | None
+    # The Hub id of the original, by the checkpoint's provenance record.
+    base_model: str | None
+    # The runtimes that should load it on this GPU and in this many parts, each with the release of its rules.
+    runtimes: dict[str, str]
+    gpu: str
+    tensor_parallel: int
+
+
 class Check(_Record):
     """A check that ran, or the reason why it did not."""
 
@@ -68,6 +84,7 @@ class Check(_Record):
     figures: Figures = {}
     layers: list[Layer] = []
     runs: Runs | None = Field(default=None, exclude_if=lambda runs: runs is None)
+    profile: Profile | None = Field(default=None, exclude_if=lambda profile: profile is None)
 
 
 class Subject(_Record):
@@ -105,6 +122,8 @@ class Report(_Record):
     versions: dict[str, str] = {}
     # From a conversion for a runtime: the shell command that serves the result.
     serve_command: str | None = Field(default=None, exclude_if=lambda command: command is None)
+    # From an audit of several checkpoints: the report of each. `checks` then has a line for each of them.
+    members: list["Report"] = Field(default=[], exclude_if=lambda members: not members)
 
     @property
     def passed(self) -> bool:

@@ -70,8 +70,10 @@ def judge(stored: Stored, deployment: Deployment) -> Verdicts:
     return Verdicts(stored.format, problems)
 
 
-def audit_runtimes(stored: Stored, chosen: str | None, deployment: Deployment) -> Iterator[Finding]:
-    yield from judge(stored, deployment).audit_findings(chosen)
+def audit_runtimes(
+    stored: Stored, verdicts: Verdicts, chosen: str | None, deployment: Deployment
+) -> Iterator[Finding]:
+    yield from verdicts.audit_findings(chosen)
     # Only servers cut layers, so a tensor-parallel size speaks of them even where none is chosen.
     is_told = chosen is not None and all_runtimes()[chosen].cuts_layers
     if deployment.tensor_parallel > 1 and not is_told:

@@ -3,6 +3,8 @@
 import os
 import re
 import tempfile
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from weighbridge.ir.findings import WeighbridgeError
@@ -49,3 +51,17 @@ def check_writable(path: Path) -> None:
             probe.write(b"\0")
     except OSError as error:
         raise WeighbridgeError(f"{path}: cannot be written: {error.strerror}") from error
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """The file is whole or as it was. A link is replaced, since it may lead into the Hub's cache."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        raise WeighbridgeError(f"{path}: cannot be written: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -20,8 +20,16 @@ def _versioned(schema: Json) -> Json:
     return schema | {"required": ["schema_version", *schema["required"]]}
 
 
+def _report_schema() -> Json:
+    """pydantic moves a model that holds itself into `$defs`. Readers look for its properties at the top."""
+    definitions = Report.model_json_schema()["$defs"]
+    report = definitions.pop("Report")
+    report["properties"]["members"]["items"] = {"$ref": "#"}
+    return _versioned({"$defs": definitions, **report})
+
+
 SCHEMAS: dict[str, Callable[[], Json]] = {
-    "report": lambda: _versioned(Report.model_json_schema()),
+    "report": _report_schema,
     "policy": Policy.model_json_schema,
     "provenance": lambda: _versioned(TypeAdapter(Provenance).json_schema()),
     **SIDECAR_SCHEMAS,

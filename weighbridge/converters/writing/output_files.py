@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from weighbridge._version import __version__
 from weighbridge.converters.planning.plan import Plan
+from weighbridge.converters.writing.lineage import provenance_of
+from weighbridge.converters.writing.readme import mended_readme
 from weighbridge.formats.common.experts import restacked
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
@@ -17,13 +18,12 @@ from weighbridge.runtimes.verdicts import looked_up_names
 from weighbridge.storage import inventory
 from weighbridge.storage.containers import gguf
 from weighbridge.storage.containers.kinds import GGUF_FILE, TORCH_FILE
-from weighbridge.storage.output.provenance import Provenance
+from weighbridge.storage.output.provenance import GGUF_KEY
 from weighbridge.storage.output.writer import FilePlan
 from weighbridge.storage.text import json_bytes, unreadable
 
 # Keeps a header well under the safetensors library's limit, however small the tensors are.
 _MOST_TENSORS_A_SHARD = 100_000
-_PROVENANCE_KEY = "weighbridge.provenance"
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
     stored = Stored.planned(as_stored, output)
     left_out = model.left_out | output.left_out
     if output.gguf is not None:
-        record = {_PROVENANCE_KEY: _provenance(plan, model, left_out).to_bytes().decode()}
+        record = {GGUF_KEY: json_bytes(provenance_of(plan, model, left_out)).decode()}
         header, placed = gguf.lay_out(replace(output.gguf, metadata=output.gguf.metadata | record))
         whole = {str(GGUF_FILE.staged_file): FilePlan(header, tuple(placed))}
         return Files(
@@ -92,7 +92,9 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
     if len(shards) > 1:
         documents[inventory.INDEX] = _index(shards)
     documents |= output.files
-    documents[inventory.PROVENANCE] = _provenance(plan, model, left_out).to_bytes()
+    provenance = provenance_of(plan, model, left_out)
+    readme, notes = mended_readme(plan, model, provenance)
+    documents |= {inventory.PROVENANCE: json_bytes(provenance), **readme}
     taken = {name.lower() for name in (*shards, *documents, inventory.INDEX)}
     copies = {
         name: path
@@ -100,7 +102,7 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
         if name.lower() not in taken and name not in left_out
     }
     files = {name: FilePlan.safetensors(tensors, output.library) for name, tensors in shards.items()}
-    return Files(model, files, documents, copies, [*output.notes, *_named(left_out)], stored)
+    return Files(model, files, documents, copies, [*output.notes, *notes, *_named(left_out)], stored)
 
 
 def _split(tensors: dict[str, Tensor], most_bytes: int) -> dict[str, dict[str, Tensor]]:
@@ -128,26 +130,6 @@ def _index(shards: dict[str, dict[str, Tensor]]) -> bytes:
     total = sum(tensor.nbytes for tensors in shards.values() for tensor in tensors.values())
     weight_map = {name: shard for shard, tensors in shards.items() for name in tensors}
     return json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
-def _provenance(plan: Plan, model: Checkpoint, left_out: dict[str, str]) -> Provenance:
-    originals = {}
-    for weight in model.weights.values():
-        static = weight.input_scale.scale if weight.input_scale else None
-        for role, factor in (("weight", weight.global_scale), ("input", static)):
-            if factor and factor.original is not None and not factor.inverts_exactly:
-                originals[f"{weight.name}.{role}"] = factor.original
-    return Provenance(
-        tool_version=__version__,
-        source_format=plan.source.format,
-        source_hub_id=plan.source.origin.hub_id,
-        source_commit=plan.source.origin.commit,
-        target_format=plan.adapter.name,
-        scheme=plan.options.scheme,
-        fidelity=plan.fidelity.value,
-        left_out=dict(sorted(left_out.items())),
-        reciprocal_originals=originals,
-    )
 
 
 def _named(left_out: dict[str, str]) -> list[Finding]:

@@ -1,17 +1,22 @@
 """`audit`: what is wrong with a checkpoint, from its own files."""
 
 import gc
+import os
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from weighbridge.execution.runner import Threads
 from weighbridge.formats.opening import UNKNOWN, Opener
 from weighbridge.formats.registry import Location
 from weighbridge.ir.checkpoint import Checkpoint, Origin
+from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.reports.assembly import assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
 from weighbridge.runtimes.registry import runtime_name
 from weighbridge.storage.paths import local_path
+from weighbridge.verifiers.audit.many import audit_each, models_in
 from weighbridge.verifiers.audit.rules import run_rules
 from weighbridge.verifiers.demands import insist
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
@@ -19,7 +24,7 @@ from weighbridge.verifiers.sidecars import audit_sidecar_input, is_sidecar_input
 
 
 def audit(
-    path: Location,
+    path: Location | Sequence[Location],
     *,
     against: Location | Checkpoint | None = None,
     base: Location | Checkpoint | None = None,
@@ -35,7 +40,7 @@ def audit(
 
     `against` adds what was lost or changed since a reference. `runtime`, `gpu` and `tensor_parallel` add
     what a loader needs. `headers_only` reads no values, and of a Hub model downloads only headers and
-    configs.
+    configs. A list of paths, or a folder of models, gives one report with each model's in `members`.
     """
     paths, runner = report_paths(report), Threads(workers)
     options = CheckOptions(
@@ -44,7 +49,29 @@ def audit(
         tensor_parallel=tensor_parallel,
         kernel_source=None if kernel_source is None else local_path(kernel_source),
     )
-    hash_with = runner if paths and not headers_only else None
+    audit_one = partial(_audit_one, against, base, options, runner, headers_only, bool(paths))
+    if isinstance(path, str | os.PathLike) and models_in(path) is None:
+        return save(audit_one(path), paths)
+    given = [path] if isinstance(path, str | os.PathLike) else list(path)
+    if not given:
+        raise WeighbridgeError("the list of checkpoints to audit is empty")
+    # What all the audits share is no fault of each checkpoint.
+    with Opener(base, headers_only=headers_only, needs_base=False) as opener:
+        for shared in filter(None, (against, base)):
+            opener.open(shared)
+    return save(audit_each(given, audit_one), paths)
+
+
+def _audit_one(
+    against: Location | Checkpoint | None,
+    base: Location | Checkpoint | None,
+    options: CheckOptions,
+    runner: Threads,
+    headers_only: bool,
+    with_hashes: bool,
+    path: Location,
+) -> Report:
+    hash_with = runner if with_hashes and not headers_only else None
     with Opener(base, headers_only=headers_only, needs_base=False) as opener:
         _collect_seldom(opener)
         reference = None if against is None else opener.open(against)
@@ -61,7 +88,7 @@ def audit(
         compared = describe(reference.origin, reference.format, hash_with) if reference else None
         opener.confirm_unchanged()
     insist(outcomes, [], options)
-    return save(assemble("audit", outcomes, subject, compared, notes=opener.notes), paths)
+    return assemble("audit", outcomes, subject, compared, notes=opener.notes)
 
 
 def audit_checks(job: Job) -> list[Outcome]:

@@ -15,7 +15,7 @@ from weighbridge.runtimes.common.ignore_lists import ambiguous_entries
 from weighbridge.runtimes.engines.interface import DryLoad
 from weighbridge.runtimes.registry import find_runtime, runtime_name
 from weighbridge.runtimes.stored import Stored
-from weighbridge.runtimes.verdicts import audit_runtimes
+from weighbridge.runtimes.verdicts import audit_runtimes, judge
 from weighbridge.storage.source import Source
 from weighbridge.verifiers.audit.against import check_against, with_new_shadows_failing
 from weighbridge.verifiers.audit.biases import check_biases
@@ -23,6 +23,7 @@ from weighbridge.verifiers.audit.config_labels import check_config_labels
 from weighbridge.verifiers.audit.converter_mistakes import check_misreadings
 from weighbridge.verifiers.audit.files import check_files
 from weighbridge.verifiers.audit.narrowed import check_narrowed
+from weighbridge.verifiers.audit.profile import check_provenance, profile_of
 from weighbridge.verifiers.audit.side_weights import check_side_weights
 from weighbridge.verifiers.audit.structure import check_names, check_structure
 from weighbridge.verifiers.audit.values import scan_values
@@ -62,7 +63,8 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
     """`compare_values` also holds values against the reference, for a run without the weights check."""
     source, checkpoint = job.source, job.checkpoint
     findings: list[Finding] = []
-    for rule in _rules(job, compare_values):
+    loading: list[str] = []
+    for rule in _rules(job, compare_values, loading):
         try:
             findings.extend(rule)
         except CheckpointError as error:
@@ -95,6 +97,7 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
         summary=summary,
         backend=runtime_name(job.options.runtime),
         figures=figures,
+        profile=None if counts["error"] else profile_of(job, loading),
     )
     return Outcome(check, findings, base=checkpoint.base)
 
@@ -106,7 +109,8 @@ def _dry_load(job: Job) -> DryLoad | None:
     return find_runtime(options.runtime).dry_load(Stored(job.source, job.checkpoint))
 
 
-def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
+def _rules(job: Job, compare_values: bool, loading: list[str]) -> Iterator[Iterable[Finding]]:
+    """`loading` is filled with the runtimes that should load the checkpoint."""
     source, checkpoint, reference = job.source, job.checkpoint, job.reference
     runtime, faults = runtime_name(job.options.runtime), source.faults or []
     unread = _unread(source, checkpoint) if faults else {}
@@ -120,11 +124,16 @@ def _rules(job: Job, compare_values: bool) -> Iterator[Iterable[Finding]]:
     yield _explained(faults, source, is_understood)
     scan = None if source.headers_only else scan_values(checkpoint, unread, job.runner)
     stored = Stored(source, checkpoint, scan.global_scales if scan else {})
-    of_loaders = list(audit_runtimes(stored, runtime, job.options.deployment)) if is_understood else []
+    of_loaders: list[Finding] = []
+    if is_understood:
+        verdicts = judge(stored, job.options.deployment)
+        of_loaders += audit_runtimes(stored, verdicts, runtime, job.options.deployment)
+        loading += verdicts.loading
     # A reader's warning that is fatal to some loaders comes back from them, with their names.
     retold = {(finding.code, finding.tensor) for finding in of_loaders}
     yield (n for n in checkpoint.notes if n.severity == "error" or (n.code, n.tensor) not in retold)
     yield check_files(source, runtime)
+    yield check_provenance(source)
     yield check_side_weights(job)
     yield check_names(source.tensors)
     yield check_biases(checkpoint, source.headers_only, runtime)
