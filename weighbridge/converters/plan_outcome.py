@@ -8,7 +8,7 @@ from weighbridge.converters.writing.output_files import Files
 from weighbridge.execution.progress import size_text
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity
-from weighbridge.reports.model import Check, Figures, Layer
+from weighbridge.reports.model import Check, Layer, compact_layer
 from weighbridge.runtimes.verdicts import judge
 from weighbridge.verifiers.job import Outcome
 
@@ -44,15 +44,7 @@ def plan_outcome(plan: Plan, written: Files, with_layers: bool) -> Outcome:
 
 
 def _planned_layer(name: str, step: Step) -> Layer:
-    figures: Figures = {"bound": step.bound}
-    return Layer(
-        module=name,
-        scheme=step.scheme,
-        status="passed",
-        fidelity=step.fidelity,
-        figures=figures,
-        note=step.note,
-    )
+    return compact_layer(name, step.scheme, step.fidelity, {"bound": float(step.bound)}, step.note)
 
 
 def _inherited(note: Finding) -> Finding:

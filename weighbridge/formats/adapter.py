@@ -62,7 +62,7 @@ class Site:
 
     rows: int
     columns: int
-    target: Target
+    target: Target = field(hash=False)
     fused: bool = False
     expert: bool = False
     # The kind of module, where a runtime has a say. Formats do not look at it.

@@ -1,5 +1,7 @@
 """Bit fields in plain NumPy, for zero points and other data too small to repay loading Numba."""
 
+from functools import cache
+
 import numpy as np
 
 from weighbridge.ir.dtypes import Array, ceil_div, round_up
@@ -8,6 +10,8 @@ from weighbridge.ir.tensor import Computed, Tensor
 # The row that each nibble of an interleaved word belongs to, lowest nibble first.
 INTERLEAVE = (0, 2, 4, 6, 1, 3, 5, 7)
 INTERLEAVE_TILE = 128
+# Up to this size the number of NumPy calls is what takes the time, and a table needs only one.
+_LOOKUP_BYTES = 16 << 10
 
 
 def fit_width(rows: Array, width: int) -> Array:
@@ -23,7 +27,9 @@ def unpack_fields(stream: Array, bits: int, count: int) -> Array:
     """The first `count` fields of each row's bit stream, as uint8."""
     stream = np.ascontiguousarray(stream).view(np.uint8)
     rows, top = len(stream), (1 << bits) - 1
-    if 8 % bits == 0:
+    if 8 % bits == 0 and stream.size <= _LOOKUP_BYTES:
+        fields = _fields_of_bytes(bits).take(stream).view(np.uint8)
+    elif 8 % bits == 0:
         fields = np.empty((*stream.shape, 8 // bits), np.uint8)
         for index in range(8 // bits):
             np.bitwise_and(stream >> index * bits, top, out=fields[..., index])
@@ -36,14 +42,27 @@ def unpack_fields(stream: Array, bits: int, count: int) -> Array:
     return fields.reshape(rows, -1)[:, :count]
 
 
+@cache
+def _fields_of_bytes(bits: int) -> Array:
+    """For each byte, its fields as the bytes of one word."""
+    fields = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+    return fields.astype(np.uint8).view(f"u{8 // bits}")[:, 0]
+
+
 def pack_fields(fields: Array, bits: int, row_bytes: int) -> Array:
     """Each row of uint8 fields as a bit stream of `row_bytes` bytes, padded with zero bits."""
-    run, word = (8 // bits, "u1") if 8 % bits == 0 else (8, "u8")
-    groups = fit_width(fields, round_up(fields.shape[1], run)).reshape(-1, run)
-    joined = groups[:, 0].astype(word)
+    run = 8 // bits if 8 % bits == 0 else 8
+    groups = fit_width(fields.astype(np.uint8, copy=False), round_up(fields.shape[1], run))
+    if 8 % bits == 0:
+        # With a byte's fields as the bytes of a word, one product moves each to its place in the top byte.
+        top = 8 * (run - 1)
+        gather = sum(1 << top - index * (8 - bits) for index in range(run))
+        return fit_width((groups.view(f"u{run}") * gather >> top).astype(np.uint8), row_bytes)
+    groups = groups.reshape(-1, run)
+    joined = groups[:, 0].astype(np.uint64)
     for index in range(1, run):
-        joined |= groups[:, index].astype(word) << index * bits
-    stream = joined.view(np.uint8).reshape(len(groups), -1)[:, : run * bits // 8]
+        joined |= groups[:, index].astype(np.uint64) << index * bits
+    stream = joined.view(np.uint8).reshape(len(groups), -1)[:, :bits]
     return fit_width(stream.reshape(len(fields), -1), row_bytes)
 
 

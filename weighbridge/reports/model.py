@@ -29,6 +29,25 @@ class Layer(_Record):
     note: str | None = None
 
 
+_ALL_OF_A_LAYER = set(Layer.model_fields)
+
+
+def compact_layer(
+    module: str, scheme: str, fidelity: Fidelity | None, figures: Figures, note: str | None
+) -> Layer:
+    """A layer that passed if it has a fidelity. A set of its own fields' names would triple its size."""
+    status = "passed" if fidelity else "failed"
+    return Layer.model_construct(
+        _ALL_OF_A_LAYER,
+        module=module,
+        scheme=scheme,
+        status=status,
+        fidelity=fidelity,
+        figures=figures,
+        note=note,
+    )
+
+
 class Engine(_Record):
     """The runtime that the serve check started. The check's `backend` is its name, and `device` the GPU."""
 

@@ -6,7 +6,7 @@ from weighbridge.converters.planning.plan import Plan
 from weighbridge.converters.planning.scheme_choice import Fitter
 from weighbridge.ir.checkpoint import KVCache
 from weighbridge.ir.findings import Finding, RefusedError
-from weighbridge.ir.scheme import Activations, Scheme
+from weighbridge.ir.scheme import Activations, Scheme, changed_scheme
 from weighbridge.ir.tensor import cast
 from weighbridge.ir.weight import Factor, StaticScale
 
@@ -39,9 +39,11 @@ def choose_activations(
     had = source.scheme.activations if source else None
     if request is None and not mixed and not scheme.activations and not adapter.implied_activations(scheme):
         objection = fitter.activation_objection(scheme)
-        return Choice(replace(scheme, output_activations=None) if objection else scheme, None, loss=objection)
+        return Choice(
+            changed_scheme(scheme, output_activations=None) if objection else scheme, None, loss=objection
+        )
     if request is not None:
-        scheme = replace(scheme, activations=request.activations, output_activations=None)
+        scheme = changed_scheme(scheme, activations=request.activations, output_activations=None)
     shape = (source or plan.source.tensors[f"{module}.weight"]).shape
     objection = fitter.activation_objection(scheme, fitter.site(module, shape))
     same_basis = same_codes or not (scheme.input_transform or (source and source.input_transform))
@@ -50,12 +52,12 @@ def choose_activations(
             objection = "its activation scale was calibrated behind the transform"
         elif mixed:
             objection = f"{adapter.name} needs one activation setting for this layer and its siblings"
-    bare = replace(scheme, activations=None, output_activations=None)
+    bare = changed_scheme(scheme, activations=None, output_activations=None)
     implied = adapter.implied_activations(bare)
     if objection and request is not None and implied is None:
         raise RefusedError(f"{module}: {objection}. Choose a --scheme with 16-bit activations (a16).")
     if objection or scheme.activations is None:
-        scheme = replace(bare, activations=implied)
+        scheme = changed_scheme(bare, activations=implied)
     loss = objection if request is None else None
     dropped = (had and scheme.activations != had) or (source and source.scheme.output_activations)
     change = "its activation quantization changes" if request is not None and dropped else None

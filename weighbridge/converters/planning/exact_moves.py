@@ -100,6 +100,14 @@ class Reachable:
         )
         return Reached(moved, bound)
 
+    def needs_more_bits_than(self, bits: int) -> bool:
+        """Whether integer codes lie too far apart for any scheme of this width."""
+        element = self.weight.scheme.element
+        if element.kind != "int" or bits >= element.bits:
+            return False
+        low, high = self._rough_range
+        return high - low >= 1 << bits
+
     def _reach_affine(self, scheme: Scheme) -> Reached | None:
         weight, source = self.weight, self.weight.scheme
         if source.element.kind != "int" or not weight.is_plain or scheme.global_scale:
@@ -109,9 +117,9 @@ class Reachable:
             return None
         offset = 0
         if scheme.element.bits < source.element.bits:
-            low, high = self._rough_range
-            if high - low >> scheme.element.bits:
+            if self.needs_more_bits_than(scheme.element.bits):
                 return None
+            low, high = self._rough_range
             offset = -low if high >> scheme.element.bits else 0
         scaling = self._scaling(scheme)
         centering = scaling and as_centers(weight, scaling[0], offset)

@@ -9,12 +9,12 @@ from weighbridge.converters.planning.exact_moves import Reachable, Reached
 from weighbridge.converters.planning.fused_units import keepable
 from weighbridge.converters.planning.kept_codes import carry, keep
 from weighbridge.converters.planning.named_schemes import integer_name, parse_scheme
-from weighbridge.converters.planning.plan import OTHER_WAYS, Plan, Recipe, Step
+from weighbridge.converters.planning.plan import OTHER_WAYS, Plan, Recipe, step_to
 from weighbridge.converters.planning.scheme_choice import Fitter, reach_exactly
 from weighbridge.formats.adapter import Site
 from weighbridge.ir.findings import Finding, RefusedError
 from weighbridge.ir.rearranged import transposed
-from weighbridge.ir.scheme import WHOLE, Fidelity, Scheme
+from weighbridge.ir.scheme import WHOLE, Fidelity, Scheme, changed_scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.kernels.decode import Decoded
 
@@ -104,7 +104,9 @@ def _already_fitting(
     reached: dict[str, Reached | None] = dict.fromkeys(sites)
     for module, site in sites.items():
         if weight := plan.source.weights.get(module):
-            own = replace(scheme, input_transform=scheme.input_transform or weight.scheme.input_transform)
+            own = changed_scheme(
+                scheme, input_transform=scheme.input_transform or weight.scheme.input_transform
+            )
             if not fitter.objection(own, [site]):
                 reached[module] = reach_exactly(fitter.reachable(weight), own)
     transforms = {
@@ -152,7 +154,9 @@ def _requantize(plan: Plan, fitter: Fitter, members: list[Reachable], scheme: Sc
     keep(plan, fitter, list(kept.values()), mixed=mixed)
     for weight in new:
         own = weight.scheme
-        wanted = replace(scheme, activations=own.activations, output_activations=own.output_activations)
+        wanted = changed_scheme(
+            scheme, activations=own.activations, output_activations=own.output_activations
+        )
         _add_recipe(plan, fitter, weight.name, wanted, None, mixed)
         reason = reasons.get(weight.name, "it must have the scheme of a layer that gets new codes")
         plan.lose(weight.name, f"{reason}, so it is quantized anew")
@@ -175,6 +179,6 @@ def _add_recipe(
     fixed = plan.adapter.fixed_global_scale(choice.scheme, plan.target)
     kind = plan.adapter.transposes(plan.family, module)
     plan.recipes[module] = Recipe(module, dense, choice.scheme, fixed, choice.input_scale, transposed=kind)
-    plan.steps[module] = Step(str(choice.scheme), Fidelity.LOSSY, note="gets new codes")
+    plan.steps[module] = step_to(choice.scheme, Fidelity.LOSSY, note="gets new codes")
     if choice.loss:
         plan.lose(module, choice.loss)

@@ -8,6 +8,7 @@ from weighbridge.families import Family, family_of
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding, RefusedError
+from weighbridge.ir.remembered import remembered
 from weighbridge.ir.scheme import Fidelity, Scheme
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import StaticScale, Transposed, Weight
@@ -44,6 +45,11 @@ class Step:
     note: str | None = None
 
 
+@remembered
+def step_to(scheme: Scheme, fidelity: Fidelity, bound: float = 0.0, note: str | None = None) -> Step:
+    return Step(str(scheme), fidelity, bound, note)
+
+
 @dataclass(frozen=True, slots=True)
 class Loss:
     """Something that needs the user's consent."""
@@ -69,10 +75,10 @@ class Plan:
     steps: dict[str, Step] = field(default_factory=dict)
     losses: list[Loss] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    family: Family = field(init=False)
 
-    @property
-    def family(self) -> Family:
-        return family_of(self.source.config)
+    def __post_init__(self) -> None:
+        self.family = family_of(self.source.config)
 
     @property
     def fidelity(self) -> Fidelity:
@@ -89,9 +95,7 @@ class Plan:
 
     def keep(self, weight: Weight, bound: float) -> None:
         self.result.weights[weight.name] = weight
-        self.steps[weight.name] = Step(
-            str(weight.scheme), Fidelity.ROUNDED if bound else Fidelity.EXACT, bound
-        )
+        self.steps[weight.name] = step_to(weight.scheme, Fidelity.ROUNDED if bound else Fidelity.EXACT, bound)
 
     def demand_consent(self) -> None:
         """Refuse, unless the options permit all that the plan changes."""

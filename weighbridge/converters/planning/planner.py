@@ -30,9 +30,11 @@ from weighbridge.ir.dtypes import CONFIG_NAMES
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
 from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import Fidelity
+from weighbridge.storage.containers.stored import reading_ahead
 from weighbridge.storage.inventory import find_name
 
 
+@reading_ahead()
 def make_plan(source: Checkpoint, adapter: Adapter, options: ConvertOptions, single_file: bool) -> Plan:
     missing = next((note for note in source.notes if note.code == "base-missing"), None)
     if missing and not (single_file and adapter.name == source.format):

@@ -11,7 +11,7 @@ from weighbridge.converters.planning.runtime_limits import RuntimeLimits
 from weighbridge.families import Family
 from weighbridge.formats.adapter import Adapter, Site, Target
 from weighbridge.ir.name_order import first_of_its_kind
-from weighbridge.ir.scheme import Scheme, integer
+from weighbridge.ir.scheme import Scheme, changed_scheme, integer
 from weighbridge.ir.weight import Weight
 
 Uses = frozenset[tuple[Scheme, Site]]
@@ -75,7 +75,13 @@ class Fitter:
         uses = frozenset(
             (member.weight.scheme, self.site(member.weight.name, member.weight.shape)) for member in members
         )
+        # Most offers of a format that narrows have too few bits, which one look at the codes shows.
+        too_few = 0
         for variants in self._offers(uses):
+            bits = variants[0].element.bits
+            if bits <= too_few or any(member.needs_more_bits_than(bits) for member in members):
+                too_few = max(too_few, bits)
+                continue
             best, least = None, math.inf
             for template in variants:
                 if reached := _reach_all(members, template, least):
@@ -150,7 +156,7 @@ class Fitter:
         """Why the runtime runs these weights neither with their own activations nor with the format's."""
         if self._limits is None:
             return None
-        bare = replace(scheme, activations=None, output_activations=None)
+        bare = _bare(scheme)
         if scheme != bare and not self.activation_objection(scheme, site):
             return None
         return self.runtime_objection(replace(bare, activations=self.adapter.implied_activations(bare)), site)
@@ -191,12 +197,11 @@ class Fitter:
 def reach_exactly(member: Reachable, scheme: Scheme) -> Reached | None:
     """The member in the very scheme that new codes would get, its activations aside."""
     reached = member.reach(scheme)
-    bare = replace(scheme, activations=None, output_activations=None)
-    return (
-        reached
-        if reached and replace(reached.weight.scheme, activations=None, output_activations=None) == bare
-        else None
-    )
+    return reached if reached and _bare(reached.weight.scheme) == _bare(scheme) else None
+
+
+def _bare(scheme: Scheme) -> Scheme:
+    return changed_scheme(scheme, activations=None, output_activations=None)
 
 
 def _reach_all(members: Sequence[Reachable], template: Scheme, below: float) -> list[Reached] | None:

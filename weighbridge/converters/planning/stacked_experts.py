@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 
 from weighbridge.converters.planning.named_schemes import parse_scheme
 from weighbridge.converters.planning.plan import Plan
@@ -10,11 +11,11 @@ from weighbridge.converters.planning.scheme_choice import Fitter
 from weighbridge.families import Role
 from weighbridge.families.experts import expert_layout
 from weighbridge.formats.adapter import Adapter
-from weighbridge.formats.common.experts import DenseStack, dense_stacks, expert_module, split_stacks
+from weighbridge.formats.common.experts import DenseStack, bias_of, dense_stacks, expert_module, split_stacks
 from weighbridge.formats.registry import ADAPTERS, writable_formats
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import Finding, Severity
-from weighbridge.ir.name_order import natural_key
+from weighbridge.ir.name_order import block_of, first_of_its_kind, natural_key
 from weighbridge.ir.scheme import Scheme
 from weighbridge.runtimes.registry import all_runtimes, find_runtime
 from weighbridge.runtimes.stored import Use
@@ -27,8 +28,11 @@ _OTHER_SCHEMES = ("w4a16-g32", "fp8")
 
 def stack_members(plan: Plan) -> dict[str, DenseStack]:
     """Each matrix that could be cut out of a stack, by the name that it would have."""
-    stacks = dense_stacks(plan.source) if expert_layout(plan.source.config).is_known else []
-    return {module: dense for dense in stacks for module, _, _ in dense.modules()}
+    return {module: dense for dense in _cuttable_stacks(plan) for module, _, _ in dense.modules()}
+
+
+def _cuttable_stacks(plan: Plan) -> list[DenseStack]:
+    return dense_stacks(plan.source) if expert_layout(plan.source.config).is_known else []
 
 
 def unservable(plan: Plan, request: Scheme, stacks: Collection[DenseStack]) -> dict[DenseStack, Finding]:
@@ -37,16 +41,25 @@ def unservable(plan: Plan, request: Scheme, stacks: Collection[DenseStack]) -> d
     for dense in stacks:
         blocks.setdefault(dense.block, []).append(dense)
     found: dict[DenseStack, Finding] = {}
-    for own in blocks.values():
-        if reason := _objection(plan, plan.adapter, request, own):
-            way = _working_way(plan, request, own)
-            fix = f"{way} quantizes them. " if way else ""
-            fix += "To quantize them here all the same, give an --include that matches them."
-            message = f"these experts stay dense: {reason}"
-            found |= {
-                s: Finding("left-dense", "warning", message, tensor=s.tensor_name, fix=fix) for s in own
-            }
+    by_kind: dict[object, Finding | None] = {}
+    for block, own in blocks.items():
+        parts = tuple((s.stack, s.shape, bool(bias_of(plan.source, s))) for s in own)
+        kind = (first_of_its_kind(block), parts)
+        if kind not in by_kind:
+            by_kind[kind] = _why_dense(plan, request, own)
+        if finding := by_kind[kind]:
+            found |= {dense: replace(finding, tensor=dense.tensor_name) for dense in own}
     return found
+
+
+def _why_dense(plan: Plan, request: Scheme, stacks: list[DenseStack]) -> Finding | None:
+    reason = _objection(plan, plan.adapter, request, stacks)
+    if not reason:
+        return None
+    way = _working_way(plan, request, stacks)
+    fix = f"{way} quantizes them. " if way else ""
+    fix += "To quantize them here all the same, give an --include that matches them."
+    return Finding("left-dense", "warning", f"these experts stay dense: {reason}", fix=fix)
 
 
 def split_chosen(plan: Plan, members: dict[str, DenseStack], chosen: set[str]) -> None:
@@ -59,16 +72,13 @@ def split_chosen(plan: Plan, members: dict[str, DenseStack], chosen: set[str]) -
 def note_what_stays_dense(plan: Plan) -> None:
     """Names the stacks that nothing can be cut from, and a large dense share of the blocks."""
     family, result = plan.family, plan.result
-    cuttable = {dense.tensor_name for dense in stack_members(plan).values()}
+    cuttable = {dense.tensor_name for dense in _cuttable_stacks(plan)}
     sizes: Counter[str] = Counter()
     for name, tensor in result.tensors.items():
         module, shape = name.removesuffix(".weight"), tensor.shape
         if tensor.dtype not in DENSE_FLOATS or len(shape) not in (2, 3) or min(shape[-2:]) < _LEAST_SIDE:
             continue
-        if not any(map(str.isdigit, module.split("."))) or family.role(module) in (
-            Role.TOWER,
-            Role.EMBEDDING,
-        ):
+        if not block_of(f".{module}.") or family.role(module) in (Role.TOWER, Role.EMBEDDING):
             continue
         sizes[name] = tensor.size
         is_stack = shape[0] > 1 if len(shape) == 3 else module == name and ".experts." in name
@@ -111,7 +121,13 @@ def _objection(plan: Plan, adapter: Adapter, request: Scheme, stacks: list[Dense
     if scheme is None:
         misfit = next((site for site in sites if not fitter.spell(request, [site])), sites[0])
         return fitter.why_not_new(request, misfit)
-    model = split_stacks(plan.source, stacks) if stacks[0].stack.bias else plan.source
+    biases = {
+        f"{expert_module(s.block, 0, member)}.bias": bias
+        for s in stacks
+        if (bias := bias_of(plan.source, s))
+        for member in s.stack.members
+    }
+    model = replace(plan.source, tensors=biases) if biases else plan.source
     uses = [Use.of(adapter.name, scheme, *entry, model, plan.target.dtype) for entry in shapes.items()]
     deployment = plan.options.deployment
     if plan.options.runtime:

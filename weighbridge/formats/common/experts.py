@@ -52,19 +52,25 @@ def dense_stacks(checkpoint: Checkpoint) -> list[DenseStack]:
     return found
 
 
+def bias_of(checkpoint: Checkpoint, dense: DenseStack) -> Tensor | None:
+    """The biases of a stack's experts, if they are stacked to match."""
+    experts, *sides = dense.shape
+    bias = checkpoint.tensors.get(f"{dense.block}.{dense.stack.bias}")
+    return bias if bias and bias.shape == (experts, sides[dense.stack.transposed]) else None
+
+
 def split_stacks(checkpoint: Checkpoint, stacks: Collection[DenseStack]) -> Checkpoint:
     """The same model, with one `[out, in]` matrix for each expert and member of these stacks."""
     if not stacks:
         return checkpoint
     tensors, recorded = dict(checkpoint.tensors), dict(checkpoint.stacks)
     for dense in stacks:
-        stack, (experts, *sides) = dense.stack, dense.shape
+        stack, experts = dense.stack, dense.shape[0]
         modules = list(dense.modules())
         if any(module in checkpoint.weights or f"{module}.weight" in tensors for module, _, _ in modules):
             continue  # stored both ways, and neither copy may hide the other
         parts = {"weight": tensors.pop(dense.tensor_name)}
-        bias = tensors.get(f"{dense.block}.{stack.bias}")
-        if bias is not None and bias.shape == (experts, sides[stack.transposed]):
+        if bias_of(checkpoint, dense):
             parts["bias"] = tensors.pop(f"{dense.block}.{stack.bias}")
         for part, stacked in parts.items():
             fused = [stack.expert(stacked, expert) for expert in range(experts)]

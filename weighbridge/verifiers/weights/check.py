@@ -15,7 +15,7 @@ from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
-from weighbridge.reports.model import Check, Layer
+from weighbridge.reports.model import Check, Layer, compact_layer
 from weighbridge.verifiers.alignment import Items, aligned_items
 from weighbridge.verifiers.job import Job, Outcome, skipped
 from weighbridge.verifiers.weights.activations import compare_kv_caches, with_activations
@@ -156,14 +156,9 @@ def _unpaired(name: str, item: Weight | Tensor, lacking: Checkpoint, job: Job) -
 
 
 def _layer(name: str, item: Weight | Tensor, verdict: Verdict) -> Layer:
-    return Layer(
-        module=name,
-        scheme=str(item.scheme) if isinstance(item, Weight) else item.dtype.lower(),
-        status="passed" if verdict.fidelity else "failed",
-        fidelity=verdict.fidelity,
-        figures={key: value if math.isfinite(value) else None for key, value in verdict.figures.items()},
-        note=verdict.note,
-    )
+    scheme = str(item.scheme) if isinstance(item, Weight) else item.dtype.lower()
+    figures = {key: float(value) if math.isfinite(value) else None for key, value in verdict.figures.items()}
+    return compact_layer(name, scheme, verdict.fidelity, figures, verdict.note)
 
 
 def _fidelity(verdicts: list[Verdict]) -> Fidelity | None:

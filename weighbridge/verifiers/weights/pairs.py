@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from weighbridge.execution.turns import taking_turns
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import CheckpointError, Finding, Severity
 from weighbridge.ir.scheme import Fidelity
@@ -10,6 +11,7 @@ from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded, decodes_exactly
 from weighbridge.kernels.dense import Difference
+from weighbridge.storage.containers.stored import reading_ahead
 from weighbridge.verifiers.weights.copies import (
     ARITHMETIC_NOISE,
     SHORT_NOISE,
@@ -80,7 +82,8 @@ _EXACT = Verdict(Fidelity.EXACT, {"relative_error": 0.0, "max_error": 0.0})
 
 
 def judge_all(pairs: list[Pair]) -> list[Verdict]:
-    return [judge(pair) for pair in pairs]
+    with taking_turns(pair.size for pair in pairs), reading_ahead():
+        return [judge(pair) for pair in pairs]
 
 
 def judge(pair: Pair) -> Verdict:
