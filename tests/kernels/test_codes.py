@@ -41,7 +41,8 @@ def test_every_packing_reads_and_writes_the_same_codes(packing, bits, shape):
 @pytest.mark.parametrize("shape", [(384, 256), (392, 264)])
 def test_interleaved_codes_in_several_bands(shape, monkeypatch):
     monkeypatch.setattr(kernels, "_BAND_BYTES", 1)
-    monkeypatch.setattr(kernels, "TILE_BYTES", 1)
+    monkeypatch.setattr(kernels, "_ONLY_BAND_BYTES", 1)
+    monkeypatch.setattr(kernels, "RUN_BYTES", 1)
     values = random_codes(shape, 0, 16)
     stream, interleaved = pack(values, 4), pack(values, 4, Packing.INTERLEAVED)
     assert np.array_equal(
@@ -49,6 +50,18 @@ def test_interleaved_codes_in_several_bands(shape, monkeypatch):
     )
     tiles = list(kernels.as_stream(interleaved, "I32", stream.tensor.shape[1]).tiles())
     assert len(tiles) > 2 and np.array_equal(np.concatenate(tiles), stream.tensor.read())
+
+
+@pytest.mark.parametrize("packing", Packing)
+@pytest.mark.parametrize("shape", [(392, 256), (392, 264)])
+@pytest.mark.parametrize(("start", "step"), [(0, 128), (3, 50), (128, 256), (16, 8)])
+def test_runs_from_any_row_hold_the_codes(packing, shape, start, step, monkeypatch):
+    monkeypatch.setattr(kernels, "_BAND_BYTES", 300 * 128)
+    values = random_codes(shape, 0, 16)
+    for alone in (False, True):
+        runs = list(kernels.stream_runs(pack(values, 4, packing), start, 391, step, alone))
+        assert {len(run) for run in runs[:-1]} == {step}
+        assert np.array_equal(unpack_fields(np.concatenate(runs), 4, shape[1]), values[start:391])
 
 
 @pytest.mark.parametrize(("wide", "slim"), [(4, 2), (4, 3), (8, 1), (8, 7), (5, 3), (4, 4), (8, 4)])

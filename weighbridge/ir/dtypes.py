@@ -1,5 +1,6 @@
 """Element types, by their safetensors names."""
 
+import ctypes
 from functools import cache
 from typing import Any
 
@@ -42,6 +43,9 @@ DENSE_FLOATS = ("BF16", "F16", "F32", "F64")
 MANTISSA_BITS = {"BF16": 7, "F16": 10, "F32": 23, "F64": 52}
 # Copying so many takes less time than calling a NumPy function.
 _FEW_BYTES = 16 << 10
+# One pass without the GIL, where NumPy takes two and a temporary.
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 @cache
@@ -77,9 +81,7 @@ def same_bytes(first: Array, second: Array) -> bool:
     if first.nbytes <= _FEW_BYTES:
         return first.tobytes() == second.tobytes()
     left, right = as_bytes(first), as_bytes(second)
-    if left.size == right.size and left.size % 8 == 0:
-        left, right = left.view(np.uint64), right.view(np.uint64)
-    return bool(np.array_equal(left, right))
+    return left.size == right.size and _memcmp(left.ctypes.data, right.ctypes.data, left.size) == 0
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -15,7 +15,7 @@ from weighbridge.ir.tensor import TILE_BYTES, Computed, ComputedByColumns, Tenso
 _BAND_BYTES = 8 << 20
 # A comparison reads two tensors in turn.
 _BANDS_KEPT = 2
-_STRIP_ROWS = 64
+_STRIP_ROWS, _STRIP_BYTES = 64, 256 << 10
 
 
 class Concatenated(Tensor):
@@ -98,6 +98,11 @@ def transposed(matrix: Tensor) -> Tensor:
     return matrix.reshape(*matrix.shape[::-1]) if 1 in matrix.shape else _Transposed(matrix)
 
 
+def in_any_order(tensor: Tensor) -> Tensor:
+    """The same values, in the order that is cheapest to read."""
+    return tensor.source if isinstance(tensor, _Transposed) else tensor
+
+
 def interleaved(parts: Sequence[Tensor]) -> Tensor:
     """The first row of each part, then the second of each, and so on."""
     shape = (len(parts) * parts[0].row_count, *parts[0].shape[1:])
@@ -117,7 +122,7 @@ def _transpose(values: Array) -> Array:
     """In strips that stay in cache, and as integers, which NumPy copies fastest."""
     bits = values.view(f"u{values.itemsize}")
     result = np.empty(bits.shape[::-1], bits.dtype)
-    for first, last in spans(0, len(bits), _STRIP_ROWS):
+    for first, last in spans(0, len(bits), max(_STRIP_ROWS, _STRIP_BYTES // max(bits[:1].nbytes, 1))):
         result[:, first:last] = bits[first:last].T
     return result.view(values.dtype)
 

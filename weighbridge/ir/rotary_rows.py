@@ -1,6 +1,6 @@
 """The two orders of a head's rows: RoPE turns row i with row i + half the head, or with row i + 1."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -31,6 +31,16 @@ class ReorderedHeads(Tensor):
         first = start - start % self.head_rows
         heads = self.source.read_rows(first, round_up(stop, self.head_rows))
         return reorder_heads(heads, self.head_rows, self.to_pairs)[start - first : stop - first]
+
+    def runs(self, start: int, stop: int, step: int) -> Iterator[Array]:
+        if any(row % self.head_rows for row in (start, stop, step)):
+            return super().runs(start, stop, step)
+        heads = self.source.runs(start, stop, step)
+        return (reorder_heads(run, self.head_rows, self.to_pairs) for run in heads)
+
+    def pick_rows(self, rows: Sequence[int]) -> Array:
+        origins = reorder_heads(np.arange(self.row_count), self.head_rows, self.to_pairs)
+        return self.source.pick_rows(origins[list(rows)].tolist())
 
     def tiles(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         """In the source's own tiles, which may be much cheaper than other runs of its rows."""

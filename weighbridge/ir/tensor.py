@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,8 @@ from weighbridge.ir.dtypes import ITEM_BYTES, NUMPY, Array, as_bytes, ceil_div, 
 
 # Small enough to stay in cache between a read, a kernel and a write.
 TILE_BYTES = 1 << 20
+# Longer, for work that is one call without temporaries: threads queue for the GIL after each call.
+RUN_BYTES = 2 << 20
 
 RangeReader = Callable[[int, int], Array]
 
@@ -81,8 +83,15 @@ class Tensor(ABC):
     def tiles(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         """The rows from `start` to `stop`, in cache-sized runs."""
         stop = self.row_count if stop is None else stop
-        for first, last in spans(start, stop, TILE_BYTES // max(self.row_bytes, 1)):
-            yield self.read_rows(first, last)
+        return self.runs(start, stop, max(TILE_BYTES // max(self.row_bytes, 1), 1))
+
+    def runs(self, start: int, stop: int, step: int) -> Iterator[Array]:
+        """The rows from `start` to `stop`, `step` at a time."""
+        return (self.read_rows(*run) for run in spans(start, stop, step))
+
+    def pick_rows(self, rows: Sequence[int]) -> Array:
+        """A few rows, which lie far apart."""
+        return np.concatenate([self.read_rows(row, row + 1) for row in rows])
 
     def view(self, dtype: str, shape: tuple[int, ...] | None = None) -> "Tensor":
         """The same bytes under another type or shape."""

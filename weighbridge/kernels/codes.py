@@ -1,19 +1,28 @@
 """Packed codes in any packing, read as bit streams and written back as any other packing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
 from weighbridge.ir.dtypes import NUMPY, Array, ceil_div, round_up
-from weighbridge.ir.tensor import TILE_BYTES, Computed, ComputedByColumns, RangeReader, Tensor, spans
+from weighbridge.ir.tensor import (
+    RUN_BYTES,
+    TILE_BYTES,
+    ComputedByColumns,
+    Tensor,
+    spans,
+)
 from weighbridge.ir.weight import Codes, Packing, code_out_of_range
 from weighbridge.kernels.fields import INTERLEAVE_TILE, fit_width, pack_fields, unpack_fields
 
 # Reading rows of a transposed packing touches the whole stored tensor, so it is done in few, large bands.
 _BAND_BYTES = 8 << 20
+# Where a task has no other large buffer. Most matrices then fit, and are read once from end to end.
+_ONLY_BAND_BYTES = 32 << 20
 # Below this size NumPy is done before Numba would have loaded.
 _SMALL_BYTES = 1 << 12
+_TRANSPOSED = (Packing.COLUMN_STREAM, Packing.INTERLEAVED)
 
 
 def band_rows(codes: Codes) -> int:
@@ -21,6 +30,30 @@ def band_rows(codes: Codes) -> int:
     if _is_transposed(codes):
         return round_up(max(_BAND_BYTES // codes.stream_bytes, 1), INTERLEAVE_TILE)
     return round_up(max(TILE_BYTES // codes.stream_bytes, 1), 32)
+
+
+def run_rows(*sides: Codes) -> int:
+    """A step for `stream_runs` that suits all of these."""
+    rows = max(RUN_BYTES // max(codes.stream_bytes for codes in sides), 1)
+    return round_up(rows, INTERLEAVE_TILE if any(map(_is_transposed, sides)) else 32)
+
+
+def stream_runs(codes: Codes, start: int, stop: int, step: int, alone: bool = False) -> Iterator[Array]:
+    """What `read_stream` gives, `step` rows at a time. `alone`: the caller holds no large buffer."""
+    if codes.packing in _TRANSPOSED:
+        rows = (_ONLY_BAND_BYTES if alone else _BAND_BYTES) // codes.stream_bytes
+        for band in spans(start, stop, stop - start if stop - start <= rows else max(rows // step, 1) * step):
+            yield from _runs_of_band(codes, *band, step)
+    elif codes.packing is Packing.STREAM:
+        yield from (np.ascontiguousarray(run).view(np.uint8) for run in codes.tensor.runs(start, stop, step))
+    else:
+        yield from (read_stream(codes, *run) for run in spans(start, stop, step))
+
+
+def paired_runs(first: Codes, second: Codes) -> Iterator[tuple[Array, Array]]:
+    """The same rows of both, as bit streams."""
+    reading = 0, first.rows, run_rows(first, second), not (_is_transposed(first) and _is_transposed(second))
+    return zip(stream_runs(first, *reading), stream_runs(second, *reading), strict=True)
 
 
 def read_stream(codes: Codes, start: int, stop: int) -> Array:
@@ -37,11 +70,8 @@ def read_stream(codes: Codes, start: int, stop: int) -> Array:
             stream = np.zeros_like(padded)
             close_gaps(padded, stream, 32 // codes.bits * codes.bits)
             return stream.view(np.uint8)
-        case Packing.COLUMN_STREAM:
-            return _transposed(codes.tensor.read_columns(start, stop).view(np.uint32)).view(np.uint8)
-        case Packing.INTERLEAVED:
-            words = codes.tensor.read_columns(start // 8, ceil_div(stop, 8)).view(np.uint32)
-            return _from_interleaved(words)[start % 8 :][: stop - start].view(np.uint8)
+        case Packing.COLUMN_STREAM | Packing.INTERLEAVED:
+            return next(_runs_of_band(codes, start, stop, stop - start))
 
 
 def recode(stream: Array, columns: int, source_bits: int, target_bits: int, offset: int) -> Array:
@@ -66,24 +96,23 @@ def recoded(codes: Codes, bits: int, offset: int, columns: int | None = None) ->
         return codes
     row_bytes = ceil_div(columns * bits, 8)
 
-    def produce(start: int, stop: int) -> Array:
-        stream = recode(
-            read_stream(codes, start, stop), min(columns, codes.columns), codes.bits, bits, offset
-        )
-        return fit_width(stream, row_bytes)
+    def change(stream: Array) -> Array:
+        return fit_width(recode(stream, min(columns, codes.columns), codes.bits, bits, offset), row_bytes)
 
-    return Codes(_lazy(codes, "U8", row_bytes, produce), Packing.STREAM, bits, codes.rows, columns)
+    return Codes(_FromStream(codes, "U8", row_bytes, change), Packing.STREAM, bits, codes.rows, columns)
 
 
 def code_range(codes: Codes, enough: int | None = None) -> tuple[int, int]:
     """The lowest and the highest code. Stops early, with what it has seen, once they are `enough` apart."""
     enough = (1 << codes.bits) - 1 if enough is None else enough
     low, high = _stream_range(_first_codes(codes), min(codes.columns, _SMALL_BYTES), codes.bits)
-    for start, stop in spans(0, codes.rows, band_rows(codes)):
+    if high - low >= enough:
+        return low, high
+    for stream in stream_runs(codes, 0, codes.rows, run_rows(codes), alone=True):
+        least, most = _stream_range(stream, codes.columns, codes.bits)
+        low, high = min(low, least), max(high, most)
         if high - low >= enough:
             break
-        least, most = _stream_range(read_stream(codes, start, stop), codes.columns, codes.bits)
-        low, high = min(low, least), max(high, most)
     return low, high
 
 
@@ -92,24 +121,19 @@ def as_stream(codes: Codes, dtype: str, width: int) -> Tensor:
     row_bytes = width * NUMPY[dtype].itemsize
     if codes.packing is Packing.STREAM and codes.tensor.row_bytes == row_bytes:
         return codes.tensor.view(dtype, (codes.rows, width))
-
-    def produce(start: int, stop: int) -> Array:
-        return fit_width(read_stream(codes, start, stop), row_bytes).view(NUMPY[dtype])
-
-    return _lazy(codes, dtype, width, produce)
+    return _FromStream(codes, dtype, width, lambda stream: fit_width(stream, row_bytes).view(NUMPY[dtype]))
 
 
 def as_signed_bytes(codes: Codes) -> Tensor:
     if codes.packing is Packing.SIGNED_BYTES:
         return codes.tensor
 
-    def produce(start: int, stop: int) -> Array:
-        unsigned = read_stream(codes, start, stop)
+    def change(unsigned: Array) -> Array:
         if codes.bits < 8:
             unsigned = recode(unsigned, codes.columns, codes.bits, 8, 0)
         return (unsigned[:, : codes.columns] - np.uint8(1 << (codes.bits - 1))).view(np.int8)
 
-    return _lazy(codes, "I8", codes.columns, produce)
+    return _FromStream(codes, "I8", codes.columns, change)
 
 
 def as_column_stream(codes: Codes) -> Tensor:
@@ -118,10 +142,10 @@ def as_column_stream(codes: Codes) -> Tensor:
     words = ceil_div(codes.stream_bytes, 4)
 
     def produce(start: int, stop: int) -> Array:
-        result = np.empty((words, stop - start), np.uint32)
-        for first, last in spans(start, stop, band_rows(codes)):
-            rows = fit_width(read_stream(codes, first, last), 4 * words).view(np.uint32)
-            _transpose_into(rows, result[:, first - start : last - start])
+        result, step = np.empty((words, stop - start), np.uint32), run_rows(codes)
+        for index, stream in enumerate(stream_runs(codes, start, stop, step)):
+            rows = fit_width(stream, 4 * words).view(np.uint32)
+            _transpose_into(rows, result[:, index * step : index * step + len(rows)])
         return result.view(np.int32)
 
     return ComputedByColumns("I32", (words, codes.rows), produce, column_multiple=32)
@@ -133,23 +157,38 @@ def as_interleaved(codes: Codes) -> Tensor:
     return ComputedByColumns("I32", (codes.columns, codes.rows // 8), partial(_to_interleaved, codes), 16)
 
 
-class _Banded(Computed):
-    """Rows that come from a transposed packing."""
+class _FromStream(Tensor):
+    """Each row is a function of the same row of some codes."""
 
-    __slots__ = ()
+    __slots__ = ("change", "codes")
+
+    def __init__(self, codes: Codes, dtype: str, width: int, change: Callable[[Array], Array]) -> None:
+        super().__init__(dtype, (codes.rows, width))
+        self.codes, self.change = codes, change
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return self.change(read_stream(self.codes, start, stop))
+
+    def runs(self, start: int, stop: int, step: int) -> Iterator[Array]:
+        return map(self.change, stream_runs(self.codes, start, stop, step))
 
     def tiles(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-        step = round_up(max(_BAND_BYTES // self.row_bytes, 1), INTERLEAVE_TILE)
-        for first, last in spans(start, self.row_count if stop is None else stop, step):
-            yield self.read_rows(first, last)
+        stop = self.row_count if stop is None else stop
+        return map(self.change, stream_runs(self.codes, start, stop, run_rows(self.codes), alone=True))
 
 
 def _is_transposed(codes: Codes) -> bool:
-    return codes.packing in (Packing.COLUMN_STREAM, Packing.INTERLEAVED) or isinstance(codes.tensor, _Banded)
+    tensor = codes.tensor
+    return codes.packing in _TRANSPOSED or (isinstance(tensor, _FromStream) and _is_transposed(tensor.codes))
 
 
-def _lazy(codes: Codes, dtype: str, width: int, produce: RangeReader) -> Tensor:
-    return (_Banded if _is_transposed(codes) else Computed)(dtype, (codes.rows, width), produce)
+def _runs_of_band(codes: Codes, start: int, stop: int, step: int) -> Iterator[Array]:
+    """Each run is transposed when it is needed, so that it is still in cache when it is used."""
+    if codes.packing is Packing.COLUMN_STREAM:
+        words = codes.tensor.read_columns(start, stop).view(np.uint32)
+        return (_transposed(words[:, a:b]).view(np.uint8) for a, b in spans(0, stop - start, step))
+    words, lead = codes.tensor.read_columns(start // 8, ceil_div(stop, 8)).view(np.uint32), start % 8
+    return (_from_interleaved(words, *run) for run in spans(lead, lead + stop - start, step))
 
 
 def _first_codes(codes: Codes) -> Array:
@@ -205,21 +244,30 @@ def _in_whole_tiles(words: Array) -> Array:
     return np.pad(words, ((0, height - len(words)), (0, width - words.shape[1])))
 
 
-def _from_interleaved(words: Array) -> Array:
+def _interleave(to_rows: bool, words: Array, first_row: int, rows: Array) -> None:
     from weighbridge.kernels.cpu.repack import interleave_kernel
 
-    tiled = _in_whole_tiles(words)
-    rows = np.empty((8 * tiled.shape[1], len(tiled) // 8), np.uint32)
-    interleave_kernel(True)(tiled, rows)
-    return fit_width(rows[: 8 * words.shape[1]], ceil_div(len(words), 8))
+    if first_row + len(rows) > 8 * words.shape[1] or len(words) != 8 * rows.shape[1]:
+        raise ValueError(f"{words.shape} words do not hold {rows.shape} from row {first_row}")
+    interleave_kernel(to_rows)(words, first_row, rows, np.empty((8, 16, 16), np.uint32))
+
+
+def _from_interleaved(words: Array, start: int, stop: int) -> Array:
+    columns, first, last = len(words), start // 8, ceil_div(stop, 8)
+    height = round_up(8 * (last - first), INTERLEAVE_TILE)
+    if columns % INTERLEAVE_TILE or first + height // 8 > words.shape[1] or not words.flags.c_contiguous:
+        words, first = _in_whole_tiles(words[:, first:last]), 0
+    rows = np.empty((height, len(words) // 8), np.uint32)
+    _interleave(True, words, 8 * first, rows)
+    return fit_width(rows[start % 8 :][: stop - start], ceil_div(columns, 8)).view(np.uint8)
 
 
 def _to_interleaved(codes: Codes, start: int, stop: int) -> Array:
-    from weighbridge.kernels.cpu.repack import interleave_kernel
-
-    row_bytes = round_up(codes.columns, INTERLEAVE_TILE) // 2
+    row_bytes, step = (
+        round_up(codes.columns, INTERLEAVE_TILE) // 2,
+        round_up(run_rows(codes), INTERLEAVE_TILE),
+    )
     words = np.empty((2 * row_bytes, round_up(stop - start, INTERLEAVE_TILE // 8)), np.uint32)
-    for first, last in spans(start, stop, round_up(band_rows(codes), INTERLEAVE_TILE) // 8):
-        rows = _in_whole_tiles(fit_width(read_stream(codes, 8 * first, 8 * last), row_bytes).view(np.uint32))
-        interleave_kernel(False)(words[:, first - start :], rows)
+    for index, stream in enumerate(stream_runs(codes, 8 * start, 8 * stop, step)):
+        _interleave(False, words, index * step, _in_whole_tiles(fit_width(stream, row_bytes).view(np.uint32)))
     return fit_width(words[: codes.columns], stop - start).view(np.int32)

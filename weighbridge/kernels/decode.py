@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from weighbridge.ir.dtypes import NUMPY, Array, ceil_div, round_up, to_float
+from weighbridge.ir.dtypes import CONFIG_NAMES, NUMPY, Array, ceil_div, round_up, to_float
 from weighbridge.ir.findings import damaged
-from weighbridge.ir.tensor import Tensor, spans
+from weighbridge.ir.tensor import RUN_BYTES, TILE_BYTES, Tensor, spans
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.codes import band_rows, read_stream
-from weighbridge.kernels.dense import convert, native
+from weighbridge.kernels.dense import Difference, convert, difference, native
 from weighbridge.kernels.fields import fit_width
 
-_TILE_WEIGHTS = 1 << 18
+# Loading a band takes a dozen small steps, for each of which threads queue.
+_BAND_WEIGHTS = 1 << 23
 _SHORT_SCALES = ("BF16", "F16", "F8_E4M3", "F8_E5M2", "F8_E5M3", "F8_E8M0")
 
 
@@ -32,12 +33,32 @@ class Band:
 
     def decode(self, start: int, stop: int, dtype: str = "F32") -> Array:
         """Rows of Q, counted from the band's first, without the columns that never reach W."""
+        columns = self.weight.used_columns
+        target = np.empty((len(self.stream[start:stop]), round_up(columns, 8)), NUMPY[dtype])
+        self._run_kernel(start, target, dtype, compares=False)
+        return fit_width(target, columns)
+
+    def compare(self, start: int, found: Array, dtype: str) -> Difference:
+        """How rows of `dtype` differ from the band's, from `start` on, which are never written out."""
+        columns, stop = self.weight.used_columns, start + len(found)
+        if (
+            columns % 8 == 0
+            and dtype in CONFIG_NAMES
+            and found.shape == (len(self.stream[start:stop]), columns)
+        ):
+            sums = self._run_kernel(start, found, dtype, compares=True)
+            if finite := Difference.from_sums(found.size, sums):
+                return finite
+        tiles = spans(0, len(found), TILE_BYTES // (4 * columns))
+        parts = (difference(found[a:b], dtype, self.decode(start + a, start + b)) for a, b in tiles)
+        return sum(parts, Difference())
+
+    def _run_kernel(self, start: int, target: Array, dtype: str, compares: bool) -> tuple[float, ...]:
         from weighbridge.kernels.cpu.decode import decode_kernel
 
-        weight, rows = self.weight, slice(start, stop)
-        target = np.empty((len(self.stream[rows]), round_up(weight.used_columns, 8)), NUMPY[dtype])
-        finished = self.row_factors is not None
-        decode_kernel(weight.scheme.element, dtype, self.cell_of_column is not None, finished)(
+        weight, rows, width = self.weight, slice(start, start + len(target)), target.shape[1]
+        indexed, finished = self.cell_of_column is not None, self.row_factors is not None
+        sums: tuple[float, ...] = decode_kernel(weight.scheme.element, dtype, indexed, finished, compares)(
             self.stream[rows],
             self.scales[rows],
             self.zeros[rows],
@@ -47,8 +68,11 @@ class Band:
             _NO_INDEX if self.cell_of_column is None else self.cell_of_column,
             round_up(weight.scheme.cell_columns or weight.codes.columns, 8),
             native(target),
+            np.empty(width, np.float32),
+            np.empty(width * weight.codes.bits // 8 + 4, np.uint8),
+            np.empty((self.scales.shape[1], 2), np.float32),
         )
-        return fit_width(target, weight.used_columns)
+        return sums
 
     def unscaled(self) -> "Band":
         """A band that decodes to `level - zero` alone."""
@@ -138,14 +162,17 @@ class Decoded(Tensor):
         return tiles[0] if len(tiles) == 1 else np.concatenate(tiles)
 
     def tiles(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-        return self._decode(start, self.shape[0] if stop is None else stop, _TILE_WEIGHTS // self.shape[1])
+        # Float32 goes on into arithmetic, whose temporaries have to fit the cache as well.
+        is_final = self.dtype != "F32" and self.weight.is_plain
+        rows = RUN_BYTES // self.row_bytes if is_final else TILE_BYTES // (4 * self.shape[1])
+        return self._decode(start, self.shape[0] if stop is None else stop, rows)
 
     def _decode(self, start: int, stop: int, tile_rows: int) -> Iterator[Array]:
         weight = self.weight
         block = weight.output_transform.size if weight.output_transform else 1
         finish = None if weight.is_plain else _Finisher(weight)
         for first, last in spans(
-            start - start % block, round_up(stop, block), round_up(band_rows(weight.codes), block)
+            start - start % block, round_up(stop, block), round_up(_band_height(weight), block)
         ):
             band = load_band(weight, first, last)
             for top, bottom in spans(first, last, round_up(max(tile_rows, 1), block)):
@@ -154,6 +181,24 @@ class Decoded(Tensor):
                 else:
                     values = finish(band.decode(top - first, bottom - first), top, bottom)
                     yield convert(values[max(start - top, 0) : stop - top], "F32", self.dtype)
+
+
+def compare_decoded(found: Tensor, weight: Weight) -> Difference:
+    """How a dense matrix differs from the float32 values of a plain weight."""
+    total, step = Difference(), max(RUN_BYTES // found.row_bytes, 1)
+    height = round_up(_band_height(weight), step)
+    runs = found.runs(0, found.row_count, step)
+    for first, last in spans(0, found.row_count, height):
+        band = load_band(weight, first, last)
+        for top in range(0, last - first, step):
+            total += band.compare(top, next(runs), found.dtype)
+    return total
+
+
+def _band_height(weight: Weight) -> int:
+    """Small cells shorten a band, since their parameters become floats."""
+    most = _BAND_WEIGHTS * min(weight.scheme.cell_columns or 32, 32) // 32
+    return max(band_rows(weight.codes), most // weight.codes.columns)
 
 
 class _Finisher:

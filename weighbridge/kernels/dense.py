@@ -25,6 +25,11 @@ class Difference:
     worst: float = 0.0
     largest: float = 0.0
 
+    @staticmethod
+    def from_sums(count: int, sums: tuple[float, ...]) -> "Difference | None":
+        """From a kernel's sums. None if an infinity or a NaN has spoilt them."""
+        return Difference(count, int(sums[0]), *sums[1:]) if all(map(math.isfinite, sums)) else None
+
     def __add__(self, other: "Difference") -> "Difference":
         return Difference(
             self.count + other.count,
@@ -79,9 +84,9 @@ def difference(found: Array, dtype: str, wanted: Array) -> Difference:
     if found.size >= _SMALL and found.size % 8 == 0 and dtype in CONFIG_NAMES and wanted.dtype == np.float32:
         from weighbridge.kernels.cpu.dense import difference_kernel
 
-        misses, *sums = difference_kernel(dtype)(native(found).reshape(-1), native(wanted).reshape(-1))
-        if all(map(math.isfinite, sums)):
-            return Difference(found.size, int(misses), *map(float, sums))
+        sums = difference_kernel(dtype)(native(found).reshape(-1), native(wanted).reshape(-1))
+        if finite := Difference.from_sums(found.size, sums):
+            return finite
     values, exact = to_float(found, dtype, np.float64), wanted.astype(np.float64)
     # An infinity or NaN that both sides have, as in an attention mask, is no difference.
     shared = ~np.isfinite(exact) & ((values == exact) | (np.isnan(values) & np.isnan(exact)))

@@ -1,15 +1,17 @@
 """Scales in another dtype, or over smaller cells."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from weighbridge.ir.dtypes import NUMPY, Array, round_to, to_float
+from weighbridge.ir.rearranged import in_any_order
 from weighbridge.ir.scheme import Scheme
 from weighbridge.ir.tensor import Computed, Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.codes import read_stream
 from weighbridge.kernels.fields import unpack_fields
+from weighbridge.storage.containers.sequential import runs_of
 
 # Half a step of bfloat16. A coarser change of a scale is a new quantization, not a rounding.
 _COARSEST_ROUNDING = 2.0**-8
@@ -40,12 +42,22 @@ def surely_fit(scales: Tensor, dtype: str) -> bool:
     if scales.dtype not in ("BF16", "F16") or dtype not in ("BF16", "F16"):
         return False
     least, largest = 0x7FFF, 0
-    for tile in scales.tiles():
-        sizes = tile.view(np.uint16) & np.uint16(0x7FFF)
-        # A zero wraps around, and so is never the least.
-        least, largest = min(least, int((sizes - np.uint16(1)).min()) + 1), max(largest, int(sizes.max()))
-    between = np.arange(least, largest + 1, dtype=np.uint16).view(NUMPY[scales.dtype])
-    return round_scales(to_float(between, scales.dtype, np.float64), dtype)[1] == 0
+    for run in runs_of(in_any_order(scales)):
+        bits = run.view(np.uint16)
+        low, high = int(bits.min()), int(bits.max())
+        if low == 0 or high > 0x7FFF:
+            sizes = bits & np.uint16(0x7FFF)
+            # A zero wraps around, and so is never the least.
+            low, high = int((sizes - np.uint16(1)).min()) + 1, int(sizes.max())
+        least, largest = min(least, low), max(largest, high)
+    return not _misfits(scales.dtype, dtype)[least : largest + 1].any()
+
+
+@cache
+def _misfits(source: str, target: str) -> Array:
+    """For each magnitude of one 16-bit type, whether the other lacks it."""
+    values = to_float(np.arange(0x8000, dtype=np.uint16).view(NUMPY[source]), source)
+    return np.asarray((to_float(round_to(values, target), target) != values) & ~np.isnan(values))
 
 
 def are_powers_of_two(scales: Tensor) -> bool:

@@ -88,7 +88,9 @@ class Awq(Adapter):
             )
         tensors = dict(checkpoint.tensors)
         for module, weight in checkpoint.weights.items():
-            zeros = with_nibbles(zero_words(weight, _INT4.midpoint), INTERLEAVE)
+            zeros = zero_words(weight, _INT4.midpoint)
+            if weight.zeros is not None:
+                zeros = with_nibbles(zeros, INTERLEAVE)
             tensors[f"{module}.qweight"] = as_interleaved(weight.codes)
             tensors[f"{module}.qzeros"] = transposed(zeros)
             tensors[f"{module}.scales"] = transposed(weight.scales)

@@ -1,13 +1,17 @@
 """What GPTQ and AWQ share: integer weights whose scales and zero points are stored as `[groups, rows]`."""
 
+from functools import lru_cache, partial
+
 import numpy as np
 
 from weighbridge.formats.adapter import Site
 from weighbridge.formats.common.settings import Settings
+from weighbridge.ir.dtypes import Array
+from weighbridge.ir.rearranged import transposed
 from weighbridge.ir.scheme import WHOLE, Scheme
-from weighbridge.ir.tensor import Tensor, constant
+from weighbridge.ir.tensor import Computed, Tensor
 from weighbridge.ir.weight import Weight
-from weighbridge.kernels.fields import pack_down_columns, pack_fields
+from weighbridge.kernels.fields import pack_down_columns, pack_fields, word_count
 
 
 def group_width(settings: Settings, key: str) -> int:
@@ -20,16 +24,30 @@ def group_width(settings: Settings, key: str) -> int:
 
 def all_fields_equal(words: Tensor, bits: int, value: int) -> bool:
     """Whether every field of a matrix of bit streams holds `value`."""
-    fields = np.full((1, words.row_bytes * 8 // bits), value, np.uint8)
-    row = pack_fields(fields, bits, words.row_bytes).view(np.int32)
+    row = _equal_fields(words.row_bytes * 8 // bits, bits, value)
     # The first row alone settles it for nearly every asymmetric module.
-    return bool((words.read_rows(0, 1) == row).all()) and all((tile == row).all() for tile in words.tiles())
+    return words.read_rows(0, 1).tobytes() == row and all(
+        tile.tobytes() == row * len(tile) for tile in words.tiles()
+    )
 
 
 def zero_words(weight: Weight, symmetric_field: int) -> Tensor:
     """The zero points, packed as `[words, groups]`. A symmetric weight gets `symmetric_field` throughout."""
-    zeros = weight.zeros or constant("U8", weight.scales.shape, symmetric_field)
-    return pack_down_columns(zeros, weight.scheme.element.bits)
+    bits, (rows, groups) = weight.scheme.element.bits, weight.scales.shape
+    if weight.zeros is not None:
+        return pack_down_columns(weight.zeros, bits)
+    column = _equal_fields(rows, bits, symmetric_field)
+    return transposed(Computed("I32", (groups, len(column) // 4), partial(_repeated, column)))
+
+
+@lru_cache(maxsize=64)
+def _equal_fields(count: int, bits: int, value: int) -> bytes:
+    """One bit stream, in whole words."""
+    return pack_fields(np.full((1, count), value, np.uint8), bits, 4 * word_count(count, bits)).tobytes()
+
+
+def _repeated(row: bytes, start: int, stop: int) -> Array:
+    return np.frombuffer(row * (stop - start), np.int32).reshape(stop - start, -1)
 
 
 def cell_objection(format_name: str, scheme: Scheme, site: Site) -> str | None:

@@ -3,7 +3,7 @@
 Each function takes uint8 `[blocks, bytes]`, and gives one row for each block.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from weighbridge.ir.dtypes import NUMPY, Array
 from weighbridge.ir.scheme import FP4, Element, Scheme, integer
-from weighbridge.ir.tensor import Computed, InMemory, Tensor, constant
+from weighbridge.ir.tensor import RUN_BYTES, TILE_BYTES, InMemory, Tensor, constant
 from weighbridge.ir.weight import Codes, Packing, Weight, affine_weight
 from weighbridge.kernels.codes import recode
 from weighbridge.storage.containers.gguf import TENSOR_TYPES
@@ -39,7 +39,10 @@ def read_weight(name: str, blocks: Tensor, type_name: str) -> Weight:
     layout, kind = _LAYOUTS[type_name], TENSOR_TYPES[type_name]
     rows, columns = blocks.shape[0], blocks.shape[1] // kind.block_bytes * kind.block_weights
     bits, cells = layout.element.bits, columns // layout.cell
-    part = partial(_Part, blocks, kind.block_bytes)
+    # NumPy unpacks the types of larger blocks, with temporaries of several bytes a weight.
+    part = partial(
+        _Part, blocks, kind.block_bytes, RUN_BYTES if kind.block_weights <= 64 else TILE_BYTES // 2
+    )
     codes = Codes(part("U8", columns * bits // 8, layout.codes), Packing.STREAM, bits, rows, columns)
     scales = part(layout.scale_dtype, cells, layout.scales)
     if layout.centers:
@@ -54,28 +57,45 @@ def read_weight(name: str, blocks: Tensor, type_name: str) -> Weight:
     )
 
 
-class _Part(Computed):
-    __slots__ = ("blocks",)
+class _Part(Tensor):
+    __slots__ = ("block_bytes", "blocks", "field", "run_bytes")
 
-    def __init__(self, blocks: Tensor, block_bytes: int, dtype: str, width: int, field: Field) -> None:
-        super().__init__(dtype, (blocks.shape[0], width), partial(_rows, blocks, block_bytes, dtype, field))
-        self.blocks = blocks
+    def __init__(
+        self, blocks: Tensor, block_bytes: int, run_bytes: int, dtype: str, width: int, field: Field
+    ) -> None:
+        super().__init__(dtype, (blocks.shape[0], width))
+        self.blocks, self.block_bytes, self.run_bytes, self.field = blocks, block_bytes, run_bytes, field
 
     @property
     def file(self) -> str | None:
         return self.blocks.file
 
+    def read_rows(self, start: int, stop: int) -> Array:
+        """The scales are a small part of the blocks, so many rows of them are taken a few at a time."""
+        step = self._most_rows
+        if stop - start <= step:
+            return self._of(self.blocks.read_rows(start, stop))
+        result = np.empty((stop - start, self.row_bytes), np.uint8)
+        for index, run in enumerate(self.blocks.runs(start, stop, step)):
+            result[index * step : (index + 1) * step] = self._of(run).view(np.uint8)
+        return result.view(NUMPY[self.dtype])
 
-def _rows(blocks: Tensor, block_bytes: int, dtype: str, field: Field, start: int, stop: int) -> Array:
-    """The scales are a small part of the blocks, so many rows of them are taken from a few rows at a time."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        runs = [
-            np.ascontiguousarray(field(np.ascontiguousarray(tile).reshape(-1, block_bytes)))
-            .view(NUMPY[dtype])
-            .reshape(len(tile), -1)
-            for tile in blocks.tiles(start, stop)
-        ]
-    return runs[0] if len(runs) == 1 else np.concatenate(runs)
+    def runs(self, start: int, stop: int, step: int) -> Iterator[Array]:
+        if step > 2 * self._most_rows:
+            return super().runs(start, stop, step)
+        return map(self._of, self.blocks.runs(start, stop, step))
+
+    def pick_rows(self, rows: Sequence[int]) -> Array:
+        return self._of(self.blocks.pick_rows(rows))
+
+    @property
+    def _most_rows(self) -> int:
+        return max(self.run_bytes // self.blocks.row_bytes, 1)
+
+    def _of(self, rows: Array) -> Array:
+        with np.errstate(invalid="ignore", over="ignore"):
+            part = self.field(np.ascontiguousarray(rows).reshape(-1, self.block_bytes))
+        return np.ascontiguousarray(part).view(NUMPY[self.dtype]).reshape(len(rows), -1)
 
 
 def _half(blocks: Array, at: int = 0) -> Array:

@@ -8,7 +8,7 @@ from weighbridge.ir.dtypes import Array
 from weighbridge.ir.scheme import FP4, Scheme
 from weighbridge.ir.tensor import Tensor, spans
 from weighbridge.ir.weight import Weight
-from weighbridge.kernels.codes import band_rows, read_stream, recode
+from weighbridge.kernels.codes import read_stream, recode, run_rows, stream_runs
 from weighbridge.kernels.fields import fit_width
 from weighbridge.storage.containers.gguf import TENSOR_TYPES
 
@@ -50,16 +50,21 @@ class Encoded(Tensor):
         self.weight, self.type_name = weight, type_name
 
     def tiles(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-        for run in spans(start, self.row_count if stop is None else stop, band_rows(self.weight.codes)):
-            yield self.read_rows(*run)
+        stop, step = self.row_count if stop is None else stop, run_rows(self.weight.codes)
+        streams = stream_runs(self.weight.codes, start, stop, step, alone=True)
+        for run, stream in zip(spans(start, stop, step), streams, strict=True):
+            yield self._blocks(stream, *run)
 
     def read_rows(self, start: int, stop: int) -> Array:
-        weight, columns = self.weight, self.weight.shape[1]
-        stream = fit_width(read_stream(weight.codes, start, stop), columns * weight.codes.bits // 8)
+        return self._blocks(read_stream(self.weight.codes, start, stop), start, stop)
+
+    def _blocks(self, stream: Array, start: int, stop: int) -> Array:
+        weight = self.weight
+        stream = fit_width(stream, weight.shape[1] * weight.codes.bits // 8)
         rows = np.empty((stop - start, self.shape[1]), np.uint8)
         blocks = rows.reshape(-1, TENSOR_TYPES[self.type_name].block_bytes)
         fill = _fill_floats if weight.scheme.element == FP4 else _fill_integers
-        fill(blocks, weight, self.type_name, np.ascontiguousarray(stream), start, stop)
+        fill(blocks, weight, self.type_name, stream, start, stop)
         return rows
 
 

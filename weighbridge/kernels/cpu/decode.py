@@ -2,12 +2,11 @@
 
 from functools import cache
 
-import numpy as np
-
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.scheme import FP8, FP8_E5M2, Element
+from weighbridge.kernels.cpu.dense import NO_SUMS, Sums, add_differences
 from weighbridge.kernels.cpu.jit import Kernel, kernel
-from weighbridge.kernels.cpu.lanes import DENSE_KINDS, codebook_values, minifloat_values, store_dense
+from weighbridge.kernels.cpu.lanes import DENSE_KINDS, FLOAT32, codebook_values, minifloat_values, store_dense
 from weighbridge.kernels.cpu.simd import (
     LANES,
     address_of,
@@ -22,17 +21,20 @@ FIRST_NAN = {FP8: 0x7F, FP8_E5M2: 0x7C}
 
 
 @cache
-def decode_kernel(element: Element, dtype: str, indexed: bool, finished: bool) -> Kernel:
+def decode_kernel(element: Element, dtype: str, indexed: bool, finished: bool, compares: bool) -> Kernel:
     """`indexed`: each column names its own cell. `finished`: centers and a factor for each row apply.
+    `compares`: `target` is read and not written, and the result says how it differs from the float32 rows.
 
     Cell parameters are float32 with one row a matrix row. The width of `target` is a multiple of eight, and
     so is `cell_width` unless `indexed`. A codebook is padded to at least eight entries.
+    `line` has room for a row of floats, `spare` for a row of codes and four bytes, and `pairs` for two
+    floats a cell.
     """
     bits, exponent_bits, mantissa_bits = element.bits, element.exponent_bits, element.mantissa_bits
     is_integer, is_codebook = element.kind == "int", element.kind == "codebook"
     first_nan, kind = FIRST_NAN.get(element, 0), DENSE_KINDS[dtype]
 
-    @kernel(element, dtype, indexed, finished)
+    @kernel(element, dtype, indexed, finished, compares)
     def decode(
         stream: Array,
         scales: Array,
@@ -43,12 +45,14 @@ def decode_kernel(element: Element, dtype: str, indexed: bool, finished: bool) -
         cell_of_column: Array,
         cell_width: int,
         target: Array,
-    ) -> None:
+        line: Array,
+        spare: Array,
+        pairs: Array,
+    ) -> Sums:
         rows, groups = target.shape[0], target.shape[1] // LANES
         row_bytes = stream.shape[1]
         cell_groups = groups if indexed else cell_width // LANES
-        spare = np.zeros(groups * bits + 4, np.uint8)
-        pairs = np.zeros((scales.shape[1], 2), np.float32)
+        sums = NO_SUMS
         for row in range(rows):
             if indexed and is_integer:
                 for cell in range(len(pairs)):
@@ -84,7 +88,12 @@ def decode_kernel(element: Element, dtype: str, indexed: bool, finished: bool) -
                     values = values * scale
                     if finished:
                         values = (values + center) * factor
-                    store_dense(writing, group * LANES, kind, values)
-        spare[0] = pairs[0, 0] = 0  # keeps the buffers alive while they are read by address
+                    if compares:
+                        store_dense(address_of(line), group * LANES, FLOAT32, values)
+                    else:
+                        store_dense(writing, group * LANES, kind, values)
+            if compares:
+                sums = add_differences(sums, writing, kind, address_of(line), groups * LANES)
+        return sums
 
     return decode

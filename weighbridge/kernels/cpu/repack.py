@@ -161,18 +161,18 @@ def _transpose_nibbles(source: int, source_stride: int, target: int, target_stri
 def interleave_kernel(to_rows: bool) -> Kernel:
     """Between interleaved words `[columns, rows / 8]` and rows of 4-bit codes `[rows, columns / 8]`.
 
-    Both are whole tiles of 128 x 128 codes. A tile uses each cache line that it touches whole, on both sides.
+    Both are whole tiles of 128 x 128 codes, and `rows` are those from `first_row` on. A tile uses each cache
+    line that it touches whole, on both sides. `planes` is room for one, uint32 `[8, 16, 16]`: by nibble, then
+    by run of eight columns, then by run of eight rows.
     """
 
     @kernel(to_rows)
-    def interleave(interleaved: Array, rows: Array) -> None:
+    def interleave(interleaved: Array, first_row: int, rows: Array, planes: Array) -> None:
         column_stride, row_stride = interleaved.strides[0], rows.strides[0]
-        # By nibble, then by run of eight columns, then by run of eight rows.
-        planes = np.empty((8, 16, 16), np.uint32)
         plane_stride, line = planes.strides[0], planes.strides[1]
         for column in range(0, len(interleaved), INTERLEAVE_TILE):
             for row in range(0, len(rows), INTERLEAVE_TILE):
-                corner = address_of(interleaved) + column * column_stride + row // 2
+                corner = address_of(interleaved) + column * column_stride + (first_row + row) // 2
                 row_corner = address_of(rows) + row * row_stride + column // 2
                 for nibble in range(0 if to_rows else 8):
                     reading = row_corner + INTERLEAVE[nibble] * row_stride
@@ -192,6 +192,5 @@ def interleave_kernel(to_rows: bool) -> Kernel:
                     _transpose(
                         address_of(planes) + nibble * plane_stride, line, writing, 8 * row_stride, 16, 16
                     )
-        planes[0, 0, 0] = 0  # keeps the buffer alive while it is used by address
 
     return interleave

@@ -3,7 +3,7 @@
 import mmap
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -74,6 +74,27 @@ class StoredTensor(Tensor):
                 return block[within : within + end - begin].copy()
         return read_range(self.path, offset, end - begin)
 
+    def runs(self, start: int, stop: int, step: int) -> Iterator[Array]:
+        if stop - start <= step:
+            return super().runs(start, stop, step)
+        return self._read_each(spans(start, stop, step))
+
+    def pick_rows(self, rows: Sequence[int]) -> Array:
+        if len(rows) == 1:
+            return self.read_rows(rows[0], rows[0] + 1)
+        return np.concatenate(list(self._read_each((row, row + 1) for row in rows)))
+
+    def _read_each(self, runs: Iterable[tuple[int, int]]) -> Iterator[Array]:
+        """Opens the file once: that saves calls, and the kernel reads ahead only for an open file."""
+        descriptor, row_bytes = open_for_reading(self.path), self.row_bytes
+        try:
+            for start, stop in runs:
+                data = np.empty((stop - start) * row_bytes, np.uint8)
+                _fill(data, descriptor, self.path, self.offset + start * row_bytes)
+                yield np.ndarray((stop - start, *self.shape[1:]), NUMPY[self.dtype], data)
+        finally:
+            os.close(descriptor)
+
     def read_columns(self, start: int, stop: int) -> Array:
         if stop - start == self.shape[1]:
             return self.read()
@@ -121,6 +142,13 @@ def read_into(path: str, offset: int, data: Array) -> None:
     """Fill a flat uint8 array."""
     descriptor = open_for_reading(path)
     try:
+        _fill(data, descriptor, path, offset)
+    finally:
+        os.close(descriptor)
+
+
+def _fill(data: Array, descriptor: int, path: str, offset: int) -> None:
+    try:
         done = 0
         while done < len(data):
             count = os.preadv(descriptor, [data[done:].data], offset + done)
@@ -129,8 +157,6 @@ def read_into(path: str, offset: int, data: Array) -> None:
             done += count
     except OSError as error:
         raise unreadable(path, error) from error
-    finally:
-        os.close(descriptor)
 
 
 def _read_block(blocks: dict[_Place, Array], place: _Place) -> Array:

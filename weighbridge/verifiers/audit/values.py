@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import compress
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from weighbridge.execution.runner import Runner, batches
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS, as_bytes, round_to, to_float
 from weighbridge.ir.findings import CheckpointError, Finding, Severity
+from weighbridge.ir.rearranged import in_any_order
 from weighbridge.ir.reference import levels
 from weighbridge.ir.scheme import FP4, FP8, FP8_E5M2, Element
 from weighbridge.ir.tensor import TILE_BYTES, Tensor, spans
@@ -105,7 +107,7 @@ def _scan_batch(items: list[Weight | _Piece]) -> Scan:
 
 
 def _extent(tensor: Tensor, with_smallest: bool = False) -> Extent:
-    return extent(runs_of(tensor), tensor.dtype, with_smallest)
+    return extent(runs_of(in_any_order(tensor)), tensor.dtype, with_smallest)
 
 
 def _not_finite(found: Extent) -> str:
@@ -301,10 +303,13 @@ def _code_faults(weight: Weight, scales: Extent) -> Iterator[Finding]:
 def _has_blank_tile(tensor: Tensor) -> bool:
     """One byte that is not zero clears a tile, so its first row nearly always settles it."""
     step = max(TILE_BYTES // tensor.row_bytes, 1)
-    for start, stop in spans(0, tensor.row_count, step):
-        start = max(min(start, stop - step), 0)
-        if not any(as_bytes(tensor.read_rows(start, end)).any() for end in (start + 1, stop)):
-            return True
+    count = tensor.row_count
+    starts = [max(min(start, count - step), 0) for start in range(0, count, step)]
+    for first, last in spans(0, len(starts), step):
+        rows = as_bytes(tensor.pick_rows(starts[first:last])).reshape(last - first, -1)
+        for start in compress(starts[first:last], ~rows.any(axis=1)):
+            if not as_bytes(tensor.read_rows(start, min(start + step, count))).any():
+                return True
     return False
 
 

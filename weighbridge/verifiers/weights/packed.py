@@ -10,7 +10,7 @@ from weighbridge.ir.tensor import Tensor, constant, spans
 from weighbridge.ir.transform import Transform
 from weighbridge.ir.weight import Codes, Factor, Weight
 from weighbridge.kernels.centers import as_zero_points, nearest_zeros
-from weighbridge.kernels.codes import band_rows, read_stream, recode
+from weighbridge.kernels.codes import band_rows, paired_runs, recode
 from weighbridge.kernels.decode import cell_values, load_band
 from weighbridge.kernels.dense import convert
 from weighbridge.kernels.fields import PackedDownColumns
@@ -18,6 +18,8 @@ from weighbridge.kernels.scales import blank_cells, round_scales, surely_fit
 from weighbridge.verifiers.weights.values import identical
 
 _CELLS_AT_ONCE = 1 << 17
+# Of 16-bit scales, which are compared as they are.
+_SHORT_CELLS_AT_ONCE = 1 << 20
 _LEVELS_AT_ONCE = 1 << 17
 # A float32 product or quotient of two numbers that are each rounded to float32.
 _TWO_ROUNDINGS = 2.0**-22
@@ -194,9 +196,13 @@ def _repeats_scales(found: Weight, wanted: Weight) -> bool:
         return False
     if ours.shape[1] != theirs.shape[1] * repeats or not surely_fit(theirs, ours.dtype):
         return False
-    for run in spans(0, ours.row_count, _CELLS_AT_ONCE // ours.shape[1]):
-        bits = convert(theirs.read_rows(*run), theirs.dtype, ours.dtype).view(np.uint16)
-        if not same_bytes(bits.repeat(repeats, axis=1), ours.read_rows(*run)):
+    for run in spans(0, ours.row_count, _SHORT_CELLS_AT_ONCE // ours.shape[1]):
+        bits = np.ascontiguousarray(ours.read_rows(*run)).view(np.uint16).reshape(-1)
+        changes = bits[1:] != bits[:-1]
+        changes[repeats - 1 :: repeats] = False
+        if changes.any() or not same_bytes(
+            bits[::repeats], convert(theirs.read_rows(*run), theirs.dtype, ours.dtype)
+        ):
             return False
     return True
 
@@ -306,14 +312,11 @@ def _same_codes(found: Codes, wanted: Codes, offset: int) -> bool:
     # Widening cannot overflow, whatever the codes are; narrowing could hide a difference.
     if not 0 <= offset <= (1 << wide.bits) - (1 << narrow.bits):
         return False
-    for start, stop in spans(
-        0, found.rows, max(band_rows(wide), band_rows(narrow) * narrow.bits // wide.bits)
-    ):
-        widened = read_stream(narrow, start, stop)
-        if narrow.bits < wide.bits:
-            widened = recode(widened, narrow.columns, narrow.bits, wide.bits, offset)
-        if not same_bytes(
-            widened[:, : wide.stream_bytes], read_stream(wide, start, stop)[:, : wide.stream_bytes]
-        ):
+    width = wide.stream_bytes
+    for ours, theirs in paired_runs(narrow, wide):
+        widened = (
+            recode(ours, narrow.columns, narrow.bits, wide.bits, offset) if narrow.bits < wide.bits else ours
+        )
+        if not same_bytes(widened[:, :width], theirs[:, :width]):
             return False
     return True

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, round_to, same_bytes, to_float
-from weighbridge.ir.tensor import TILE_BYTES, Tensor, spans
+from weighbridge.ir.tensor import RUN_BYTES, TILE_BYTES, Tensor
 from weighbridge.ir.weight import Weight
-from weighbridge.kernels.decode import Decoded
+from weighbridge.kernels.decode import Decoded, compare_decoded
 from weighbridge.kernels.dense import Difference, convert, difference
-
-# Reads of this size stay in a core's own cache until they have been compared.
-_COMPARED_BYTES = TILE_BYTES // 2
+from weighbridge.storage.containers.stored import StoredTensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +42,14 @@ def identical(first: Tensor, second: Tensor) -> bool:
         return False
     if first.row_count != second.row_count or first.row_bytes > TILE_BYTES:
         first, second = (tensor.view("U8", (tensor.nbytes,)) for tensor in (first, second))
-    runs = spans(0, first.row_count, _COMPARED_BYTES // max(first.row_bytes, 1))
-    return all(same_bytes(first.read_rows(*run), second.read_rows(*run)) for run in runs)
+    rows = 0, first.row_count, max(RUN_BYTES // max(first.row_bytes, 1), 1)
+    return all(map(same_bytes, first.runs(*rows), second.runs(*rows)))
 
 
 def measure(found: Tensor, wanted: Tensor) -> Difference:
+    is_fused = isinstance(found, StoredTensor) and found.row_bytes <= RUN_BYTES and wanted.dtype == "F32"
+    if is_fused and isinstance(wanted, Decoded) and wanted.weight.is_plain:
+        return compare_decoded(found, wanted.weight)
     total = Difference()
     for _, ours, theirs in _paired_tiles(found, wanted):
         total += difference(ours, found.dtype, _widened(theirs, wanted.dtype))
