@@ -8,7 +8,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-DISTRIBUTIONS = {"google": "protobuf", "humming": "humming-kernels"}
+DISTRIBUTIONS = {"google": "protobuf", "humming": "humming-kernels", "yaml": "pyyaml"}
 # These files run a runtime's own libraries, in its own environment, and only where they are installed.
 BORROWED = {
     "runtimes/mlx/worker.py": {"mlx", "mlx_lm"},
