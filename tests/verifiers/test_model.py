@@ -8,6 +8,7 @@ import transformers
 import weighbridge
 from tests.support import fixtures
 from tests.support.models import dense_twin, save_model, save_tokenizer
+from tests.support.planting import edited_tensors
 from weighbridge import WeighbridgeError
 from weighbridge.formats.registry import read_checkpoint
 from weighbridge.ir.tensor import InMemory, mapped
@@ -178,6 +179,17 @@ def test_the_real_loader_is_a_witness_against_our_own_reading(original):
         checkpoint.tensors[NORM] = mapped(checkpoint.tensors[NORM], "BF16", lambda values: values * 1.3)
 
     assert run(original, original, misread)[1] == {"loader-disagrees": "error"}
+
+
+def test_the_real_loader_may_round_in_16_bits_though_the_model_ignores_its_text(tmp_path):
+    folder = save_model(tmp_path / "deaf", tokenizer=True)
+    with edited_tensors(folder) as tensors:
+        embedding = tensors["model.embed_tokens.weight"]
+        embedding[:] = embedding[5] + 1e-3 * embedding
+        tensors["lm_head.weight"] *= 4
+    check, codes = run(folder, folder)
+    assert (check.status, codes) == ("passed", {}) and "transformers agrees" in check.summary
+    assert check.figures["loader_kl"] > 10 * check.figures["kl_without_context"]
 
 
 def test_a_loader_that_was_not_tried_is_named_as_such(quantized, monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 """A run passes only if everything that was asked for ran."""
 
 import pytest
+import transformers
 
 import weighbridge
 from tests.support.checkpoints import dense_llama
@@ -32,6 +33,36 @@ def test_a_failure_is_reported_though_another_check_could_not_run(cli, tmp_path)
     assert cli("verify", first, "--against", second, "--checks", "weights,forward")[0] == 1
 
 
+def test_a_model_that_cannot_be_run_hides_no_other_result(cli, tmp_path):
+    layers = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    config = transformers.WhisperConfig(d_model=48, max_source_positions=8, max_target_positions=8, **layers)
+    dense, path = tmp_path / "whisper", tmp_path / "report.json"
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(dense)
+    code, output, errors = cli(
+        "verify", dense, "--against", dense, "--checks=audit,weights,model", "--report", path
+    )
+    statuses = {"audit": "passed", "weights": "passed", "model": "skipped"}
+    assert code == 2 and "whisper" in errors and "PASS" not in output
+    assert statuses.items() <= {tuple(line.split()[:2]) for line in output.splitlines()}
+    assert cli("gate", path, "--checkpoint", dense)[0] == 1
+    with pytest.raises(weighbridge.UnsupportedError) as caught:
+        weighbridge.verify(dense, dense, checks=list(statuses))
+    assert {name: caught.value.report.check(name).status for name in statuses} == statuses
+    assert not caught.value.report.passed
+
+
+def test_a_default_check_that_gives_up_is_no_pass_and_hides_no_failure(tmp_path, monkeypatch):
+    def give_up(job):
+        raise weighbridge.UnsupportedError("no kernel")
+
+    monkeypatch.setattr("weighbridge.verifiers.forward.check_forward", give_up)
+    first, second = (dense_llama(tmp_path / str(seed), layers=1, seed=seed) for seed in (0, 1))
+    with pytest.raises(weighbridge.UnsupportedError, match="no kernel"):
+        weighbridge.verify(first, first)
+    report = weighbridge.verify(first, second)
+    assert (report.check("weights").status, report.check("forward").summary) == ("failed", "no kernel")
+
+
 def test_layers_that_no_check_looked_at_are_an_error(cli, tmp_path):
     code, _, errors = cli("verify", dense_llama(tmp_path / "dense", layers=1), "--layers", "q_proj")
     assert code == 2 and "--layers applies to" in errors
@@ -55,7 +86,7 @@ def test_a_shard_that_changes_before_it_is_hashed_gets_no_report(tmp_path, monke
             tensors["model.norm.weight"][0] = float("nan")
         return {}
 
-    monkeypatch.setattr("weighbridge.reports.assembly.digests", overwrite)
+    monkeypatch.setattr("weighbridge.reports.assembly.digest_files", overwrite)
     with pytest.raises(weighbridge.WeighbridgeError, match="changed while it was being checked"):
         command(folder, report=tmp_path / "report.json")
     assert not (tmp_path / "report.json").exists()

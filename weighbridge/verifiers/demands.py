@@ -1,5 +1,7 @@
 """Which checks a run's options call for. One that did not run must not look like one that passed."""
 
+from collections.abc import Sequence
+
 from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.runtimes.registry import find_runtime
 from weighbridge.verifiers.job import CheckOptions, Outcome
@@ -29,11 +31,18 @@ def users_of_options(options: CheckOptions) -> dict[str, tuple[str, ...]]:
     return {option: users for option, (is_given, users) in table.items() if is_given}
 
 
-def insist(outcomes: list[Outcome], demanded: list[str], options: CheckOptions) -> None:
-    """A run passes only if all that was asked for ran, by name or through an option."""
+def insist(
+    outcomes: list[Outcome],
+    demanded: list[str],
+    options: CheckOptions,
+    obstacles: Sequence[WeighbridgeError] = (),
+) -> None:
+    """A run passes only if all that was asked for ran, by name or through an option, and no check gave up."""
     checks = {outcome.check.name: outcome.check for outcome in outcomes}
     if any(check.status == "failed" for check in checks.values()):
         return
+    if obstacles:
+        raise obstacles[0]
     ran = [name for name, check in checks.items() if check.status == "passed"]
     if reasons := "; ".join(f"{name}: {checks[name].summary}" for name in demanded if name not in ran):
         if not ran:

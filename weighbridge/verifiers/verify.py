@@ -4,20 +4,20 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib import import_module
-from pathlib import Path
 
 from weighbridge.execution.cluster import open_runner
 from weighbridge.execution.runner import Runner
 from weighbridge.formats.opening import UNKNOWN, Opener
 from weighbridge.formats.registry import Location
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.findings import CheckpointError, WeighbridgeError
+from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.ir.patterns import Patterns, Texts
 from weighbridge.kernels.gpu.device import parse_device, start_device
 from weighbridge.reports.assembly import assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Check, Report, Subject
 from weighbridge.runtimes.registry import runtime_name
+from weighbridge.storage.paths import local_path
 from weighbridge.verifiers.audit.audit import audit_checks
 from weighbridge.verifiers.demands import insist, users_of_options
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome, skipped
@@ -27,6 +27,7 @@ _FORWARD = CHECKS.index("forward")
 _ONLY_WHEN_ASKED = ("model", "serve")
 BACKENDS = ("auto", "cpu", "triton", "humming")
 _NEED_A_REFERENCE = ("weights", "model")
+_INCOMPLETE = Finding("check-not-run", "error", "a check that was asked for could not run")
 
 
 def verify(
@@ -53,7 +54,8 @@ def verify(
 ) -> Report:
     """Check a checkpoint, on its own or against a reference. The arguments are those of `weighbridge verify`.
 
-    A failed check gives a report that has not passed. A check that was asked for and cannot run raises.
+    A failed check gives a report that has not passed. A check that was asked for and cannot run raises,
+    once the others have run: the error's `report` holds their results.
 
         report = weighbridge.verify("model-humming", against="model-w4a16")
         assert report.passed and report.check("weights").status == "passed"
@@ -66,13 +68,13 @@ def verify(
         allow_lossy=allow_lossy,
         backend=backend,
         device=start_device(device),
-        text=None if text is None else Path(text).expanduser(),
+        text=None if text is None else local_path(text),
         max_tokens=max_tokens,
         runtime=runtime_name(runtime),
-        runtime_path=None if runtime_path is None else Path(runtime_path).expanduser().absolute(),
+        runtime_path=None if runtime_path is None else local_path(runtime_path).absolute(),
         gpu=gpu,
         tensor_parallel=tensor_parallel,
-        kernel_source=None if kernel_source is None else Path(kernel_source).expanduser(),
+        kernel_source=None if kernel_source is None else local_path(kernel_source),
     )
     _check_usage(asked, wanted, against is not None, options)
     if device == "cpu":
@@ -86,15 +88,20 @@ def verify(
         options.layers.demand_matches("--layers", "module", _module_names(checkpoint, reference))
     with options.device or nullcontext(), open_runner(workers, cluster) as runner:
         job = Job(source, checkpoint, reference, options, runner)
+        obstacles: list[WeighbridgeError] = []
         with _beside_a_compiler(job, wanted):
             outcomes = audit_checks(job) if "audit" in wanted else [skipped("audit", "not among --checks")]
-            outcomes += _run(job, wanted, CHECKS[1:_FORWARD])
+            outcomes += _run(job, wanted, CHECKS[1:_FORWARD], obstacles)
             subjects = _describe(job, runner if reports else None)
-        outcomes += _run(job, wanted, CHECKS[_FORWARD:])
-        insist(outcomes, asked or (["weights"] if reference else []), options)
+        outcomes += _run(job, wanted, CHECKS[_FORWARD:], obstacles)
     opener.confirm_unchanged()
     fidelity = next((outcome.fidelity for outcome in outcomes if outcome.check.name == "weights"), None)
     notes = [*opener.notes, *([options.device.account()] if options.device else [])]
+    try:
+        insist(outcomes, asked or (["weights"] if reference else []), options, obstacles)
+    except WeighbridgeError as error:
+        error.report = save(assemble("verify", outcomes, *subjects, fidelity, [*notes, _INCOMPLETE]), reports)
+        raise
     return save(assemble("verify", outcomes, *subjects, fidelity, notes), reports)
 
 
@@ -149,7 +156,10 @@ def _describe(job: Job, hash_with: Runner | None) -> tuple[Subject, Subject | No
     )
 
 
-def _run(job: Job, wanted: list[str], names: Iterable[str]) -> list[Outcome]:
+def _run(
+    job: Job, wanted: list[str], names: Iterable[str], obstacles: list[WeighbridgeError]
+) -> list[Outcome]:
+    """What stops one check goes into `obstacles`, and the others still run."""
     outcomes = []
     for name in names:
         if name == "serve" and name not in wanted and job.options.runtime is None:
@@ -159,7 +169,11 @@ def _run(job: Job, wanted: list[str], names: Iterable[str]) -> list[Outcome]:
         elif job.source.faults:
             outcomes.append(skipped(name, "the checkpoint is damaged"))
         else:
-            outcomes.append(_run_one(name, job))
+            try:
+                outcomes.append(_run_one(name, job))
+            except WeighbridgeError as error:
+                obstacles.append(error)
+                outcomes.append(skipped(name, str(error)))
     return outcomes
 
 
