@@ -11,6 +11,8 @@ CONFIG = "config.json"
 PROVENANCE = "weighbridge.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# The key of a config that sends transformers to another file than those two.
+WEIGHTS_KEY = "transformers_weights"
 TORCH_SINGLE_FILE = "pytorch_model.bin"
 TORCH_INDEX = "pytorch_model.bin.index.json"
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")

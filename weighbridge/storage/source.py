@@ -137,7 +137,7 @@ def read_folder(source: Source, names: list[str], read_shard: HeaderReader = rea
     weight_map = None
     if index_name:
         with source.surviving_damage():
-            weight_map = _read_index(root / index_name)
+            weight_map = read_index(root / index_name)
             shards = _indexed_shards(source, weight_map, names, shards)
     for shard in shards:
         with source.surviving_damage():
@@ -211,7 +211,7 @@ def _check_numbering(source: Source, shards: list[str]) -> None:
         )
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         message = "weight_map must map tensor names to file names"

@@ -12,6 +12,7 @@ from weighbridge.converters.planning.fused_units import (
     units,
 )
 from weighbridge.converters.planning.kept_codes import carry
+from weighbridge.converters.planning.named_weights import without_named_weights
 from weighbridge.converters.planning.new_codes import fall_back, plan_request
 from weighbridge.converters.planning.plan import OTHER_WAYS, Plan
 from weighbridge.converters.planning.requests import requested_schemes
@@ -59,7 +60,7 @@ def make_plan(source: Checkpoint, adapter: Adapter, options: ConvertOptions, sin
         derived=set(source.derived),
         notes=[],
     )
-    plan = Plan(source, adapter, target, options, result)
+    plan = Plan(source, adapter, target, options, without_named_weights(result))
     if adapter.stores_dense_only:
         _plan_dense(plan)
         note_assumed_layout(plan)

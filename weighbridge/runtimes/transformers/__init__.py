@@ -34,7 +34,7 @@ _KERNEL_LIMITS = (architectures.unstackable_expert, architectures.quantized_modu
 def _other_weights(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     rivals = [name for name in files.other_files(stored) if name == "adapter_config.json"]
     read = {inventory.INDEX, *(path.name for path in stored.source.origin.weight_files)}
-    named = stored.source.config.get("transformers_weights")
+    named = stored.source.config.get(inventory.WEIGHTS_KEY)
     return files.shadowing([*rivals, named] if isinstance(named, str) and named not in read else rivals)
 
 

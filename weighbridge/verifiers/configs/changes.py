@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.dtypes import CONFIG_NAMES
+from weighbridge.storage.inventory import WEIGHTS_KEY
 from weighbridge.verifiers.configs.custom_code import stated_changes
 from weighbridge.verifiers.configs.settings import ABSENT, TIE, Change
 
@@ -48,7 +49,7 @@ def _essence(config: Json) -> Json:
     return {
         key: _essence(value) if isinstance(value, dict) else (key == TIE and type(value) is bool) or value
         for key, value in config.items()
-        if key not in ("transformers_version", "_name_or_path")
+        if key not in ("transformers_version", "_name_or_path", WEIGHTS_KEY)
         and not (key in ("dtype", "torch_dtype") and value in CONFIG_NAMES.values())
     }
 

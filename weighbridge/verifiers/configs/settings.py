@@ -15,6 +15,7 @@ ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_fa
 _INCIDENTAL = re.compile(
     r"""_name_or_path|_commit_hash|_attn_implementation\w*|(torch_)?dtype|transformers_version|auto_map
     |(bos|eos|pad|sep)_token_id|tokenizer_class|use_cache|cache_implementation|unsloth_\w+
+    |transformers_weights
     |\w*(dropout|pdrop|layerdrop|aux_loss|z_loss|jitter|initializer)\w*|init_std|summary_\w+
     |pretraining_tp|gradient_checkpointing|chunk_size_feed_forward|return_dict\w*
     |output_(attentions|hidden_states|router_logits|scores)|id2label|label2id|problem_type
