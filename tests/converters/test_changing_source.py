@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import weighbridge
 from tests.support.checkpoints import codes_of, contents, dense_llama
+from weighbridge.converters import carry_out
 from weighbridge.converters import convert as converting
 from weighbridge.storage.containers import safetensors
 
@@ -44,14 +45,15 @@ def source(tmp_path):
 
 
 def before(monkeypatch, step, action):
-    real = getattr(converting, step)
-    monkeypatch.setattr(converting, step, lambda *args, **options: (action(), real(*args, **options))[1])
+    module = converting if step == "_report" else carry_out
+    real = getattr(module, step)
+    monkeypatch.setattr(module, step, lambda *args, **options: (action(), real(*args, **options))[1])
 
 
 @pytest.mark.parametrize("change", [longer_header, one_byte_under_the_old_mtime, other_config, new_tokenizer])
 @pytest.mark.parametrize(
     ("step", "verify"),
-    [("write_files", True), ("write_files", False), ("read_back", True), ("_report", True)],
+    [("Writing", True), ("Writing", False), ("read_back", True), ("_report", True)],
 )
 def test_nothing_is_published_and_the_next_run_is_right(tmp_path, source, monkeypatch, change, step, verify):
     with monkeypatch.context() as patch, CHANGED:
@@ -68,13 +70,13 @@ def test_a_log_or_a_new_training_checkpoint_does_not_stop_the_run(tmp_path, sour
         (source / "train.log").write_text("step 600")
         dense_llama(source / "checkpoint-600", layers=1)
 
-    before(monkeypatch, "write_files", go_on_training)
+    before(monkeypatch, "Writing", go_on_training)
     assert weighbridge.convert(source, tmp_path / "out", "dense").passed
 
 
 def test_a_cluster_worker_refuses_the_changed_file(tmp_path, source, monkeypatch):
     pytest.importorskip("distributed")
-    before(monkeypatch, "write_files", lambda: longer_header(source))
+    before(monkeypatch, "Writing", lambda: longer_header(source))
     monkeypatch.setattr("weighbridge.storage.changes.Watch.confirm", lambda watch: None)
     with CHANGED:
         weighbridge.convert(source, tmp_path / "out", "dense", verify=False, cluster="local", workers=1)

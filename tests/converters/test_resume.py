@@ -59,7 +59,7 @@ def resume(source, destination, **options):
 
 
 def first_shard(destination):
-    return min((staging_folder(destination) / "output").iterdir())
+    return min((staging_folder(destination) / "output").glob("*.safetensors"))
 
 
 def flip_last_byte(path):

@@ -302,18 +302,18 @@ def test_an_interrupted_file_is_checked_and_completed(tmp_path, monkeypatch):
     options = {"source": fixture(LLAMA), "max_shard_size": 50_000, "workers": 1}
     monkeypatch.setattr(shards, "PIECE_BYTES", 1)
     weighbridge.convert(destination=tmp_path / "whole.gguf", **options)
-    write, calls = shards.write_pieces, []
+    write, calls = shards.write_into, []
 
-    def counted(path, pieces):
-        calls.append(path)
+    def counted(file, pieces):
+        calls.append(file)
         if len(calls) == 15:
             raise KeyboardInterrupt
-        write(path, pieces)
+        write(file, pieces)
 
-    monkeypatch.setattr(shards, "write_pieces", counted)
+    monkeypatch.setattr(shards, "write_into", counted)
     with pytest.raises(KeyboardInterrupt):
         weighbridge.convert(destination=tmp_path / "m.gguf", **options)
-    with calls[0].open("r+b") as staged:
+    with next(tmp_path.glob(".*/output/*")).open("r+b") as staged:
         staged.seek(stored(tmp_path / "whole.gguf")["token_embd.weight"].data_offset)
         staged.write(b"damage")
     before = len(calls)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from weighbridge._version import __version__
+from weighbridge.converters.carry_out import Work, carry_out
 from weighbridge.converters.options import (
     DEFAULT_SHARD_BYTES,
     TRANSFORMS,
@@ -20,16 +20,13 @@ from weighbridge.converters.options import (
 from weighbridge.converters.plan_outcome import plan_outcome
 from weighbridge.converters.planning.like import adapter_like
 from weighbridge.converters.planning.plan import Plan
-from weighbridge.converters.quantizing.nearest import NewWeights, requantize
-from weighbridge.converters.quantizing.spool import Spool
+from weighbridge.converters.quantizing.nearest import is_spooled
 from weighbridge.converters.target_choice import formats_for, plan_conversion
 from weighbridge.converters.writing.lineage import with_provenance
-from weighbridge.converters.writing.output_files import Files, lay_out_files
-from weighbridge.converters.writing.readback import read_back
-from weighbridge.converters.writing.shards import fingerprint, write_files
+from weighbridge.converters.writing.output_files import Files
+from weighbridge.converters.writing.readback import READ_BACK
 from weighbridge.execution.cluster import open_runner
 from weighbridge.execution.progress import size_text
-from weighbridge.execution.runner import Runner
 from weighbridge.formats.adapter import Adapter, SidecarOptions
 from weighbridge.formats.opening import Opener
 from weighbridge.formats.registry import ADAPTERS, Location, target_adapter
@@ -39,18 +36,16 @@ from weighbridge.ir.patterns import Patterns, Texts
 from weighbridge.kernels.gpu.device import parse_device, start_device
 from weighbridge.reports.assembly import as_published, assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
-from weighbridge.reports.model import Report
+from weighbridge.reports.model import Report, Subject
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.registry import find_runtime, runtime_name
 from weighbridge.storage.containers.kinds import CONTAINERS, GGUF_FILE, Container, container_of
 from weighbridge.storage.output.destination import check_destination, check_room_for
-from weighbridge.storage.output.staging import Staging, free_bytes, staged
+from weighbridge.storage.output.staging import free_bytes, staged
 from weighbridge.storage.paths import local_path
 from weighbridge.storage.source import find_local
 from weighbridge.verifiers.job import Job, Outcome, skipped
 from weighbridge.verifiers.sidecars import sidecar_checks
-
-_READ_BACK = ("audit", "weights")
 
 
 def convert(
@@ -181,7 +176,7 @@ def convert(
             check_destination(path, _inputs(original), overwrite)
             options = replace(options, like=original)
         plan, output_files = plan_conversion(checkpoint, adapters, options, single_file is not None)
-        _check_space(path, plan, output_files)
+        _check_space(path, plan, output_files, stream)
         report_paths(reports, taken=[path / name for name in output_files.documents])
         if not plan.adapter.writes_sidecar and not single_file:
             _check_carried_sidecars(Job(files, checkpoint))
@@ -195,16 +190,18 @@ def convert(
                 read_windows(options.calibration.text, checkpoint, options.calibration.tokens)
             outcomes = [
                 plan_outcome(plan, output_files, True),
-                *(skipped(name, "this is a dry run") for name in _READ_BACK),
+                *(skipped(name, "this is a dry run") for name in READ_BACK),
             ]
-            return save(_report(plan, origin, outcomes, opener.notes, None), reports)
+            subjects = describe(origin, plan.adapter.name), describe(checkpoint.origin, checkpoint.format)
+            return save(_report(plan, origin, outcomes, subjects, opener.notes), reports)
         runner = opener.enter_context(open_runner(workers, cluster))
         with staged(path) as staging:
             check_destination(path, (), overwrite)
-            outcomes = _execute(plan, output_files, staging, origin, runner, verify, stream)
             output = replace(origin, root=staging.output / (single_file or ""))
+            work = Work(plan, staging, output, runner, verify, stream, hashed=bool(reports))
+            outcomes, subjects = carry_out(work, output_files)
             notes = [*opener.notes, *([options.device.account()] if options.device else [])]
-            result = _report(plan, output, outcomes, notes, runner if reports else None, stream)
+            result = _report(plan, output, outcomes, subjects, notes)
             opener.confirm_unchanged()
             if result.passed:
                 staging.publish(single_file, overwrite)
@@ -241,16 +238,14 @@ def _report(
     plan: Plan,
     output: Origin,
     outcomes: list[Outcome],
+    subjects: tuple[Subject, Subject],
     notes: list[Finding],
-    hash_with: Runner | None,
-    streamed: bool = False,
 ) -> Report:
     weights = outcomes[-1]
     return assemble(
         "convert",
         [as_published(outcome, output) for outcome in outcomes],
-        describe(output, plan.adapter.name, hash_with),
-        describe(plan.source.origin, plan.source.format, None if streamed else hash_with),
+        *subjects,
         plan.fidelity if weights.check.status == "skipped" else weights.fidelity,
         notes,
     )
@@ -283,46 +278,14 @@ def _check_carried_sidecars(source: Job) -> None:
                 raise CheckpointError(finding)
 
 
-def _check_space(destination: Path, plan: Plan, output_files: Files) -> None:
-    spooled = sum(output_files.model.weights[module].codes.tensor.nbytes for module in plan.recipes)
+def _check_space(destination: Path, plan: Plan, output_files: Files, streamed: bool) -> None:
+    spooled = sum(
+        output_files.model.weights[module].codes.tensor.nbytes
+        for module, recipe in plan.recipes.items()
+        if plan.options.calibration or is_spooled(recipe, streamed)
+    )
     needed, free = output_files.size + spooled, free_bytes(destination)
     if needed > free:
         raise WeighbridgeError(
             f"{destination}: this needs {size_text(needed)}, and the disk has {size_text(free)} free"
         )
-
-
-def _execute(
-    plan: Plan,
-    output_files: Files,
-    staging: Staging,
-    origin: Origin,
-    runner: Runner,
-    verify: bool,
-    streamed: bool,
-) -> list[Outcome]:
-    source = plan.source.origin
-    notes = []
-    if not staging.begin(
-        fingerprint(output_files, repr((__version__, plan.options, source.commit, streamed)))
-    ):
-        message = "an interrupted run had other options or another source, so its work was discarded"
-        notes.append(Finding("resumed", "info", message))
-    new = NewWeights({})
-    if plan.options.calibration:
-        from weighbridge.converters.quantizing.calibration import calibrate
-
-        new = calibrate(plan, Spool(staging.scratch))
-    elif plan.recipes:
-        new = requantize(plan, Spool(staging.scratch), runner)
-    output_files = lay_out_files(plan, new.weights) if new.weights else output_files
-    notes += write_files(output_files, staging, runner, trust_receipts=streamed and not plan.recipes)
-    planned = plan_outcome(plan, output_files, not verify)
-    outcomes = [
-        replace(planned, findings=[*planned.findings, *new.findings, *notes]),
-        *map(Outcome, new.checks),
-    ]
-    if not verify:
-        return [*outcomes, *(skipped(name, "--no-verify turned it off") for name in _READ_BACK)]
-    written = staging.output.joinpath(*output_files.shards) if plan.target.single_file else staging.output
-    return [*outcomes, *read_back(plan, output_files.model, written, origin.label, runner)]

@@ -3,8 +3,8 @@
 import logging
 import signal
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from weighbridge._version import __version__
@@ -22,7 +22,7 @@ class Cluster:
         self._client = client
         self.workers = sum(client.nthreads().values())
 
-    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Generator[Result, None, None]:
         import cloudpickle
 
         pending: deque[Any] = deque()
@@ -39,6 +39,10 @@ class Cluster:
         finally:
             with suppress(Exception):  # a scheduler that is gone has nothing to cancel
                 self._client.cancel(list(pending))
+
+    def beside(self, stage: Callable[[], Result]) -> AbstractContextManager[Callable[[], Result]]:
+        """The stage runs when its result is asked for."""
+        return nullcontext(stage)
 
 
 @contextmanager

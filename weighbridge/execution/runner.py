@@ -2,17 +2,20 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from typing import Protocol, TypeVar
 
+from weighbridge.execution.slots import Slots, stepping_aside
 from weighbridge.ir.findings import WeighbridgeError
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-# Beyond this many threads the disk is the limit, and each thread only adds buffers.
-_MOST_THREADS_BY_DEFAULT = 8
+# The Python between the kernels runs on one core at a time, and each thread adds buffers.
+_MOST_THREADS_BY_DEFAULT = 32
 
 
 class Runner(Protocol):
@@ -20,8 +23,14 @@ class Runner(Protocol):
     # Whether tasks run in other processes, which must never write to one file together.
     is_remote: bool
 
-    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-        """The results, in the order of the tasks. The first error stops the rest."""
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Generator[Result, None, None]:
+        """The results, in the order of the tasks. The first error stops the rest, and so does `close`."""
+
+    def beside(self, stage: Callable[[], Result]) -> AbstractContextManager[Callable[[], Result]]:
+        """Lets `stage` run while the block does, and gives the function that waits for its result.
+
+        The stages share the workers. An error in the block stops them, and the runner is then spent.
+        """
 
 
 class Threads:
@@ -31,19 +40,44 @@ class Threads:
         if workers is not None and workers < 1:
             raise WeighbridgeError(f"--workers must be at least 1, not {workers}")
         self.workers = workers or min(usable_cores(), _MOST_THREADS_BY_DEFAULT)
+        self._slots = Slots(self.workers)
+        self._is_stopped = False
 
-    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Generator[Result, None, None]:
+        def run(task: Task) -> Result:
+            with self._slots:
+                if self._is_stopped:
+                    raise CancelledError
+                return function(task)
+
         pool = ThreadPoolExecutor(self.workers)
         pending: deque[Future[Result]] = deque()
         try:
             for task in tasks:
-                pending.append(pool.submit(function, task))
+                pending.append(pool.submit(run, task))
                 if len(pending) >= 8 * self.workers:
-                    yield pending.popleft().result()
+                    yield awaited(pending.popleft())
             while pending:
-                yield pending.popleft().result()
+                yield awaited(pending.popleft())
         finally:
-            pool.shutdown(cancel_futures=True)
+            with stepping_aside():
+                pool.shutdown(cancel_futures=True)
+
+    @contextmanager
+    def beside(self, stage: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                yield thread.submit(copy_context().run, stage).result
+            except BaseException:
+                self._is_stopped = True
+                raise
+
+
+def awaited(future: Future[Result]) -> Result:
+    if future.done():
+        return future.result()
+    with stepping_aside():
+        return future.result()
 
 
 def usable_cores() -> int:

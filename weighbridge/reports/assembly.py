@@ -13,7 +13,7 @@ from weighbridge.ir.checkpoint import Origin
 from weighbridge.ir.findings import Finding, fold_findings
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.reports.model import Check, Report, Subject
-from weighbridge.storage.digests import digest_files
+from weighbridge.storage.digests import Wait, digest_files
 
 _LIBRARIES = ("numpy", "numba", "torch", "triton", "transformers", "compressed_tensors", "humming")
 
@@ -28,9 +28,11 @@ class Outcome:
     base: Origin | None = None
 
 
-def describe(origin: Origin, format_name: str | None, hash_with: Runner | None = None) -> Subject:
+def describe(
+    origin: Origin, format_name: str | None, hash_with: Runner | None = None, wait_for: Wait = str
+) -> Subject:
     """Files are hashed only if a runner is given. Otherwise the gate can hash them later, in this process."""
-    files = digest_files(origin.root, hash_with) if hash_with else {}
+    files = digest_files(origin.root, hash_with, wait_for) if hash_with else {}
     subject = Subject(path=origin.label, format=format_name, hub_commit=origin.commit, files=files)
     if not hash_with:
         subject.sight_at(origin.root)

@@ -1,5 +1,6 @@
 """New codes for the modules of a plan, by rounding to nearest."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -7,17 +8,17 @@ import numpy as np
 
 from weighbridge.converters.planning.plan import Plan, Recipe
 from weighbridge.converters.quantizing.old_parameters import FP4_HEADROOM, column_order, rounding_like
-from weighbridge.converters.quantizing.spool import Spool, write_rows
+from weighbridge.converters.quantizing.rounded import Bands
+from weighbridge.converters.quantizing.spool import Spool
 from weighbridge.execution.progress import progress
-from weighbridge.execution.runner import Runner
+from weighbridge.execution.runner import Runner, batches
 from weighbridge.formats.adapter import Adapter, Target
-from weighbridge.ir.dtypes import Array, ceil_div, round_to, to_float
-from weighbridge.ir.findings import Finding, RefusedError
+from weighbridge.ir.dtypes import Array, ceil_div, to_float
+from weighbridge.ir.findings import Finding
 from weighbridge.ir.rotor import rotor
 from weighbridge.ir.tensor import InMemory, Tensor, constant, spans
 from weighbridge.ir.transform import Transform, hadamard
 from weighbridge.ir.weight import Codes, Factor, Packing, Weight
-from weighbridge.kernels.codes import recode
 from weighbridge.kernels.decode import Decoded
 from weighbridge.kernels.quantize import Rounding, fitted_global_scale, stored_columns
 from weighbridge.reports.model import Check
@@ -26,8 +27,7 @@ _SUBSPACE_STEPS = 3
 _SPARE_DIRECTIONS = 8
 _ERROR_TILE_WEIGHTS = 1 << 19
 _PLACEHOLDER_GLOBAL_SCALE = 0.1
-# Beyond this a scale is not what limits the result: the scale dtype's range has clipped the weights.
-_SCALE_LIMITS = {"F16": 65504.0, "F8_E4M3": 448.0}
+_BYTES_A_TASK, _LEAST_COST = 1 << 25, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,29 @@ class NewWeights:
     findings: list[Finding] = field(default_factory=list)
 
 
-def requantize(plan: Plan, spool: Spool, runner: Runner) -> NewWeights:
+def requantize(plan: Plan, spool: Spool, runner: Runner, streamed: bool = False) -> NewWeights:
+    """The weights round their rows as they are written. Only what needs a whole matrix is done now."""
     sets = plan.adapter.global_scale_sets(plan.result.config, plan.recipes)
-    tasks = [[plan.recipes[module] for module in siblings] for siblings in sets]
+    siblings = ([plan.recipes[module] for module in modules] for modules in sets)
+    tasks = batches(siblings, lambda recipes: max(_source_bytes(recipes), _LEAST_COST), _BYTES_A_TASK)
     weights = {}
-    with progress("quantizing", sum(recipe.source.nbytes for recipe in plan.recipes.values())) as advance:
-        for results in runner.map(partial(_round_siblings, plan.adapter, plan.target, spool), tasks):
+    with progress("measuring", _source_bytes(plan.recipes.values())) as advance:
+        for results in runner.map(partial(_prepare, plan.adapter, plan.target, spool, streamed), tasks):
             weights.update({weight.name: weight for weight in results})
-            advance(sum(plan.recipes[weight.name].source.nbytes for weight in results))
+            advance(_source_bytes(plan.recipes[weight.name] for weight in results))
     return NewWeights(weights)
+
+
+def is_spooled(recipe: Recipe, streamed: bool) -> bool:
+    """Whether rounding is too dear to repeat for the read-back, so that its result waits in a file."""
+    scheme = recipe.scheme
+    return (
+        streamed or bool(scheme.residual_rank or scheme.input_transform) or scheme.element.kind == "codebook"
+    )
+
+
+def _source_bytes(recipes: Iterable[Recipe]) -> int:
+    return sum(recipe.source.nbytes for recipe in recipes)
 
 
 def placeholder(recipe: Recipe, adapter: Adapter, target: Target) -> Weight:
@@ -100,7 +114,18 @@ def fixed_transform(recipe: Recipe, adapter: Adapter, target: Target) -> Transfo
     )
 
 
-def _round_siblings(adapter: Adapter, target: Target, spool: Spool, recipes: list[Recipe]) -> list[Weight]:
+def _prepare(
+    adapter: Adapter, target: Target, spool: Spool, streamed: bool, sets: list[list[Recipe]]
+) -> list[Weight]:
+    weights = []
+    for recipes in sets:
+        for recipe, weight in zip(recipes, _round_siblings(adapter, target, recipes), strict=True):
+            kept = spool.keep(weight) if is_spooled(recipe, streamed) else weight
+            weights.append(_with_residual(kept, recipe.source, spool) if kept.residual else kept)
+    return weights
+
+
+def _round_siblings(adapter: Adapter, target: Target, recipes: list[Recipe]) -> Iterator[Weight]:
     roundings = [Rounding(r.module, r.source, r.scheme, fixed_transform(r, adapter, target)) for r in recipes]
     fitted = [
         rounding
@@ -108,63 +133,27 @@ def _round_siblings(adapter: Adapter, target: Target, spool: Spool, recipes: lis
         if r.scheme.global_scale and r.global_scale is None
     ]
     peak = max((abs(extreme) for rounding in fitted for extreme in rounding.extremes()), default=0.0)
-    weights = []
     for recipe, rounding in zip(recipes, roundings, strict=True):
         factor = global_factor(
             recipe, recipe.global_scale or fitted_global_scale(recipe.scheme, peak), adapter
         )
-        weight = _round(
-            rounding, replace(placeholder(recipe, adapter, target), global_scale=factor), spool, recipe.old
-        )
-        weights.append(_with_residual(weight, recipe.source, spool) if weight.residual else weight)
-    return weights
+        yield _round(rounding, replace(placeholder(recipe, adapter, target), global_scale=factor), recipe)
 
 
-def _round(rounding: Rounding, shell: Weight, spool: Spool, old: Weight | None) -> Weight:
-    scheme, name = shell.scheme, shell.name
-    shapes = {
-        "codes": shell.codes.tensor,
-        "scales": shell.scales,
-        "zeros": shell.zeros,
-        "centers": shell.centers,
-    }
-    files = {
-        part: spool.allocate(f"{name}.{part}", t.dtype, t.shape)
-        for part, t in shapes.items()
-        if t is not None
-    }
+def _round(rounding: Rounding, shell: Weight, recipe: Recipe) -> Weight:
+    scheme, old = shell.scheme, recipe.old
     codebook = rounding.fit_codebook() if scheme.element.kind == "codebook" else None
     multiplier = float(shell.global_scale.multipliers()[0]) if shell.global_scale else 1.0
-    saturated, order = False, column_order(old) if old else None
     if old is not None:
         rounding = rounding_like(rounding, old, multiplier)
-    for tile in rounding.tiles(multiplier, codebook):
-        codes = tile.codes if order is None else tile.codes.take(np.argsort(order), axis=1)
-        write_rows(files["codes"], tile.start, recode(codes, shell.codes.columns, 8, scheme.element.bits, 0))
-        scales = to_float(tile.parameters.scales, rounding.scheme.scale_dtype)
-        parameters = tile.parameters
-        if rounding.scheme.scale_dtype != scheme.scale_dtype:
-            parameters = replace(parameters, scales=round_to(scales, scheme.scale_dtype))
-        for part in files.keys() - {"codes"}:
-            write_rows(files[part], tile.first_cell_row, getattr(parameters, part))
-        saturated |= scales.max() == _SCALE_LIMITS.get(scheme.scale_dtype)
-    if saturated and not _covers(rounding, multiplier * (FP4_HEADROOM if old else 1)):
-        raise RefusedError(f"{name}: the weights are too large for the scales that the target stores")
-    return replace(
-        shell,
-        codes=replace(shell.codes, tensor=files["codes"]),
-        scales=files["scales"],
-        zeros=files.get("zeros"),
-        centers=files.get("centers"),
-        codebook=None if codebook is None else InMemory("F16", codebook),
+    is_fitted = scheme.global_scale and recipe.global_scale is None
+    bands = Bands(
+        rounding.rounder(multiplier, codebook),
+        scheme.scale_dtype,
+        None if is_fitted else multiplier * (FP4_HEADROOM if old else 1),
+        column_order(old) if old else None,
     )
-
-
-def _covers(rounding: Rounding, multiplier: float) -> bool:
-    # A fitted global scale puts the largest cell at the limit on purpose.
-    return rounding.scheme.scale_dtype == "F8_E4M3" and (
-        fitted_global_scale(rounding.scheme, max(map(abs, rounding.extremes()))) <= 1.001 * multiplier
-    )
+    return replace(bands.fill(shell), codebook=None if codebook is None else InMemory("F16", codebook))
 
 
 def _with_residual(weight: Weight, source: Tensor, spool: Spool) -> Weight:

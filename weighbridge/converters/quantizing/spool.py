@@ -1,34 +1,28 @@
-"""Scratch files for new codes, so that memory holds a tile and not the model."""
+"""Scratch files for new codes that are dear to compute, so that memory holds a tile and not the model."""
 
 import hashlib
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from weighbridge.ir.dtypes import Array, as_bytes
+from weighbridge.ir.dtypes import as_bytes
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.storage.containers.stored import StoredTensor
-from weighbridge.storage.output.writer import write_at
 
 
 @dataclass(frozen=True)
 class Spool:
     folder: Path
 
-    def allocate(self, name: str, dtype: str, shape: tuple[int, ...]) -> StoredTensor:
+    def store(self, name: str, tensor: Tensor) -> StoredTensor:
         # Tensor names come from the checkpoint, so they must never become paths.
         path = self.folder / hashlib.sha256(name.encode()).hexdigest()[:32]
-        path.write_bytes(b"")
-        return StoredTensor(dtype, shape, str(path), 0)
-
-    def store(self, name: str, tensor: Tensor) -> StoredTensor:
-        stored = self.allocate(name, tensor.dtype, tensor.shape)
-        write_rows(stored, 0, tensor.read())
-        return stored
+        with path.open("wb") as file:
+            file.writelines(as_bytes(tile).data for tile in tensor.tiles())
+        return StoredTensor(tensor.dtype, tensor.shape, str(path), 0)
 
     def keep(self, weight: Weight) -> Weight:
-        """A weight that was built in memory, with its large tensors moved to files."""
+        """A weight with its large tensors moved to files."""
         name, transform = weight.name, weight.input_transform
         if transform is not None and transform.blocks.shape[0] > 1:
             transform = replace(transform, blocks=self.store(f"{name}.transform", transform.blocks))
@@ -37,13 +31,6 @@ class Spool:
             codes=replace(weight.codes, tensor=self.store(f"{name}.codes", weight.codes.tensor)),
             scales=self.store(f"{name}.scales", weight.scales),
             zeros=weight.zeros and self.store(f"{name}.zeros", weight.zeros),
+            centers=weight.centers and self.store(f"{name}.centers", weight.centers),
             input_transform=transform,
         )
-
-
-def write_rows(tensor: StoredTensor, start: int, values: Array) -> None:
-    descriptor = os.open(tensor.path, os.O_WRONLY)
-    try:
-        write_at(descriptor, start * tensor.row_bytes, as_bytes(values))
-    finally:
-        os.close(descriptor)

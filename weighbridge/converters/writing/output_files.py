@@ -101,7 +101,9 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
         for name, path in model.side_files.items()
         if name.lower() not in taken and name not in left_out
     }
-    files = {name: FilePlan.safetensors(tensors, output.library) for name, tensors in shards.items()}
+    # Rounding gives a module's codes and scales at once.
+    plan_file = FilePlan.safetensors_by_module if plan.recipes else FilePlan.safetensors
+    files = {name: plan_file(tensors, output.library) for name, tensors in shards.items()}
     return Files(model, files, documents, copies, [*output.notes, *notes, *_named(left_out)], stored)
 
 

@@ -1,35 +1,45 @@
 """Reading a conversion's output back through the target's reader, before it is published."""
 
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from weighbridge.converters.planning.plan import Plan
 from weighbridge.execution.runner import Runner
 from weighbridge.formats.adapter import ReadOptions
 from weighbridge.formats.registry import read_checkpoint
-from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded
 from weighbridge.reports.model import Layer
-from weighbridge.storage.source import open_source
+from weighbridge.storage.source import Source, open_source
 from weighbridge.verifiers.audit.audit import audit_checks
 from weighbridge.verifiers.audit.structure import STRUCTURE_CODES, check_structure
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome
 from weighbridge.verifiers.weights.check import check_weights, summary_of, worst_figures
 from weighbridge.verifiers.weights.side_weights import with_side_weights
 
+READ_BACK = ("audit", "weights")
 
-def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Runner) -> list[Outcome]:
-    """The audit of the files at `path`, and their comparison with the source. `model` is what was written."""
-    source = open_source(path, faults=[])
-    source.origin = replace(source.origin, label=label)
+
+def open_written(output: Origin) -> Source:
+    source = open_source(output.root, faults=[])
+    source.origin = replace(source.origin, label=output.label)
+    return source
+
+
+def read_written(plan: Plan, model: Checkpoint, source: Source, runner: Runner) -> Job:
+    """What the target's reader makes of `source`, beside what it should find. `model` is what was written."""
     base = _as_base(model) if plan.target.single_file else None
     written = read_checkpoint(
         source, ReadOptions(lambda _: base, base_biases=False, compared_config=model.config)
     )
-    job = Job(source, replace(written, altered={}), _expected(plan, model), runner=runner)
+    return Job(source, replace(written, altered={}), _expected(plan, model), runner=runner)
+
+
+def read_back(plan: Plan, job: Job) -> list[Outcome]:
+    """The audit of the written files, and their comparison with the source."""
     runtime, deployment = plan.options.runtime, plan.options.deployment
     options = CheckOptions(
         runtime=runtime,
@@ -37,7 +47,9 @@ def read_back(plan: Plan, model: Checkpoint, path: Path, label: str, runner: Run
         tensor_parallel=deployment.tensor_parallel,
         dry_load=False,
     )
-    audits, comparison = audit_checks(replace(job, reference=None, options=options)), _compare(plan, job)
+    # Both go through the shards in order, so together they find each in the page cache.
+    with job.runner.beside(partial(audit_checks, replace(job, reference=None, options=options))) as audited:
+        comparison, audits = _compare(plan, job), audited()
     for audit in audits:  # the plan has said what it assumed
         audit.findings[:] = [finding for finding in audit.findings if finding.code != "family-unknown"]
     # A runtime cannot load a part of a model.

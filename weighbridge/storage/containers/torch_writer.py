@@ -20,7 +20,8 @@ from weighbridge.ir.dtypes import round_up
 from weighbridge.ir.tensor import TILE_BYTES, Tensor, spans
 from weighbridge.storage.containers.stored import read_range
 from weighbridge.storage.containers.torch_types import STORAGE_CLASSES, TORCH_DTYPES
-from weighbridge.storage.output.writer import FilePlan, write_at
+from weighbridge.storage.output.shared_file import write_at
+from weighbridge.storage.output.writer import FilePlan
 
 _ALIGNMENT = 64
 _ZIP64_VERSION = 45

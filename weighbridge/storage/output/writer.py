@@ -1,22 +1,24 @@
-"""Writing tensors into a file at known offsets, from several threads at once."""
+"""Writing tensors into a file at known offsets, in pieces that can be taken in any order."""
 
-import ctypes
 import errno
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import groupby, islice
 from pathlib import Path
 
 from weighbridge.ir.dtypes import ITEM_BYTES, Array, as_bytes, same_bytes
 from weighbridge.ir.rearranged import leaves
 from weighbridge.ir.tensor import TILE_BYTES, ComputedByColumns, Tensor, spans
 from weighbridge.storage.containers.safetensors import lay_out
-from weighbridge.storage.containers.stored import StoredTensor, open_for_reading, read_range, shrank
+from weighbridge.storage.containers.stored import StoredTensor, read_range
+from weighbridge.storage.output.shared_file import SharedFile
 
 PIECE_BYTES = 32 << 20
-_NO_KERNEL_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM, errno.EBADF)
-_SYNC_FILE_RANGE_WRITE = 2
+# A larger module is better computed twice by many threads than once by one.
+_MOST_BYTES_TOGETHER = 256 << 20
+_LEAST_WRITEBACK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,13 @@ class Piece:
     def nbytes(self) -> int:
         axis = 1 if isinstance(self.tensor, ComputedByColumns) else 0
         return self.tensor.nbytes * (self.stop - self.start) // (self.tensor.shape or (1,))[axis]
+
+    def completed(self) -> tuple[int, int]:
+        """The range of the file that is final once this piece, and those before it, are written."""
+        tensor, offset = self.tensor, self.offset
+        if isinstance(tensor, ComputedByColumns):
+            return offset, offset + tensor.nbytes * (self.stop == tensor.shape[1])
+        return offset + self.start * tensor.row_bytes, offset + self.stop * tensor.row_bytes
 
     def chunks(self) -> Iterator[tuple[int, Array]]:
         """The piece's bytes, as runs with their file offsets."""
@@ -55,11 +64,24 @@ class FilePlan:
 
     header: bytes
     placed: tuple[tuple[Tensor, int], ...]
+    # The lengths of runs of `placed` that one task writes, since they are computed together.
+    runs: tuple[int, ...] | None = field(default=None, kw_only=True)
 
     @staticmethod
     def safetensors(tensors: Mapping[str, Tensor], library: str = "pt") -> "FilePlan":
         header, offsets = lay_out(tensors, library)
         return FilePlan(header, tuple((tensors[name], offset) for name, offset in offsets.items()))
+
+    @staticmethod
+    def safetensors_by_module(tensors: Mapping[str, Tensor], library: str) -> "FilePlan":
+        """The same bytes, written a module at a time with its largest tensor first. Modules come together."""
+        header, offsets = lay_out(tensors, library)
+        modules = [
+            sorted(names, key=lambda name: -tensors[name].nbytes)
+            for _, names in groupby(tensors, lambda name: name.rpartition(".")[0])
+        ]
+        placed = tuple((tensors[name], offsets[name]) for names in modules for name in names)
+        return FilePlan(header, placed, runs=tuple(map(len, modules)))
 
     @property
     def size(self) -> int:
@@ -80,6 +102,16 @@ class FilePlan:
                 yield part, offset
                 offset += part.nbytes
 
+    def units(self) -> Iterator[list[Piece]]:
+        """The pieces, in the smallest lists that a task may take."""
+        placed = iter(self.placed)
+        for length in self.runs or (len(self.placed),):
+            pieces = FilePlan(b"", run := tuple(islice(placed, length))).pieces()
+            if self.runs and run[0][0].nbytes <= _MOST_BYTES_TOGETHER:
+                yield list(pieces)
+            else:
+                yield from ([piece] for piece in pieces)
+
     def pieces(self) -> Iterator[Piece]:
         for tensor, offset in self._leaves():
             if tensor.nbytes == 0:
@@ -96,33 +128,30 @@ class FilePlan:
 
 
 def write_pieces(path: Path, pieces: list[Piece]) -> None:
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        for piece in pieces:
-            if not (
-                isinstance(piece.tensor, StoredTensor) and _copy_in_kernel(descriptor, piece.tensor, piece)
-            ):
-                for position, data in piece.chunks():
-                    write_at(descriptor, position, data)
-        if (
-            not isinstance(pieces[-1].tensor, ComputedByColumns)
-            or pieces[-1].stop == pieces[-1].tensor.shape[1]
-        ):
-            _start_writeback(descriptor, pieces)
-    finally:
-        os.close(descriptor)
+    with closing(SharedFile(path)) as file:
+        write_into(file, pieces)
+
+
+def write_into(file: SharedFile, pieces: list[Piece]) -> None:
+    begin = end = 0
+    for piece in pieces:
+        if isinstance(tensor := piece.tensor, StoredTensor):
+            skipped = piece.start * tensor.row_bytes
+            file.copy(piece.offset + skipped, tensor.path, tensor.offset + skipped, piece.nbytes)
+        else:
+            for position, data in piece.chunks():
+                file.write(position, data)
+        first, last = piece.completed()
+        begin, end = (begin if first == end else first), last
+        if end - begin >= _LEAST_WRITEBACK_BYTES:
+            file.start_writeback(begin, end)
+            begin = end
 
 
 def holds_pieces(path: Path, pieces: list[Piece]) -> bool:
     """Whether the file already has exactly the bytes that writing these pieces would give it."""
     chunks = (chunk for piece in pieces for chunk in piece.chunks())
     return all(same_bytes(read_range(str(path), position, data.size), data) for position, data in chunks)
-
-
-def write_at(descriptor: int, position: int, data: Array) -> None:
-    done = 0
-    while done < data.size:
-        done += os.pwrite(descriptor, data[done:].data, position + done)
 
 
 def flush(path: Path) -> None:
@@ -135,46 +164,3 @@ def flush(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def _copy_in_kernel(descriptor: int, tensor: StoredTensor, piece: Piece) -> bool:
-    if not hasattr(os, "copy_file_range"):
-        return False
-    position, end = piece.start * tensor.row_bytes, piece.stop * tensor.row_bytes
-    source = open_for_reading(tensor.path)
-    try:
-        while position < end:
-            count = os.copy_file_range(
-                source, descriptor, end - position, tensor.offset + position, piece.offset + position
-            )
-            if count == 0:
-                if os.fstat(source).st_size < tensor.offset + end:
-                    raise shrank(tensor.path)
-                return False
-            position += count
-    except OSError as error:
-        if error.errno in _NO_KERNEL_COPY:
-            return False
-        raise
-    finally:
-        os.close(source)
-    return True
-
-
-@cache
-def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
-    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
-    if function is not None:
-        function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
-    return function
-
-
-def _start_writeback(descriptor: int, pieces: list[Piece]) -> None:
-    # The disk then works while the next pieces are computed, and the final fsync has little left to do.
-    if start := _sync_file_range():
-        first, last = pieces[0], pieces[-1]
-        begin = first.offset + (
-            0 if isinstance(first.tensor, ComputedByColumns) else first.start * first.tensor.row_bytes
-        )
-        rows = last.tensor.row_count if isinstance(last.tensor, ComputedByColumns) else last.stop
-        start(descriptor, begin, last.offset + rows * last.tensor.row_bytes - begin, _SYNC_FILE_RANGE_WRITE)

@@ -1,0 +1,123 @@
+"""The read-back and the hashes follow the writer, which large outputs alone would otherwise show."""
+
+import hashlib
+import os
+
+import pytest
+
+import weighbridge
+from tests.support.checkpoints import codes_of, contents, dense_llama
+from weighbridge.converters import carry_out
+from weighbridge.converters.quantizing import rounded
+from weighbridge.converters.writing import following, shards
+from weighbridge.storage.output import writer
+from weighbridge.storage.output.staging import staging_folder
+from weighbridge.storage.source import open_source
+
+SHARDED = {"max_shard_size": "60kB"}
+CONVERSIONS = [
+    ("dense", "compressed-tensors", {"scheme": "w4a16-g32"}),
+    ("dense", "compressed-tensors", {"scheme": "nvfp4a16"}),
+    ("dense", "modelopt", {"scheme": "nvfp4a16"}),
+    ("dense", "fp8", {"scheme": "fp8-block"}),
+    ("dense", "awq", {"scheme": "w4a16-g32", "dtype": "float16"}),
+    ("dense", "mlx", {"scheme": "w4a16-g32"}),
+    *(("w4", name, {}) for name in ("humming", "gptq", "awq", "mlx", "dense", "compressed-tensors")),
+]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    dense_llama(folder / "dense")
+    weighbridge.convert(folder / "dense", folder / "w4", "compressed-tensors", scheme="w4a16-g32")
+    return folder
+
+
+@pytest.fixture
+def follow(monkeypatch):
+    """Gives the followers that were made."""
+    followers = []
+    monkeypatch.setattr(carry_out, "_LEAST_BYTES_TO_FOLLOW", 0)
+    monkeypatch.setattr(
+        carry_out, "Follower", lambda *given: followers.append(following.Follower(*given)) or followers[-1]
+    )
+    return followers
+
+
+def results(report):
+    return [(check.name, check.status, check.figures, check.layers) for check in report.checks]
+
+
+@pytest.mark.parametrize(("source", "to", "options"), CONVERSIONS)
+def test_bytes_and_results_depend_on_neither_workers_nor_task_sizes(
+    request, tmp_path, sources, monkeypatch, source, to, options
+):
+    plain = weighbridge.convert(sources / source, tmp_path / "plain", to, workers=1, **options, **SHARDED)
+    followers = request.getfixturevalue("follow")
+    monkeypatch.setattr(shards, "PIECE_BYTES", 1)
+    monkeypatch.setattr(writer, "PIECE_BYTES", 5000)
+    monkeypatch.setattr(rounded, "_BAND_WEIGHTS", 5000)
+    for workers, most_together in ((1, 1 << 20), (7, 0)):
+        monkeypatch.setattr(writer, "_MOST_BYTES_TOGETHER", most_together)
+        output, saved = tmp_path / str(workers), tmp_path / f"{workers}.json"
+        report = weighbridge.convert(
+            sources / source, output, to, workers=workers, report=saved, **options, **SHARDED
+        )
+        assert report.passed and results(report) == results(plain)
+        assert contents(output) == contents(tmp_path / "plain")
+        hashes = {name: hashlib.sha256(data).hexdigest() for name, data in contents(output).items()}
+        assert report.checkpoint.files == hashes
+    assert len(followers) == 2
+
+
+@pytest.mark.parametrize("part", ["weight_packed", "weight_scale", "weight_shape", "weight_global_scale"])
+def test_the_read_back_reads_what_is_in_the_file(tmp_path, sources, follow, monkeypatch, part):
+    """Also for the small tensors that the reader took before the writer ran."""
+    scheme = "nvfp4a16" if part == "weight_global_scale" else "w4a16-g32"
+    options = {"to": "compressed-tensors", "scheme": scheme, **SHARDED}
+    weighbridge.convert(sources / "dense", tmp_path / "sound", **options)
+    name = f"model.layers.1.mlp.down_proj.{part}"
+    tensor, finish = open_source(tmp_path / "sound").tensors[name], shards.Writing._finish
+
+    def damage_and_finish(writing, shard):
+        if shard == os.path.basename(tensor.path):
+            with (staging_folder(tmp_path / "out") / "output" / shard).open("r+b") as file:
+                file.seek(tensor.offset)
+                file.write(bytes([tensor.read_bytes(0, 1)[0] ^ 1]))
+        finish(writing, shard)
+
+    monkeypatch.setattr(shards.Writing, "_finish", damage_and_finish)
+    report = weighbridge.convert(sources / "dense", tmp_path / "out", **options)
+    assert len(follow) == 2 and codes_of(report) and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("error", [OSError(5, "Input/output error"), KeyboardInterrupt()])
+def test_a_fault_in_the_writer_ends_those_who_wait_for_it(tmp_path, sources, follow, monkeypatch, error):
+    write, calls = shards.write_into, []
+
+    def fail_later(*given):
+        calls.append(1)
+        if len(calls) > 2:
+            raise error
+        write(*given)
+
+    monkeypatch.setattr(shards, "write_into", fail_later)
+    with pytest.raises((weighbridge.WeighbridgeError, KeyboardInterrupt)) as caught:
+        weighbridge.convert(sources / "w4", tmp_path / "out", "dense", report=tmp_path / "r.json", **SHARDED)
+    assert follow and (caught.value is error or "Input/output error" in str(caught.value))
+    assert not (tmp_path / "out").exists()
+
+
+def test_rounded_weights_go_through_no_scratch_file(tmp_path, sources, monkeypatch):
+    seen, finish = [], shards.Writing._finish
+
+    def look_and_finish(*given):
+        seen.append(list((staging_folder(tmp_path / "out") / "scratch").iterdir()))
+        finish(*given)
+
+    monkeypatch.setattr(shards.Writing, "_finish", look_and_finish)
+    assert weighbridge.convert(
+        sources / "dense", tmp_path / "out", "compressed-tensors", scheme="nvfp4a16"
+    ).passed
+    assert seen == [[]]

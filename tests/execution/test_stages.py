@@ -1,0 +1,53 @@
+"""Stages that run at the same time on one set of threads."""
+
+import threading
+import time
+from concurrent.futures import CancelledError, Future
+
+import pytest
+
+from weighbridge.execution.runner import Threads, awaited
+
+
+def test_stages_together_use_no_more_threads_than_asked_for():
+    runner, running, most = Threads(3), set(), []
+
+    def task(number):
+        running.add(threading.get_ident())
+        most.append(len(running))
+        time.sleep(0.001)
+        running.remove(threading.get_ident())
+        return number
+
+    with runner.beside(lambda: list(runner.map(task, range(100)))) as other:
+        assert list(runner.map(task, range(100))) == other() == list(range(100))
+    assert max(most) == 3
+
+
+def test_a_task_that_waits_for_another_stage_lends_it_the_only_thread():
+    runner, answer, is_waiting = Threads(1), Future(), threading.Event()
+
+    def wait(_):
+        is_waiting.set()
+        return awaited(answer)
+
+    with runner.beside(lambda: list(runner.map(wait, [None]))) as waited:
+        is_waiting.wait()
+        list(runner.map(answer.set_result, ["written"]))
+        assert waited() == ["written"]
+
+
+def test_an_error_stops_the_other_stage():
+    runner, started, stopped = Threads(2), threading.Event(), []
+
+    def endless():
+        try:
+            for _ in runner.map(lambda _: started.set(), iter(int, 1)):
+                pass
+        except CancelledError:
+            stopped.append(True)
+
+    with pytest.raises(KeyboardInterrupt), runner.beside(endless):
+        started.wait()
+        raise KeyboardInterrupt
+    assert stopped
