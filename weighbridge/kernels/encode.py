@@ -14,6 +14,7 @@ IEEE division, ties to even, and no fused multiply-add. For a cell whose range, 
 The first candidate with the least error wins, and a code is that of `nearest_level(x / step)`.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -42,7 +43,7 @@ SCALE_RANGE = {
     "F8_E8M0": (2.0**-100, 2.0**127),
 }
 _LANES, _INFINITY = 8, 0x7F800000
-# Rows under one given scale are taken in runs of this many columns, which stay in the cache.
+# So many columns of eight rows stay in the cache, and their codes of any width fill whole vectors.
 _RUN = 256
 _NOT_GIVEN = np.empty((4, 0, 0), np.float32)
 _NO_CODEBOOK = np.zeros((2, 8), np.float32)
@@ -185,11 +186,14 @@ def encode_rows(
     reach = largest / 2 if element.kind == "int" and not scheme.zero else largest
     least_exponent = 129 - (1 << (exponent_bits - 1)) if exponent_bits else 127 + element.mantissa_bits
     scale_kind = (DENSE_KINDS | {"F8_E4M3": encode.E4M3, "F8_E8M0": encode.E8M0})[scale_dtype]
-    fields = (bits, element.midpoint, element.mantissa_bits, least_exponent)
+    settings = encode.Settings(
+        *(DENSE_KINDS[dtype], columns, min(width, columns), min(math.lcm(width, _RUN), columns), height),
+        *(bits, element.midpoint, element.mantissa_bits, least_exponent, bool(scheme.zero), scale_kind),
+        *map(np.float32, (largest, reach, multiplier, *SCALE_RANGE[scale_dtype])),
+    )
     peak, top_scale = encode.encode_kernel(element.kind, has_centers)(
         np.ascontiguousarray(values).view(np.uint8),
-        (DENSE_KINDS[dtype], columns, height, min(width, columns), scale_kind, *fields),
-        tuple(map(np.float32, (largest, reach, multiplier, *SCALE_RANGE[scale_dtype]))),
+        settings,
         table,
         np.empty((0, 2), np.float32) if trials is None else trials,
         _levels_and_borders(codebook) if is_codebook else _NO_CODEBOOK,

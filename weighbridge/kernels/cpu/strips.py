@@ -19,7 +19,7 @@ from weighbridge.kernels.cpu.simd import (
 
 VECTOR = 4 * LANES
 # A strip needs room for this many vectors past its last column.
-SPARE_COLUMNS = 2 * LANES
+SPARE_COLUMNS = 4 * LANES
 
 
 @helper
