@@ -7,7 +7,7 @@ from tests.kernels.plain_rounding import round_plainly
 from weighbridge.ir.findings import CheckpointError
 from weighbridge.ir.scheme import CODEBOOK3, FP4, FP6, FP8, FP8_E5M2, WHOLE, Scheme, affine, integer
 from weighbridge.ir.tensor import InMemory
-from weighbridge.kernels import quantize
+from weighbridge.kernels import encode, quantize
 from weighbridge.kernels.fields import pack_fields
 from weighbridge.kernels.quantize import GAUSSIAN_CODEBOOK, Rounding, fitted_global_scale
 
@@ -64,7 +64,8 @@ def test_the_bytes_do_not_depend_on_the_tiles(scheme, monkeypatch):
     rounder = rounder_of(heavy_tailed((61, 96)), scheme)
     whole = rounder.rows(0, 61)
     assert np.array_equal(rounder.rows(12, 61).stream, whole.stream[12:])
-    monkeypatch.setattr(quantize, "_COMPUTED_WEIGHTS", 1)
+    for module in (encode, quantize):
+        monkeypatch.setattr(module, "COMPUTED_WEIGHTS", 1)
     assert stored(rounder.rows(0, 61)) == stored(whole)
 
 

@@ -22,7 +22,9 @@ _TILE_WEIGHTS = 1 << 19
 _LANES = 8
 # Quantizers divide in bfloat16, and some round the scale only after they chose the codes. Either moves a
 # weight by up to 2**-8 of itself, which counts twice in the choice between two levels.
-_ARITHMETIC = 2.0**-6
+ARITHMETIC = 2.0**-6
+# Of a cell's squared size. No search for a scale gives up so much.
+MOST_CLIPPED = 0.7
 _LEAST_FLOAT16 = 2.0**-24
 # The share of its distance from the offset by which double quantization moves a scale.
 SECOND_ROUNDING = 0.15
@@ -80,6 +82,7 @@ class Comparison:
 
     def __init__(self, weight: Weight, original: Tensor, doubt: float = 0.0) -> None:
         self.weight, self.original, self.doubt = weight, original, doubt
+        self.tile_rows = round_up(max(_TILE_WEIGHTS // weight.shape[1], 1), _LANES)
         width, index = weight.used_columns, read_group_index(weight)
         if index is None:
             index = np.arange(width) // (weight.scheme.cell_columns or width)
@@ -99,7 +102,7 @@ class Comparison:
         """At least the rows asked for: an output transform needs whole blocks."""
         weight = self.weight
         block = weight.output_transform.size if weight.output_transform else 1
-        step = round_up(round_up(max(_TILE_WEIGHTS // weight.shape[1], 1), _LANES), block)
+        step = round_up(self.tile_rows, block)
         rows = start - start % block, min(round_up(stop, block), weight.shape[0])
         for first, last in spans(*rows, round_up(band_rows(weight.codes), step)):
             band = load_band(weight, first, last)
@@ -130,7 +133,7 @@ class Comparison:
             raise ValueError(f"{weight.name}: the arrays do not fit the weight")
         # The codes in use may be fewer than the element has: -7 to 7, or 3 bits stored as 4.
         lowest, highest = float(tile.levels.min()), float(tile.levels.max())
-        slack = _ARITHMETIC + 2 * self.doubt
+        slack = ARITHMETIC + 2 * self.doubt
         range_slack = _range_slack(weight, highest - lowest)
         drift = (0.0, 0.0) if weight.scale_offset is None else (2 * SECOND_ROUNDING, abs(weight.scale_offset))
         by_cell = np.zeros((5 + len(Fit._fields), len(self.counts), height), np.float32)
@@ -159,9 +162,9 @@ class Comparison:
 def _range_slack(weight: Weight, levels: float) -> float:
     """Offsets and transforms add numbers, so what their arithmetic loses goes with the cell's range."""
     if weight.scheme.zero == "float" or weight.scheme.centered or not weight.is_plain:
-        return _ARITHMETIC / 2 * levels
+        return ARITHMETIC / 2 * levels
     # Adding a whole number rounds to a half at worst, or else to the nearest code itself.
-    return min(_ARITHMETIC / 4 * levels, 0.5) if weight.scheme.zero else 0.0
+    return min(ARITHMETIC / 4 * levels, 0.5) if weight.scheme.zero else 0.0
 
 
 def column_sums(totals: Array) -> tuple[Fit, Array, Array]:

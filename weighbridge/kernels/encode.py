@@ -23,6 +23,7 @@ import numpy as np
 from weighbridge.ir.dtypes import ITEM_BYTES, NUMPY, Array, ceil_div, round_to, round_up, to_float
 from weighbridge.ir.reference import levels
 from weighbridge.ir.scheme import WHOLE, Element, Scheme
+from weighbridge.ir.tensor import Tensor
 from weighbridge.kernels.fields import fit_width
 
 # Each cell tries its plain scale times these, and keeps the one with the least squared error.
@@ -43,8 +44,10 @@ SCALE_RANGE = {
     "F8_E8M0": (2.0**-100, 2.0**127),
 }
 _LANES, _INFINITY = 8, 0x7F800000
-# So many columns of eight rows stay in the cache, and their codes of any width fill whole vectors.
-_RUN = 256
+# One kernel call takes this much of a stored matrix: milliseconds of work, so threads seldom meet at the GIL.
+_CALL_BYTES = 8 << 20
+# Rows that must be computed first come in smaller tiles, as they pass through several float32 arrays.
+COMPUTED_WEIGHTS = 1 << 19
 _NOT_GIVEN = np.empty((4, 0, 0), np.float32)
 _NO_CODEBOOK = np.zeros((2, 8), np.float32)
 
@@ -76,6 +79,16 @@ class Encoded:
 @cache
 def largest_level(element: Element) -> float:
     return float(np.nanmax(levels(element))) if element.kind != "codebook" else 0.0
+
+
+def least_exponent(element: Element) -> int:
+    """The float32 exponent field of a minifloat's smallest normal number."""
+    return 129 - (1 << (element.exponent_bits - 1)) if element.exponent_bits else 127 + element.mantissa_bits
+
+
+def rows_of_a_call(matrix: Tensor) -> int:
+    """How many rows of a dense matrix to read for one call of a kernel."""
+    return max(_CALL_BYTES // matrix.row_bytes if matrix.file else COMPUTED_WEIGHTS // matrix.shape[1], 1)
 
 
 def search_factors(scheme: Scheme) -> tuple[float, ...]:
@@ -167,12 +180,13 @@ def encode_rows(
     """
     from weighbridge.kernels.cpu import encode
     from weighbridge.kernels.cpu.lanes import DENSE_KINDS
+    from weighbridge.kernels.cpu.strips import RUN
 
     (rows, columns), element, scale_dtype = values.shape, scheme.element, scheme.scale_dtype
     chooses, is_codebook = trials is not None, element.kind == "codebook"
     table = _NOT_GIVEN if given is None else _table(given, element, ceil_div(rows, height))
     if table.shape[2] == 1 and not (chooses or measure):
-        width = _RUN
+        width = RUN
     elif given is not None and table.shape[2] != ceil_div(columns, width):
         raise ValueError("each cell needs one set of parameters")
     if rows % _LANES:
@@ -182,13 +196,13 @@ def encode_rows(
     scale_bytes = cells * ITEM_BYTES[scale_dtype] * chooses
     sizes = (scale_bytes, cells * chooses * bool(scheme.zero), scale_bytes * has_centers, 4 * cells * measure)
     outputs = [np.empty((len(values), size), np.uint8) for size in (round_up(row_bytes, 4 * _LANES), *sizes)]
-    largest, exponent_bits = largest_level(element), element.exponent_bits
+    largest = largest_level(element)
     reach = largest / 2 if element.kind == "int" and not scheme.zero else largest
-    least_exponent = 129 - (1 << (exponent_bits - 1)) if exponent_bits else 127 + element.mantissa_bits
     scale_kind = (DENSE_KINDS | {"F8_E4M3": encode.E4M3, "F8_E8M0": encode.E8M0})[scale_dtype]
     settings = encode.Settings(
-        *(DENSE_KINDS[dtype], columns, min(width, columns), min(math.lcm(width, _RUN), columns), height),
-        *(bits, element.midpoint, element.mantissa_bits, least_exponent, bool(scheme.zero), scale_kind),
+        *(DENSE_KINDS[dtype], columns, min(width, columns), min(math.lcm(width, RUN), columns), height),
+        *(bits, element.midpoint, element.mantissa_bits, least_exponent(element)),
+        *(bool(scheme.zero), scale_kind),
         *map(np.float32, (largest, reach, multiplier, *SCALE_RANGE[scale_dtype])),
     )
     peak, top_scale = encode.encode_kernel(element.kind, has_centers)(

@@ -14,22 +14,20 @@ from weighbridge.ir.transform import Transform
 from weighbridge.kernels.decode import multiply_blocks
 from weighbridge.kernels.dense import convert
 from weighbridge.kernels.encode import (
+    COMPUTED_WEIGHTS,
     SCALE_RANGE,
     CellParameters,
     block_extremes,
     choose_parameters,
     encode_rows,
     largest_level,
+    rows_of_a_call,
     search_factors,
     search_trials,
     to_cells,
 )
 from weighbridge.kernels.fields import fit_width
 
-# One kernel call takes this much of a stored matrix: a few milliseconds, so threads seldom meet at the GIL.
-_TILE_BYTES = 8 << 20
-# Rows that must be computed first come in smaller tiles, as they pass through several float32 arrays.
-_COMPUTED_WEIGHTS = 1 << 19
 _LANES = 8
 _LARGEST_E4M3 = 448.0
 # The eight levels with the least squared error on a standard normal distribution.
@@ -143,16 +141,13 @@ class Rounding:
         stop, height = rows if stop is None else stop, self.scheme.cell_rows or 1
         is_plain = self.transform is None and self.scheme.element.kind != "codebook"
         if is_plain and source.dtype in CONFIG_NAMES:
-            weights = _TILE_BYTES * columns // source.row_bytes if source.file else _COMPUTED_WEIGHTS
-            for first, last in spans(
-                start, stop, round_up(weights // columns or 1, math.lcm(height, _LANES))
-            ):
+            for first, last in spans(start, stop, round_up(rows_of_a_call(source), math.lcm(height, _LANES))):
                 yield first, source.read_rows(first, last), source.dtype
             return
         inverse = (
             None if self.transform is None else np.linalg.inv(self.transform.matrices()).astype(np.float32)
         )
-        for first, last in spans(start, stop, round_up(_COMPUTED_WEIGHTS // columns or 1, height)):
+        for first, last in spans(start, stop, round_up(COMPUTED_WEIGHTS // columns or 1, height)):
             values = convert(source.read_rows(first, last), source.dtype, "F32")
             if inverse is not None:
                 with np.errstate(all="ignore"):

@@ -27,6 +27,7 @@ from weighbridge.kernels.cpu.simd import (
     transpose_block,
     words,
 )
+from weighbridge.kernels.encode import least_exponent
 
 _VECTOR = 4 * LANES
 # Adding this and taking it away again rounds a float32 to a whole number.
@@ -57,9 +58,7 @@ def deviations_kernel(element: Element) -> Kernel:
     """
     is_integer, is_codebook = element.kind == "int", element.kind == "codebook"
     mantissa_bits = element.mantissa_bits
-    least_exponent = (
-        129 - (1 << (element.exponent_bits - 1)) if element.exponent_bits else 127 + mantissa_bits
-    )
+    least_normal = least_exponent(element)
 
     @kernel(element.kind, 0 if is_integer or is_codebook else element)
     def deviations(
@@ -116,7 +115,7 @@ def deviations_kernel(element: Element) -> Kernel:
                             above = select(is_past, floats(codebook[entry + 1]), above)
                         nearest, spacing = select(ideal - below < above - ideal, below, above), above - below
                     else:
-                        exponent = larger(bits_of(absolute(ideal)) >> 23, words(least_exponent))
+                        exponent = larger(bits_of(absolute(ideal)) >> 23, words(least_normal))
                         spacing = from_bits((exponent - mantissa_bits) << 23)
                         nearest = (ideal + spacing * _ROUNDER) - spacing * _ROUNDER
                         spacing = larger(spacing, floats(_FINEST_SPACING))

@@ -18,6 +18,8 @@ from weighbridge.kernels.cpu.simd import (
 )
 
 VECTOR = 4 * LANES
+# So many columns stay in the cache, and their codes of any width fill whole vectors.
+RUN = 256
 # A strip needs room for this many vectors past its last column.
 SPARE_COLUMNS = 4 * LANES
 

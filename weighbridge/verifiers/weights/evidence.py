@@ -11,11 +11,21 @@ import numpy as np
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.scheme import Scheme
 from weighbridge.kernels.dense import Difference
-from weighbridge.kernels.deviations import SECOND_ROUNDING, Comparison, Fit, Tile, TileSums, column_sums
-from weighbridge.kernels.encode import largest_level
+from weighbridge.kernels.deviations import (
+    MOST_CLIPPED,
+    SECOND_ROUNDING,
+    Comparison,
+    Fit,
+    Tile,
+    TileSums,
+    column_sums,
+)
+from weighbridge.kernels.screening import can_screen, rounding_error, screen
 
 # The first rows show how noisy each column is. GPTQ leaves some a hundred times as noisy as others.
 _OPENING_ROWS = 128
+# In a layer this large, the first rows are screened first, to see if that is worth while for the rest.
+_LARGE_LAYER = 1 << 21
 # A trend counts if it is this many standard errors, and this share of the noise that it leaves. The second
 # matters in long rows and columns, where GPTQ's moves are far from independent.
 _STANDARD_ERRORS, _SHARE_OF_NOISE = 7.0, 0.55
@@ -38,8 +48,6 @@ _LOST_SLOPE = -0.5
 _LEFT_OF_A_PEAK, _PEAK_ERRORS = 0.25, 6.0
 # With fewer codes that are not the nearest, a column may be zero, or constant, by chance.
 _FEWEST_ZEROED, _FEWEST_STUCK = 4, 24
-# Of a cell's squared size. No search for a scale gives up so much.
-_MOST_CLIPPED = 0.7
 # As shares of a typical weight. Scales underflow below these, and nothing depends on such weights.
 _NEGLIGIBLE_STEP, _NEGLIGIBLE_CELL, _SMALLEST_STEP = 2.0**-10, 2.0**-7, 1e-15
 # Over the scale that just covers a cell: more than rounding adds, and what a fine-tune adds.
@@ -101,6 +109,30 @@ class Evidence:
         self.zeroed = np.zeros(width, bool)
         # Columns with one other code throughout the first rows, which is seldom the nearest.
         self.stuck = np.zeros(width, bool)
+        suspects = self._screen()
+        # Whether every code is the nearest and no cell is clipped. Then only the sums by row say anything.
+        self.is_cleared = not suspects.any()
+        if not self.is_cleared:
+            self._examine(suspects)
+
+    def _screen(self) -> Array:
+        """Takes the sums of the rows that were plainly rounded, and marks the others."""
+        weight, original = self.comparison.weight, self.comparison.original
+        rows = weight.shape[0]
+        is_large = weight.size > _LARGE_LAYER and rows > _OPENING_ROWS
+        if not can_screen(weight) or (is_large and screen(weight, original, _OPENING_ROWS).suspect.any()):
+            return np.ones(rows, bool)
+        sums = screen(weight, original, rows)
+        suspects: Array = sums.suspect != 0
+        if suspects[:_OPENING_ROWS].any():
+            # What the first rows show of the columns bears on every row.
+            return np.ones(rows, bool)
+        self.row_errors[:], self.row_sizes[:], self.row_roundings[:] = sums.error, sums.size, sums.rounding
+        self.worst, self.largest = (each.max(where=~suspects, initial=0) for each in (sums.worst, sums.peak))
+        return suspects
+
+    def _examine(self, suspects: Array) -> None:
+        comparison, rows = self.comparison, len(suspects)
         self._counts = comparison.counts[:, None].astype(np.float32)
         self._caution = max(rows * len(self._counts) / _USUAL_CELLS, 1) ** _GROWTH_WITH_CELLS
         is_coarse = (self._counts < _FULL_CELL) | (comparison.weight.scheme.element.bits <= FEW_BITS)
@@ -108,7 +140,7 @@ class Evidence:
         self._cell_limits = np.maximum(errors**2, 2 * _SHARE_OF_NOISE**2 * self._counts).astype(np.float32)
         self._totals = comparison.column_totals()
         with np.errstate(all="ignore"):
-            self._gather()
+            self._gather(self._tiles(suspects))
         self.column_fits, self.column_misses, _ = column_sums(self._totals)
 
     @cached_property
@@ -119,9 +151,18 @@ class Evidence:
             self.comparison.weight.size, 0, *(math.inf if math.isnan(x) else float(x) for x in sums)
         )
 
-    def _gather(self) -> None:
+    def _tiles(self, suspects: Array) -> Iterator[Tile]:
+        """Those of the first rows, and those with a suspect row."""
+        step = self.comparison.tile_rows
+        starts = np.arange(0, len(suspects), step)
+        is_needed = np.logical_or.reduceat(suspects, starts) | (starts < _OPENING_ROWS)
+        edges = step * np.flatnonzero(np.diff(is_needed, prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2).tolist():
+            yield from self.comparison.tiles(start, stop)
+
+    def _gather(self, tiles: Iterator[Tile]) -> None:
         comparison = self.comparison
-        opening, rest = _split(comparison.tiles(0, comparison.weight.shape[0]), _OPENING_ROWS)
+        opening, rest = _split(tiles, _OPENING_ROWS)
         typical = float(np.median(np.abs(opening[0].wanted[:, ::7][:32])))
         least = max(comparison.least_scale, _SMALLEST_STEP)
         self._least_step = max(_NEGLIGIBLE_STEP * typical, least)
@@ -164,7 +205,7 @@ class Evidence:
         peaks = np.maximum(sums.most, -sums.least).max(axis=0)
         crowded = self._counts * np.square(peaks / (4 << self.comparison.weight.scheme.element.bits))
         excused = self._least_sizes + np.maximum(moved, crowded)
-        return np.asarray(sums.clipped / np.maximum(_MOST_CLIPPED * sums.size, excused))
+        return np.asarray(sums.clipped / np.maximum(MOST_CLIPPED * sums.size, excused))
 
     def _add(self, tile: Tile, sums: TileSums) -> None:
         scheme, rows = self.comparison.weight.scheme, slice(tile.start, tile.start + len(tile.levels))
@@ -172,7 +213,7 @@ class Evidence:
         self.row_errors[rows], self.row_sizes[rows] = sums.error, sums.size.sum(axis=0)
         self.row_roundings[rows] = rounding_error(scheme, sums.size, peaks, self._counts).sum(axis=0)
         self.worst, self.largest = max(self.worst, sums.worst.max()), max(self.largest, peaks.max())
-        if (sums.clipped > _MOST_CLIPPED * sums.size).any():
+        if (sums.clipped > MOST_CLIPPED * sums.size).any():
             self._mark(self.clipped, tile, self._clipping(sums), sums.clipped)
         if not sums.misses.any():
             return
@@ -256,19 +297,6 @@ class Evidence:
         if scores[cell, row] > region.worst:
             region.worst, region.row = float(scores[cell, row]), tile.start + row
             region.column = int((self.comparison.cell_of_column == cell).argmax())
-
-
-def rounding_error(scheme: Scheme, sizes: Array, peaks: Array | float, counts: Array | int) -> Array:
-    """The squared error that plain rounding leaves of cells with these squared sizes and largest values."""
-    element, relative = scheme.element, 0.0
-    if element.kind == "float" and element.exponent_bits:
-        finest = 2.0 ** (2 - (1 << (element.exponent_bits - 1)) - element.mantissa_bits)
-        step, relative = finest / largest_level(element), 4.0**-element.mantissa_bits / 24
-    else:
-        step = 2 / ((1 << element.bits) - 1)
-    # A power of two is up to twice the scale that was needed.
-    step *= 1.5 if scheme.scale_dtype == "F8_E8M0" else 1
-    return np.asarray(np.minimum(np.square(peaks) * (counts * (step**2 / 12)) + relative * sizes, sizes))
 
 
 def _split(tiles: Iterator[Tile], rows: int) -> tuple[list[Tile], Iterator[Tile]]:

@@ -12,8 +12,9 @@ from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded
 from weighbridge.kernels.dense import Difference
 from weighbridge.kernels.deviations import Comparison, Fit
+from weighbridge.kernels.screening import rounding_error
 from weighbridge.verifiers.weights.causes import describe, holds_another_column, place_of
-from weighbridge.verifiers.weights.evidence import FEW_BITS, Evidence, Region, rounding_error, trends
+from weighbridge.verifiers.weights.evidence import FEW_BITS, Evidence, Region, trends
 from weighbridge.verifiers.weights.values import locate, measure
 
 # Calibrated methods trade weight error for output error: GPTQ reaches 2.8 times that of rounding.
@@ -119,6 +120,9 @@ def assess(weight: Weight, original: Tensor, doubt: float = 0.0) -> Assessment:
             return Assessment(
                 difference, limit, Objection(Kind.UNEXPLAINED, "finite values of the reference's size", found)
             )
+        if evidence.is_cleared:
+            objection = _too_far(evidence, difference, limit) or _lost_rows(evidence, rounding) or harmed
+            return Assessment(difference, limit, objection, None if objection else Straying(Habit.NOWHERE))
         objection = (
             _stuck_columns(evidence)
             or _outliers(evidence)
