@@ -1,11 +1,16 @@
 """A run passes only if everything that was asked for ran."""
 
+import hashlib
+import threading
+
 import pytest
 import transformers
 
 import weighbridge
 from tests.support.checkpoints import dense_llama
 from tests.support.planting import codes_of, edited_json, edited_tensors
+from weighbridge.storage import digests
+from weighbridge.verifiers import weights
 
 
 @pytest.mark.parametrize(
@@ -96,3 +101,28 @@ def test_a_report_never_takes_the_place_of_a_config(cli, tmp_path):
     folder = dense_llama(tmp_path / "dense", layers=1)
     assert cli("verify", folder, "--report", folder / "config.json")[0] == 2
     assert weighbridge.audit(folder).passed
+
+
+def test_both_checkpoints_are_hashed_at_once_and_beside_the_checks(monkeypatch, tmp_path):
+    own, other = dense_llama(tmp_path / "own", layers=1), dense_llama(tmp_path / "other", layers=2)
+    all_three, digest_file, check = (
+        threading.Barrier(3, timeout=30),
+        digests.digest_file,
+        weights.check_weights,
+    )
+
+    def digest_in_company(path):
+        if path.suffix == ".safetensors":
+            all_three.wait()
+        return digest_file(path)
+
+    def check_in_company(job):
+        all_three.wait()
+        return check(job)
+
+    monkeypatch.setattr(digests, "digest_file", digest_in_company)
+    monkeypatch.setattr(weights, "check_weights", check_in_company)
+    report = weighbridge.verify(own, other, checks="weights", workers=3, report=tmp_path / "report.json")
+    for subject, folder in ((report.checkpoint, own), (report.reference, other)):
+        wanted = hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
+        assert subject.files["model.safetensors"] == wanted

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 
 from weighbridge.execution.cluster import open_runner
@@ -89,11 +90,15 @@ def verify(
     with options.device or nullcontext(), open_runner(workers, cluster) as runner:
         job = Job(source, checkpoint, reference, options, runner)
         obstacles: list[WeighbridgeError] = []
-        with _beside_a_compiler(job, wanted):
-            outcomes = audit_checks(job) if "audit" in wanted else [skipped("audit", "not among --checks")]
-            outcomes += _run(job, wanted, CHECKS[1:_FORWARD], obstacles)
-            subjects = _describe(job, runner if reports else None)
-        outcomes += _run(job, wanted, CHECKS[_FORWARD:], obstacles)
+        # One core hashes a whole file, so both checkpoints are hashed at once, and beside the checks.
+        hash_with = runner if reports else None
+        known = None if checkpoint.format == UNKNOWN else checkpoint.format
+        with (
+            runner.beside(partial(describe, source.origin, known, hash_with)) as describe_own,
+            runner.beside(partial(_describe_reference, reference, hash_with)) as describe_reference,
+        ):
+            outcomes = _run_all(job, wanted, obstacles)
+            subjects = describe_own(), describe_reference()
     opener.confirm_unchanged()
     fidelity = next((outcome.fidelity for outcome in outcomes if outcome.check.name == "weights"), None)
     notes = [*opener.notes, *([options.device.account()] if options.device else [])]
@@ -148,12 +153,15 @@ def _beside_a_compiler(job: Job, wanted: list[str]) -> AbstractContextManager[No
     return compiling_ahead(job)
 
 
-def _describe(job: Job, hash_with: Runner | None) -> tuple[Subject, Subject | None]:
-    known, reference = None if job.checkpoint.format == UNKNOWN else job.checkpoint.format, job.reference
-    return (
-        describe(job.source.origin, known, hash_with),
-        None if reference is None else describe(reference.origin, reference.format, hash_with),
-    )
+def _describe_reference(reference: Checkpoint | None, hash_with: Runner | None) -> Subject | None:
+    return None if reference is None else describe(reference.origin, reference.format, hash_with)
+
+
+def _run_all(job: Job, wanted: list[str], obstacles: list[WeighbridgeError]) -> list[Outcome]:
+    with _beside_a_compiler(job, wanted):
+        outcomes = audit_checks(job) if "audit" in wanted else [skipped("audit", "not among --checks")]
+        outcomes += _run(job, wanted, CHECKS[1:_FORWARD], obstacles)
+    return outcomes + _run(job, wanted, CHECKS[_FORWARD:], obstacles)
 
 
 def _run(
