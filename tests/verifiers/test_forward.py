@@ -27,7 +27,9 @@ from weighbridge.ir.tensor import InMemory
 from weighbridge.ir.transform import Transform
 from weighbridge.kernels.forward import CpuKernel
 from weighbridge.kernels.packed import pack_weight
-from weighbridge.verifiers.forward import backends, on_cpu
+from weighbridge.verifiers.forward import backends, on_cpu, on_gpu
+from weighbridge.verifiers.forward import check as forward_check
+from weighbridge.verifiers.forward.reference import with_numba
 
 FIRST = "model.layers.0.proj"
 ON_GPU = pytest.param("triton", marks=pytest.mark.gpu)
@@ -218,6 +220,58 @@ def test_a_backend_that_is_missing_is_an_error_and_no_fallback(monkeypatch):
             run_check(checkpoint, backend)
     outcome = run_check(checkpoint, "auto")
     assert (outcome.check.backend, outcome.findings[0].code) == ("cpu", "forward-backend-passed-over")
+
+
+@pytest.mark.parametrize("backend", ["cpu", ON_GPU])
+def test_a_fault_far_into_a_large_layer_is_placed(monkeypatch, backend):
+    monkeypatch.setattr(with_numba, "_BAND_WEIGHTS", 1 << 19)
+    monkeypatch.setattr(on_gpu, "_BAND_WEIGHTS", 1 << 19)
+
+    def flip(packed):
+        packed.arrays["codes"][900 * packed.geometry.row_bytes + 7] ^= 16
+
+    break_kernels(monkeypatch, flip)
+    outcome = run_check(checkpoint_of([INT4], (1100, 1024)), backend)
+    assert outcome.check.figures["wrong_weights"] == 1
+    assert outcome.findings[-1].expected.endswith("row 900, column 15")
+
+
+@pytest.fixture
+def tried_on_a_gpu(monkeypatch):
+    """The layers that reach the GPU, in order. The CPU's kernel stands in for Triton's."""
+    tried = []
+
+    def candidate(weight, bias, dtype, device):
+        tried.append(weight)
+        return on_cpu.CpuCandidate(weight, bias)
+
+    monkeypatch.setattr(forward_check, "has_gpu_driver", lambda: True)
+    monkeypatch.setattr(
+        forward_check, "choose_backend", lambda *_: backends.Backend("triton", "cuda", "a GPU")
+    )
+    monkeypatch.setattr(on_gpu, "TritonCandidate", candidate)
+    return tried
+
+
+def test_each_kind_of_layer_is_compiled_ahead_and_every_layer_is_still_checked(tried_on_a_gpu):
+    path = fixture("compressed-tensors/w4a16-asym-g32")
+    weights = weighbridge.open(path).weights
+    shapes = sorted({weight.shape for weight in weights.values()})
+    layers = weighbridge.verify(path, workers=1).check("forward").layers
+    ahead, checked = tried_on_a_gpu[: len(shapes)], tried_on_a_gpu[len(shapes) :]
+    assert sorted(weight.shape for weight in ahead) == shapes
+    assert sorted(weight.shape for weight in checked[: len(shapes)]) == shapes
+    assert sorted(weight.name for weight in checked) == sorted(weights)
+    assert [layer.module for layer in layers] == sorted(weights)
+
+
+def test_an_error_while_compiling_ahead_comes_from_the_check(monkeypatch, tried_on_a_gpu):
+    def fail(candidate):
+        raise WeighbridgeError("no compiler")
+
+    monkeypatch.setattr(forward_check, "measure", fail)
+    with pytest.raises(WeighbridgeError, match="no compiler"):
+        weighbridge.verify(fixture("compressed-tensors/w4a16-asym-g32"))
 
 
 def test_the_cpu_backend_does_not_import_torch():

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.reports.model import Check, Figures, Layer
+from weighbridge.storage.containers.stored import reading_ahead
 from weighbridge.verifiers.forward.backends import Backend, choose_backend, has_gpu_driver, humming_folder
 from weighbridge.verifiers.forward.layer_errors import (
     MAX_UNITS,
@@ -120,12 +122,14 @@ def _run_on_gpu(job: Job, backend: Backend, modules: list[Module]) -> Iterator[_
     attempt = partial(_try, build, dtype, refusals)
     if backend.device == "cpu":  # Triton's interpreter has global state
         return map(attempt, modules)
-    # With one of each kind first, all kernels are compiled side by side.
-    first = {weight.name for weight, _ in _one_of_each_kind(modules)}
+    # One of each kind goes first, so that kernels are compiled side by side, and each only once.
+    first = {module[0].name: module for module in _one_of_each_kind(modules)}
+    rest = [module for module in modules if module[0].name not in first]
     threads = Threads(_LAYERS_ON_A_GPU if job.runner.is_remote else min(job.runner.workers, _LAYERS_ON_A_GPU))
-    return threads.map(attempt, sorted(modules, key=lambda module: module[0].name not in first))
+    return chain(threads.map(attempt, first.values()), threads.map(attempt, rest))
 
 
+@reading_ahead()
 def _try_on_cpu(modules: list[Module]) -> list[_Result]:
     from weighbridge.verifiers.forward.on_cpu import CpuCandidate
 

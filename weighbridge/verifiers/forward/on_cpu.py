@@ -18,7 +18,7 @@ _TILE_WEIGHTS = 1 << 18
 class CpuCandidate(Candidate):
     dtype = "F32"
     # One size for each of the kernel's three paths.
-    batches = (1, 4, 2 * LARGEST_FUSED_BATCH)
+    batches = (1, 4, LARGEST_FUSED_BATCH + 4)
 
     def __init__(self, weight: Weight, bias: Array | None) -> None:
         super().__init__(weight, bias)

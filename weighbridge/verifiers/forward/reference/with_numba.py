@@ -32,7 +32,7 @@ def decode_tiles(weight: Weight, weights_a_tile: int) -> Iterator[tuple[int, Arr
     width = 1 if weight.scheme.reordered else weight.scheme.cell_columns or columns
     divides = weight.global_scale is not None and weight.global_scale.divides
     for band in read_bands(weight, _BAND_WEIGHTS):
-        lines = np.require(band.lines, requirements=["C", "W"]).view(np.uint8)
+        lines = band.lines if band.lines.dtype == np.uint8 else _transposed(band.lines.T).view(np.uint8)
         if (missing := layout.line_bytes(columns) - lines.shape[1]) > 0:
             lines = np.pad(lines, ((0, 0), (0, missing)))
         parts = (
@@ -63,6 +63,19 @@ def _unpacker(bits: int, size: int, count: int, offset: int) -> Kernel:
                     target[index * count + place] = ((integer >> shift + place * bits) + offset) % (1 << bits)
 
     return reference_codes
+
+
+@kernel()
+def _transposed(words: Array) -> Array:
+    """A cache line of the result at a time, which NumPy's copy does not do."""
+    result = np.empty((words.shape[1], len(words)), np.int32)
+    for first in range(0, len(words), 16):
+        block = words[first : first + 16]
+        for column in range(words.shape[1]):
+            target = result[column, first : first + 16]
+            for row in range(len(block)):
+                target[row] = block[row, column]
+    return result
 
 
 @kernel()
