@@ -1,9 +1,10 @@
 """Choosing, for modules that must share a scheme, one that the target holds."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import tee
 
 from weighbridge.converters.planning.candidates import code_keeping, nearest_first, spellings
 from weighbridge.converters.planning.exact_moves import Reachable, Reached, adopt, as_integers
@@ -35,7 +36,7 @@ class Fitter:
         self._family, self._symmetric, self._limits = family, symmetric, limits
         self._site = cache(lambda shape, *place: Site(shape[0], shape[1], target, *place))
         self._objection = cache(self._find_objection)
-        self._offers = cache(self._find_offers)
+        self._offers = cache(lambda uses: tee(self._find_offers(uses), 1)[0])
         self._fits_alone: dict[str, bool] = {}
         self._spelling = cache(self._find_spelling)
         self._held_near = cache(self._find_held_near)
@@ -77,7 +78,8 @@ class Fitter:
         )
         # Most offers of a format that narrows have too few bits, which one look at the codes shows.
         too_few = 0
-        for variants in self._offers(uses):
+        # The cached iterator stays at its start, and keeps what its copies have drawn.
+        for variants in tee(self._offers(uses))[1]:
             bits = variants[0].element.bits
             if bits <= too_few or any(member.needs_more_bits_than(bits) for member in members):
                 too_few = max(too_few, bits)
@@ -161,32 +163,34 @@ class Fitter:
             return None
         return self.runtime_objection(replace(bare, activations=self.adapter.implied_activations(bare)), site)
 
-    def _find_offers(self, uses: Uses) -> list[list[Scheme]]:
+    def _find_offers(self, uses: Uses) -> Iterator[list[Scheme]]:
+        """Best first. There are hundreds, and one of the first nearly always fits."""
         sources = {scheme for scheme, _ in uses}
         if (
             self.adapter.sharing == "fused"
             and len({(s.without_column_factors().input_transform, s.output_transform) for s in sources}) > 1
         ):
-            return []
-        offers = []
+            return
+        elements = {scheme.element for scheme in sources}
+
+        def drawbacks(variants: list[Scheme]) -> tuple[bool, bool]:
+            element, schemes = variants[0].element, [adopt(variants[0], source) for source in sources]
+            widened = element.kind != "int" and element not in elements
+            loses = widened or any(self.activation_objection(adopt(variants[0], s), site) for s, site in uses)
+            return any(map(self._needs_calibration, schemes)), loses
+
+        last_resorts = []
         for variants in code_keeping(
             sources, self.target.dtype, self._narrow, any(site.expert for _, site in uses)
         ):
             held = [
                 way for way in variants if not any(self._objection(adopt(way, s), site) for s, site in uses)
             ]
-            if held:
-                offers.append(held)
-        # Of the schemes with the source's kind of element, those that also keep its activations come first.
-        elements = {scheme.element for scheme in sources}
-
-        def rank(variants: list[Scheme]) -> tuple[bool, bool]:
-            element, schemes = variants[0].element, [adopt(variants[0], source) for source in sources]
-            widened = element.kind != "int" and element not in elements
-            loses = widened or any(self.activation_objection(adopt(variants[0], s), site) for s, site in uses)
-            return any(map(self._needs_calibration, schemes)), loses
-
-        return sorted(offers, key=rank)
+            if held and any(drawbacks(held)):
+                last_resorts.append(held)
+            elif held:
+                yield held
+        yield from sorted(last_resorts, key=drawbacks)
 
     def _needs_calibration(self, scheme: Scheme) -> bool:
         """Whether the target would add a static activation scale for which no value can be assumed."""
