@@ -14,7 +14,7 @@ from pathlib import Path
 import weighbridge
 
 
-def measure(dense: Path, candidate: str, saved: Path, tokens: int) -> None:
+def measure(dense: Path, candidate: str, saved: Path, tokens: int | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = Path(candidate)
         if not checkpoint.exists():
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("dense", type=Path)
     parser.add_argument("candidates", nargs="+")
-    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--tokens", type=int, help="Default: the whole built-in text.")
     arguments = parser.parse_args()
     print("| Checkpoint | Median relative error | KL | Top-1 agreement | Perplexity ratio |")
     print("| --- | --- | --- | --- | --- |")

@@ -13,6 +13,7 @@ from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.reports.junit import render_junit
 from weighbridge.reports.markdown import render_markdown
 from weighbridge.reports.model import Report
+from weighbridge.reports.wording import subjects_of
 from weighbridge.storage import inventory
 from weighbridge.storage.paths import check_writable, local_path
 
@@ -20,11 +21,13 @@ ReportPaths = str | Path | Sequence[str | Path] | None
 
 
 def render_json(report: Report) -> str:
-    try:
+    # Only an escape holds a name that is not UTF-8. pydantic refuses it as a value, and garbles it as a key.
+    names = "".join(name for _, subject in subjects_of(report) for name in subject.files)
+    with suppress(PydanticSerializationError, UnicodeEncodeError):
+        names.encode()
         return report.model_dump_json(indent=2) + "\n"
-    except PydanticSerializationError:  # a file name that is not UTF-8, which only an escape can hold
-        plain = json.loads(json.dumps(report.model_dump()), parse_constant=lambda name: None)
-        return json.dumps(plain, indent=2) + "\n"
+    plain = json.loads(json.dumps(report.model_dump()), parse_constant=lambda name: None)
+    return json.dumps(plain, indent=2) + "\n"
 
 
 def _render_html(report: Report) -> str:
@@ -48,7 +51,7 @@ def report_paths(given: ReportPaths, taken: Iterable[Path] = ()) -> list[Path]:
     for path in paths:
         _check_suffix(path)
         check_writable(path)
-        if inventory.shapes_the_model(path.name) or path.name.endswith(".index.json"):
+        if inventory.is_loaded(path.name):
             raise WeighbridgeError(
                 f"{path}: this is the name of a model's own file. Give the report another."
             )

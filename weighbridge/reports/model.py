@@ -57,7 +57,7 @@ class Engine(_Record):
 
 
 class Runs(_Record):
-    """The model check's means over runs of neighbouring tokens. Two reports are compared run by run."""
+    """The model or kv check's means over runs of neighbouring tokens. Two reports are compared run by run."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 CheckName = Literal[
@@ -39,6 +39,15 @@ class Limit(_Table):
         return self
 
 
+Limits = dict[CheckName, dict[str, Limit]]
+# The keys of a TOML table are text.
+Bits = Annotated[
+    str,
+    StringConstraints(pattern=r"^[1-9][0-9]?$"),
+    BeforeValidator(lambda key: str(key) if type(key) is int else key),
+]
+
+
 class Waiver(_Table):
     """Accepts the findings of one code."""
 
@@ -62,8 +71,10 @@ class Policy(_Table):
     backends: dict[CheckName, Text] = Field(
         default={}, description="By check, the backend that it must have run on."
     )
-    limits: dict[CheckName, dict[str, Limit]] = Field(
-        default={}, description="By check and figure, the bounds."
+    limits: Limits = Field(default={}, description="By check and figure, the bounds.")
+    limits_by_bits: dict[Bits, Limits] = Field(
+        default={},
+        description="More limits, by the narrowest codes: the largest key not above their bits applies.",
     )
     fail_on_warnings: bool = Field(
         default=False, description="Whether a warning that is not waived fails the gate."
@@ -77,9 +88,15 @@ class Policy(_Table):
     @property
     def demanded_checks(self) -> list[CheckName]:
         implied: list[CheckName] = ["weights"] if "min_fidelity" in self.model_fields_set else []
+        limited = [name for limits in (self.limits, *self.limits_by_bits.values()) for name in limits]
         return list(
-            dict.fromkeys([*self.required_checks, *implied, *self.min_coverage, *self.backends, *self.limits])
+            dict.fromkeys([*self.required_checks, *implied, *self.min_coverage, *self.backends, *limited])
         )
+
+    def limits_for(self, bits: int) -> Limits | None:
+        """None if `limits_by_bits` has no table for codes this narrow."""
+        key = max((key for key in self.limits_by_bits if int(key) <= bits), key=int, default=None)
+        return None if key is None else self.limits_by_bits[key]
 
 
 KEYS = [*Policy.model_fields, *Limit.model_fields, *Waiver.model_fields]

@@ -95,6 +95,7 @@ def measure_cache(job: Job, sidecar: Sidecar) -> Outcome:
         layers_total=len(measures),
         figures=_storable(figures),
         layers=layers,
+        runs=divergence.runs(),
     )
     return Outcome(check, findings)
 

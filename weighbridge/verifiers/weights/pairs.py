@@ -191,8 +191,11 @@ def _dense(pair: Pair, found: Tensor, wanted: Weight | Tensor) -> Verdict:
 
 
 def judge_new_codes(pair: Pair, found: Weight, wanted: Tensor) -> Verdict:
-    assessment = assess(narrowed(found), wanted, pair.doubt + _VECTOR_DOUBT * found.vector_coded)
+    chosen = narrowed(found)
+    assessment = assess(chosen, wanted, pair.doubt + _VECTOR_DOUBT * found.vector_coded)
     figures = _figures(assessment.difference) | {"error_limit": assessment.limit}
+    if chosen is not found:
+        figures["chosen_bits"] = chosen.scheme.element.bits
     verdict, objection = Verdict(Fidelity.LOSSY, figures, straying=assessment.straying), assessment.objection
     if objection and objection.kind is Kind.OTHER_WEIGHTS and (pair.allow_lossy or found.vector_coded):
         objection = replace(objection, is_certain=False)

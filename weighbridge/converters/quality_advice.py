@@ -1,0 +1,41 @@
+"""What `convert` can say of the quality of new codes, without running the model."""
+
+import statistics
+from collections.abc import Iterator
+
+from weighbridge.ir.findings import Finding
+from weighbridge.ir.scheme import Fidelity, bits_in
+from weighbridge.reports.commands import measuring_advice
+from weighbridge.reports.model import Report
+from weighbridge.reports.wording import layer_error
+
+# docs/gate.md has the measurements. GPTQ moves weights further than rounding does, to spare the outputs.
+_RUINOUS_ERROR, _RUINOUS_CALIBRATED_ERROR = 0.19, 0.4
+_RUINOUS_BITS = 2
+_RUINOUS_SHARE = 0.25
+
+
+def quality_findings(report: Report, was_written: bool, base: object) -> Iterator[Finding]:
+    """For the passed report of a conversion that chose new codes."""
+    if cause := _cause_of_ruin(report):
+        message = "the new codes are so coarse that the model will probably be useless"
+        fix = "Use more bits, smaller groups or --calibration, or --exclude the layers that suffer most."
+        yield Finding("quality-doubtful", "warning", message, found=cause, fix=fix)
+    if was_written:
+        message = "the codes are new, and the quality of the model was not measured"
+        yield Finding("quality-unmeasured", "info", message, fix=measuring_advice(report, base=base))
+
+
+def _cause_of_ruin(report: Report) -> str | None:
+    weights, plan = report.check("weights"), report.check("plan")
+    if weights and weights.layers:
+        limit = _RUINOUS_CALIBRATED_ERROR if report.check("calibration") else _RUINOUS_ERROR
+        errors = [error for layer in weights.layers if (error := layer_error(layer) or 0) > limit]
+        if len(errors) >= _RUINOUS_SHARE * len(weights.layers):
+            return f"a relative error of about {statistics.median(errors):.2g} in {len(errors):,} layers"
+    elif plan and plan.layers:  # nothing was read back
+        new = [layer for layer in plan.layers if layer.fidelity == Fidelity.LOSSY]
+        coarse = [layer for layer in new if (bits_in(layer.scheme) or 16) <= _RUINOUS_BITS]
+        if len(coarse) >= _RUINOUS_SHARE * len(plan.layers):
+            return f"{_RUINOUS_BITS} bits in {len(coarse):,} layers"
+    return None
