@@ -43,13 +43,15 @@ SCALE_RANGE = {
     "F8_E4M3": (2.0**-9, 448.0),
     "F8_E8M0": (2.0**-100, 2.0**127),
 }
-_LANES, _INFINITY = 8, 0x7F800000
+# The kernels work on so many rows at once.
+STRIP_ROWS = 16
+_ENTRIES, _INFINITY = 8, 0x7F800000
 # One kernel call takes this much of a stored matrix: milliseconds of work, so threads seldom meet at the GIL.
 _CALL_BYTES = 8 << 20
 # Rows that must be computed first come in smaller tiles, as they pass through several float32 arrays.
 COMPUTED_WEIGHTS = 1 << 19
 _NOT_GIVEN = np.empty((4, 0, 0), np.float32)
-_NO_CODEBOOK = np.zeros((2, 8), np.float32)
+_NO_CODEBOOK = np.zeros((2, _ENTRIES), np.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,9 +180,10 @@ def encode_rows(
     Each run of `width` columns takes the best of its `trials` and of what is `given`, which has an entry for
     each block of `height` rows, or one for all.
     """
-    from weighbridge.kernels.cpu import encode
+    from weighbridge.kernels.cpu.candidates import E4M3, E8M0, Settings
+    from weighbridge.kernels.cpu.encode import encode_kernel
     from weighbridge.kernels.cpu.lanes import DENSE_KINDS
-    from weighbridge.kernels.cpu.strips import RUN
+    from weighbridge.kernels.cpu.strips import RUN, VECTOR
 
     (rows, columns), element, scale_dtype = values.shape, scheme.element, scheme.scale_dtype
     chooses, is_codebook = trials is not None, element.kind == "codebook"
@@ -189,23 +192,25 @@ def encode_rows(
         width = RUN
     elif given is not None and table.shape[2] != ceil_div(columns, width):
         raise ValueError("each cell needs one set of parameters")
-    if rows % _LANES:
-        values = np.concatenate([values, np.zeros((-rows % _LANES, columns), values.dtype)])
+    if rows % STRIP_ROWS:
+        values = np.concatenate([values, np.zeros((-rows % STRIP_ROWS, columns), values.dtype)])
     cells, row_bytes = ceil_div(columns, width), ceil_div(columns * bits, 8)
     has_centers = scheme.centered or is_codebook
     scale_bytes = cells * ITEM_BYTES[scale_dtype] * chooses
     sizes = (scale_bytes, cells * chooses * bool(scheme.zero), scale_bytes * has_centers, 4 * cells * measure)
-    outputs = [np.empty((len(values), size), np.uint8) for size in (round_up(row_bytes, 4 * _LANES), *sizes)]
+    # A run of odd fields ends in the middle of a vector, so the next one starts there.
+    room = round_up(row_bytes + bits % 2 * VECTOR // 2, VECTOR)
+    outputs = [np.empty((len(values), size), np.uint8) for size in (room, *sizes)]
     largest = largest_level(element)
     reach = largest / 2 if element.kind == "int" and not scheme.zero else largest
-    scale_kind = (DENSE_KINDS | {"F8_E4M3": encode.E4M3, "F8_E8M0": encode.E8M0})[scale_dtype]
-    settings = encode.Settings(
+    scale_kind = (DENSE_KINDS | {"F8_E4M3": E4M3, "F8_E8M0": E8M0})[scale_dtype]
+    settings = Settings(
         *(DENSE_KINDS[dtype], columns, min(width, columns), min(math.lcm(width, RUN), columns), height),
         *(bits, element.midpoint, element.mantissa_bits, least_exponent(element)),
         *(bool(scheme.zero), scale_kind),
         *map(np.float32, (largest, reach, multiplier, *SCALE_RANGE[scale_dtype])),
     )
-    peak, top_scale = encode.encode_kernel(element.kind, has_centers)(
+    peak, top_scale = encode_kernel(element.kind, has_centers)(
         np.ascontiguousarray(values).view(np.uint8),
         settings,
         table,
@@ -244,9 +249,9 @@ def _table(given: CellParameters, element: Element, cell_rows: int) -> Array:
 
 
 def _levels_and_borders(codebook: Array | None) -> Array:
-    if codebook is None or len(codebook) != _LANES:
+    if codebook is None or len(codebook) != _ENTRIES:
         raise ValueError("a codebook needs eight entries")
-    table = np.zeros((2, _LANES), np.float32)
+    table = np.zeros((2, _ENTRIES), np.float32)
     table[0] = codebook
     table[1, :-1] = (table[0, :-1] + table[0, 1:]) / 2
     return table

@@ -16,6 +16,7 @@ from weighbridge.kernels.dense import convert
 from weighbridge.kernels.encode import (
     COMPUTED_WEIGHTS,
     SCALE_RANGE,
+    STRIP_ROWS,
     CellParameters,
     block_extremes,
     choose_parameters,
@@ -28,7 +29,6 @@ from weighbridge.kernels.encode import (
 )
 from weighbridge.kernels.fields import fit_width
 
-_LANES = 8
 _LARGEST_E4M3 = 448.0
 # The eight levels with the least squared error on a standard normal distribution.
 GAUSSIAN_CODEBOOK = np.array([-2.152, -1.344, -0.756, -0.245, 0.245, 0.756, 1.344, 2.152], np.float32)
@@ -141,7 +141,9 @@ class Rounding:
         stop, height = rows if stop is None else stop, self.scheme.cell_rows or 1
         is_plain = self.transform is None and self.scheme.element.kind != "codebook"
         if is_plain and source.dtype in CONFIG_NAMES:
-            for first, last in spans(start, stop, round_up(rows_of_a_call(source), math.lcm(height, _LANES))):
+            for first, last in spans(
+                start, stop, round_up(rows_of_a_call(source), math.lcm(height, STRIP_ROWS))
+            ):
                 yield first, source.read_rows(first, last), source.dtype
             return
         inverse = (

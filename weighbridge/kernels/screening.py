@@ -16,7 +16,7 @@ from weighbridge.kernels.codes import band_rows
 from weighbridge.kernels.decode import load_band
 from weighbridge.kernels.dense import convert
 from weighbridge.kernels.deviations import ARITHMETIC, MOST_CLIPPED
-from weighbridge.kernels.encode import largest_level, least_exponent, rows_of_a_call
+from weighbridge.kernels.encode import STRIP_ROWS, largest_level, least_exponent, rows_of_a_call
 
 # As a share of a weight, how much further off than the nearest level its own may lie.
 SLACK = 0.875 * ARITHMETIC
@@ -24,7 +24,6 @@ SLACK = 0.875 * ARITHMETIC
 MOST_ERROR = MOST_CLIPPED - 0.01
 
 _BAND_WEIGHTS = 1 << 22
-_LANES = 8
 _NO_FACTORS = np.empty(0, np.float32)
 
 
@@ -46,16 +45,16 @@ class RowSums(NamedTuple):
 def can_screen(weight: Weight) -> bool:
     scheme = weight.scheme
     has_levels = scheme.element.kind == "int" or (scheme.element.kind == "float" and not scheme.centered)
-    return has_levels and weight.is_plain and weight.group_index is None and weight.shape[0] >= _LANES
+    return has_levels and weight.is_plain and weight.group_index is None and weight.shape[0] >= STRIP_ROWS
 
 
 def screen(weight: Weight, original: Tensor, stop: int) -> RowSums:
-    """The rows up to `stop`, at least eight."""
+    """The rows up to `stop`, at least `STRIP_ROWS`."""
     from weighbridge.kernels.cpu.lanes import DENSE_KINDS
     from weighbridge.kernels.cpu.screening import Settings, screen_kernel
 
     scheme, element, columns = weight.scheme, weight.scheme.element, weight.shape[1]
-    if not (can_screen(weight) and original.shape == weight.shape and _LANES <= stop <= weight.shape[0]):
+    if not (can_screen(weight) and original.shape == weight.shape and STRIP_ROWS <= stop <= weight.shape[0]):
         raise ValueError(f"{weight.name} cannot be screened against {original.describe()}")
     dtype = original.dtype if original.dtype in CONFIG_NAMES else "F32"
     settings = Settings(
@@ -64,13 +63,13 @@ def screen(weight: Weight, original: Tensor, stop: int) -> RowSums:
         *map(np.float32, (largest_level(element), SLACK, MOST_ERROR, *rounding_shares(scheme))),
     )
     sums = np.empty((len(RowSums._fields), stop), np.float32)
-    step = round_up(rows_of_a_call(original), _LANES)
+    step = round_up(rows_of_a_call(original), STRIP_ROWS)
     for first, last in spans(0, stop, round_up(max(band_rows(weight.codes), _BAND_WEIGHTS // columns), step)):
         # A few rows at the end are filled up with earlier ones.
-        first = min(first, last - _LANES)
+        first = min(first, last - STRIP_ROWS)
         band = load_band(weight, first, last)
         for top, bottom in spans(first, last, step):
-            top = min(top, bottom - _LANES)
+            top = min(top, bottom - STRIP_ROWS)
             values, rows = (
                 convert(original.read_rows(top, bottom), original.dtype, dtype),
                 slice(top - first, None),

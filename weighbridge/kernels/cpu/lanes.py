@@ -7,6 +7,7 @@ from weighbridge.kernels.cpu.simd import (
     bits_of,
     from_bits,
     lane,
+    like,
     load_at,
     load_floats,
     load_halves,
@@ -15,7 +16,6 @@ from weighbridge.kernels.cpu.simd import (
     store_floats,
     store_halves,
     to_floats,
-    words,
 )
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
@@ -74,7 +74,7 @@ def minifloat_values(codes: Vector, exponent_bits: int, mantissa_bits: int, firs
     result = bits_of(to_floats(magnitude))
     if exponent_bits:
         bias = (1 << (exponent_bits - 1)) - 1
-        tiny = to_floats(magnitude) * from_bits((128 - bias - mantissa_bits) << 23)
+        tiny = to_floats(magnitude) * from_bits(like(codes, (128 - bias - mantissa_bits) << 23))
         normal = (magnitude << (23 - mantissa_bits)) + ((127 - bias) << 23)
         result = select(magnitude < (1 << mantissa_bits), bits_of(tiny), normal)
     if first_nan:
@@ -93,7 +93,7 @@ def narrow(values: Vector, kind: int) -> Vector:
     normal = (magnitude - ((112 << 23) - 0xFFF) + ((magnitude >> 13) & 1)) >> 13
     # Adding 0.5 lets the hardware round to float16's subnormal step.
     tiny = bits_of(from_bits(magnitude) + 0.5) - (126 << 23)
-    huge = select(magnitude > _INFINITY, words(0x7E00), 0x7C00)
+    huge = select(magnitude > _INFINITY, like(pattern, 0x7E00), 0x7C00)
     result = select(magnitude < (113 << 23), tiny, select(magnitude < (143 << 23), normal, huge))
     return result | ((pattern >> 16) & 0x8000)
 

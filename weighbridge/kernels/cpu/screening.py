@@ -1,4 +1,4 @@
-"""The kernel behind `kernels.screening`: packed codes against dense rows as stored, eight rows at a time."""
+"""The kernel behind `kernels.screening`: packed codes against dense rows as stored, a strip at a time."""
 
 from functools import cache
 from typing import NamedTuple
@@ -9,23 +9,32 @@ from weighbridge.ir.dtypes import Array
 from weighbridge.kernels.cpu.jit import Kernel, helper, kernel
 from weighbridge.kernels.cpu.lanes import absolute, larger, smaller
 from weighbridge.kernels.cpu.simd import (
-    LANES,
     address_of,
     bits_of,
-    floats,
     from_bits,
-    gather,
-    load_floats,
-    load_words,
+    load_at,
     multiply_add,
+    prefetch,
     select,
     store_floats,
     store_unsigned,
     store_words,
     to_floats,
+)
+from weighbridge.kernels.cpu.strips import (
+    LANES,
+    RUN,
+    SPARE_COLUMNS,
+    VECTOR,
+    ahead_of,
+    aligned,
+    floats,
+    load_floats,
+    load_strip,
+    load_words,
+    turn_block,
     words,
 )
-from weighbridge.kernels.cpu.strips import RUN, SPARE_COLUMNS, VECTOR, aligned, load_strip, turn_block
 
 _SIGN, _EXPONENT = 0x80000000, 0x7F800000
 _STRIP = (RUN + SPARE_COLUMNS) * VECTOR
@@ -59,7 +68,7 @@ def _unpack(packed: int, count: int, bits: int, codes: int) -> None:
 
 @cache
 def screen_kernel(element_kind: str) -> Kernel:
-    """Writes `RowSums` from row `start` on, for the bytes of at least eight rows in `source`.
+    """Writes `RowSums` from row `start` on, for the bytes of at least sixteen rows in `source`.
 
     The other arrays are those of a `Band`, from the same row on. Centers count only with `row_factors`.
     """
@@ -83,11 +92,12 @@ def screen_kernel(element_kind: str) -> Kernel:
             settings.mantissa_bits,
             settings.least_exponent,
         )
-        buffer = np.empty(3 * _STRIP + 2 * VECTOR, np.uint8)
-        picks = aligned(buffer)
-        strip, codes, packed = picks + VECTOR, picks + VECTOR + _STRIP, picks + VECTOR + 2 * _STRIP
+        buffer = np.empty(3 * _STRIP + VECTOR, np.uint8)
+        strip = aligned(buffer)
+        codes, packed = strip + _STRIP, strip + 2 * _STRIP
         for row in range(LANES):
-            store_unsigned(picks + 4 * row, 4, row * scales.shape[1])
+            store_unsigned(strip + 4 * row, 4, row * scales.shape[1])
+        picks = load_words(strip)
         for group in range(0, len(source), LANES):
             top = min(group, len(source) - LANES)
             errors = sizes = worst = peaks = rounding = beyond = floats(0.0)
@@ -97,9 +107,12 @@ def screen_kernel(element_kind: str) -> Kernel:
                 length, row_bytes = min(RUN, columns - left), stream.shape[1]
                 rows = address_of(source) + top * source.shape[1]
                 load_strip(rows, source.shape[1], settings.source_kind, left, length, strip)
+                ahead, pace = ahead_of(rows, source.shape[1], settings.source_kind, left)
                 for word in range(0, (length * bits + 31) // 32, LANES):
                     offset = left * bits // 8 + 4 * word
                     rows = address_of(stream) + top * row_bytes + offset
+                    for row in range(LANES):
+                        prefetch(rows + (LANES + row) * row_bytes)
                     turn_block(rows, row_bytes, row_bytes - offset, packed + word * VECTOR, VECTOR)
                 # As constants, the usual widths unroll.
                 if bits == 4:
@@ -112,17 +125,21 @@ def screen_kernel(element_kind: str) -> Kernel:
                 while done < left + length:
                     if done == cell_stop:
                         at = 4 * (top * scales.shape[1] + cell)
-                        scale = gather(address_of(scales) + at, picks)
+                        scale = load_at(address_of(scales) + at, picks)
                         if is_integer:
-                            zero = gather(address_of(zeros) + at, picks)
+                            zero = load_at(address_of(zeros) + at, picks)
                         if len(row_factors):
                             factor = load_floats(address_of(row_factors) + 4 * top)
-                            scale, center = scale * factor, gather(address_of(centers) + at, picks) * factor
+                            scale, center = (
+                                scale * factor,
+                                load_at(address_of(centers) + at, picks) * factor,
+                            )
                         inverse = select(absolute(scale) > 1e-37, 1.0 / scale, 0.0)
                         error = size = peak = floats(0.0)
                         cell, cell_start, cell_stop = cell + 1, done, min(done + width, columns)
                     stop = min(cell_stop, left + length)
                     for column in range(done - left, stop - left):
+                        prefetch(ahead + pace * column)
                         weight, code = (
                             load_floats(strip + column * VECTOR),
                             load_words(codes + column * VECTOR),
@@ -141,7 +158,8 @@ def screen_kernel(element_kind: str) -> Kernel:
                             magnitude = (code & (_SIGN - 1)) >> (9 - bits + mantissa_bits)
                             normal = from_bits(magnitude + ((least_exponent - 1) << 23))
                             level = smaller(
-                                normal, multiply_add(normal, 2.0, from_bits(_SIGN | least_exponent << 23))
+                                normal,
+                                multiply_add(normal, 2.0, from_bits(words(_SIGN | least_exponent << 23))),
                             )
                             ideal = smaller(weight * inverse, floats(largest))
                             binade = larger(bits_of(ideal) & _EXPONENT, words(least_exponent << 23))

@@ -2,7 +2,8 @@
 
 LLVM does not vectorise loops over packed bit fields or short groups by itself. Kernels use these vectors
 with ordinary operators; a scalar operand is copied to all lanes. Integer lanes are unsigned. Addresses are
-integers, taken from arrays that the caller keeps alive.
+integers, taken from arrays that the caller keeps alive. What takes a vector also takes the sixteen lanes of
+`strips`.
 """
 
 import operator
@@ -16,24 +17,21 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from weighbridge.kernels.cpu.jit import Kernel
 
-LANES = 8
+LANES, WIDE_LANES = 8, 16
 Vector = Any
 
 _I32 = ir.IntType(32)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self, name: str, lane: Any, llvm_lane: Any) -> None:
-        super().__init__(name)
-        self.lane = lane
-        self.llvm = ir.VectorType(llvm_lane, LANES)
+    def __init__(self, lane: Any, count: int = LANES) -> None:
+        super().__init__(f"{lane}x{count}")
+        self.lane, self.count = lane, count
+        llvm_lane = {types.float32: ir.FloatType(), types.uint32: _I32, types.boolean: ir.IntType(1)}[lane]
+        self.llvm = ir.VectorType(llvm_lane, count)
 
     def __reduce__(self) -> Any:
-        return _vector_type, (self.name,)
-
-
-def _vector_type(name: str) -> _VectorType:
-    return {vector.name: vector for vector in (_FLOATS, _WORDS, _MASK)}[name]
+        return _VectorType, (self.lane, self.count)
 
 
 def _model(manager: Any, vector: _VectorType) -> Any:
@@ -41,9 +39,7 @@ def _model(manager: Any, vector: _VectorType) -> Any:
 
 
 register_model(_VectorType)(_model)
-_FLOATS = _VectorType("float32x8", types.float32, ir.FloatType())
-_WORDS = _VectorType("uint32x8", types.uint32, _I32)
-_MASK = _VectorType("boolx8", types.boolean, ir.IntType(1))
+_FLOATS, _WORDS = _VectorType(types.float32), _VectorType(types.uint32)
 
 
 def _intrinsic(definition: Callable[..., Any]) -> Kernel:
@@ -60,7 +56,7 @@ def _spread(context: Any, builder: Any, value: Any, given: Any, vector: _VectorT
         return value
     lane = context.cast(builder, value, given, vector.lane)
     single = builder.insert_element(ir.Constant(vector.llvm, None), lane, _I32(0))
-    return builder.shuffle_vector(single, single, _lanes([0] * LANES))
+    return builder.shuffle_vector(single, single, _lanes([0] * vector.count))
 
 
 def _load(builder: Any, address: Any, llvm_type: Any) -> Any:
@@ -76,7 +72,7 @@ def _define_operator(
 ) -> None:
     def apply(typing: Any, left: Any, right: Any) -> Any:
         vector = left if isinstance(left, _VectorType) else right
-        name = on_floats if vector == _FLOATS else on_words
+        name = on_floats if vector.lane == types.float32 else on_words
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             operands = [
@@ -84,12 +80,12 @@ def _define_operator(
             ]
             if not compares:
                 return getattr(builder, str(name))(*operands)
-            if vector != _FLOATS:
+            if vector.lane != types.float32:
                 # Kernels compare only words below 2**31, and signed comparisons are the ones AVX2 has.
                 return builder.icmp_signed(name, *operands)
             return (builder.fcmp_unordered if name == "!=" else builder.fcmp_ordered)(name, *operands)
 
-        return (_MASK if compares else vector)(left, right), generate
+        return (_VectorType(types.boolean, vector.count) if compares else vector)(left, right), generate
 
     compiled = _intrinsic(apply)
 
@@ -114,8 +110,13 @@ for _operation, _symbol in ((operator.lt, "<"), (operator.gt, ">"), (operator.eq
     _define_operator(_operation, _symbol, _symbol, compares=True)
 
 
-def _conversion(source: _VectorType, target: _VectorType, instruction: str) -> Kernel:
+def _conversion(source_lane: Any, target_lane: Any, instruction: str, count: int = LANES) -> Kernel:
+    """A scalar becomes `count` lanes."""
+
     def convert(typing: Any, value: Any) -> Any:
+        lanes = value.count if isinstance(value, _VectorType) else count
+        source, target = _VectorType(source_lane, lanes), _VectorType(target_lane, lanes)
+
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             return getattr(builder, instruction)(
                 _spread(context, builder, values[0], value, source), target.llvm
@@ -126,18 +127,28 @@ def _conversion(source: _VectorType, target: _VectorType, instruction: str) -> K
     return _intrinsic(convert)
 
 
-floats = _conversion(_FLOATS, _FLOATS, "bitcast")
-words = _conversion(_WORDS, _WORDS, "bitcast")
-bits_of = _conversion(_FLOATS, _WORDS, "bitcast")
-from_bits = _conversion(_WORDS, _FLOATS, "bitcast")
-to_floats = _conversion(_WORDS, _FLOATS, "sitofp")
-to_words = _conversion(_FLOATS, _WORDS, "fptosi")
+floats, wide_floats = (_conversion(types.float32, types.float32, "bitcast", n) for n in (LANES, WIDE_LANES))
+words, wide_words = (_conversion(types.uint32, types.uint32, "bitcast", n) for n in (LANES, WIDE_LANES))
+bits_of = _conversion(types.float32, types.uint32, "bitcast")
+from_bits = _conversion(types.uint32, types.float32, "bitcast")
+to_floats = _conversion(types.uint32, types.float32, "sitofp")
+to_words = _conversion(types.float32, types.uint32, "fptosi")
+
+
+@_intrinsic
+def like(typing: Any, vector: Any, scalar: Any) -> Any:
+    """A vector of the other's type, with the scalar in all lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _spread(context, builder, values[1], scalar, vector)
+
+    return vector(vector, scalar), generate
 
 
 def _loader(vector: _VectorType, stored: Any) -> Kernel:
     def load(typing: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            value = _load(builder, values[0], ir.VectorType(stored, LANES))
+            value = _load(builder, values[0], ir.VectorType(stored, vector.count))
             return value if value.type == vector.llvm else builder.zext(value, vector.llvm)
 
         return vector(types.int64), generate
@@ -145,10 +156,12 @@ def _loader(vector: _VectorType, stored: Any) -> Kernel:
     return _intrinsic(load)
 
 
-def _storer(vector: _VectorType, stored: Any) -> Kernel:
+def _storer(lane_type: Any, stored: Any) -> Kernel:
     def store(typing: Any, address: Any, value: Any) -> Any:
+        vector = _VectorType(lane_type, value.count)
+
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            narrow = ir.VectorType(stored, LANES)
+            narrow = ir.VectorType(stored, vector.count)
             _store(
                 builder, values[0], values[1] if narrow == vector.llvm else builder.trunc(values[1], narrow)
             )
@@ -159,10 +172,12 @@ def _storer(vector: _VectorType, stored: Any) -> Kernel:
     return _intrinsic(store)
 
 
-load_floats, store_floats = _loader(_FLOATS, ir.FloatType()), _storer(_FLOATS, ir.FloatType())
-load_words, store_words = _loader(_WORDS, _I32), _storer(_WORDS, _I32)
-load_halves, store_halves = _loader(_WORDS, ir.IntType(16)), _storer(_WORDS, ir.IntType(16))
-load_bytes, store_bytes = _loader(_WORDS, ir.IntType(8)), _storer(_WORDS, ir.IntType(8))
+load_floats, store_floats = _loader(_FLOATS, ir.FloatType()), _storer(types.float32, ir.FloatType())
+load_words, store_words = _loader(_WORDS, _I32), _storer(types.uint32, _I32)
+load_halves, store_halves = _loader(_WORDS, ir.IntType(16)), _storer(types.uint32, ir.IntType(16))
+load_bytes, store_bytes = _loader(_WORDS, ir.IntType(8)), _storer(types.uint32, ir.IntType(8))
+load_wide_floats = _loader(_VectorType(types.float32, WIDE_LANES), ir.FloatType())
+load_wide_words = _loader(_VectorType(types.uint32, WIDE_LANES), _I32)
 
 
 @_intrinsic
@@ -184,24 +199,26 @@ def select(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     return vector(mask, chosen, otherwise), generate
 
 
+def _float_function(name: str, *operands: Any) -> Any:
+    vector = next((each for each in operands if isinstance(each, _VectorType)), _FLOATS)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(vector.llvm, [vector.llvm] * len(operands))
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{vector.count}f32")
+        pairs = zip(values, operands, strict=True)
+        return builder.call(function, [_spread(context, builder, *pair, vector) for pair in pairs])
+
+    return vector(*operands), generate
+
+
 @_intrinsic
 def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(_FLOATS.llvm, [_FLOATS.llvm] * 3)
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v8f32")
-        pairs = zip(values, (left, right, addend), strict=True)
-        return builder.call(function, [_spread(context, builder, *pair, _FLOATS) for pair in pairs])
-
-    return _FLOATS(left, right, addend), generate
+    return _float_function("fmuladd", left, right, addend)
 
 
 @_intrinsic
 def square_root(typing: Any, squares: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(_FLOATS.llvm, [_FLOATS.llvm])
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.sqrt.v8f32"), values)
-
-    return _FLOATS(_FLOATS), generate
+    return _float_function("sqrt", squares)
 
 
 @_intrinsic
@@ -228,18 +245,19 @@ def look_up(typing: Any, table: Any, indices: Any) -> Any:
 
 @_intrinsic
 def load_at(typing: Any, table: Any, indices: Any) -> Any:
-    """Eight floats of the table at an address, picked by a vector of indices."""
+    """Floats of the table at an address, picked by a vector of indices."""
+    vector = _VectorType(types.float32, indices.count)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         wide = ir.IntType(64)
-        result = ir.Constant(_FLOATS.llvm, None)
-        for position in map(_I32, range(LANES)):
+        result = ir.Constant(vector.llvm, None)
+        for position in map(_I32, range(vector.count)):
             offset = builder.shl(builder.zext(builder.extract_element(values[1], position), wide), wide(2))
             entry = _load(builder, builder.add(values[0], offset), ir.FloatType())
             result = builder.insert_element(result, entry, position)
         return result
 
-    return _FLOATS(types.int64, _WORDS), generate
+    return vector(types.int64, indices), generate
 
 
 @_intrinsic
@@ -346,25 +364,48 @@ def store_unsigned(typing: Any, address: Any, size: Any, value: Any) -> Any:
 
 
 @_intrinsic
-def transpose_block(typing: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
-    """Transposes 8 x 8 words. Strides are in bytes."""
+def prefetch(typing: Any, address: Any) -> Any:
+    """Asks for a line in the second cache. No address is an error."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def row_address(base: Any, stride: Any, row: int) -> Any:
-            return builder.add(base, builder.mul(stride, stride.type(row)))
-
-        rows = [_load(builder, row_address(values[0], values[1], row), _WORDS.llvm) for row in range(LANES)]
-        for distance in (1, 2, 4):
-            upper = [LANES + index - distance if index & distance else index for index in range(LANES)]
-            lower = [LANES + index if index & distance else index + distance for index in range(LANES)]
-            rows = [
-                builder.shuffle_vector(
-                    rows[row & ~distance], rows[row | distance], _lanes(lower if row & distance else upper)
-                )
-                for row in range(LANES)
-            ]
-        for row, value in enumerate(rows):
-            _store(builder, row_address(values[2], values[3], row), value)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(values[0], cgutils.voidptr_t), _I32(0), _I32(2), _I32(1)])
         return context.get_dummy_value()
 
-    return types.none(*[types.int64] * 4), generate
+    return types.none(types.int64), generate
+
+
+def _transposer(count: int) -> Kernel:
+    """Transposes `count` x `count` words. Strides are in bytes."""
+    vector = _VectorType(types.uint32, count)
+
+    def transpose(typing: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            def row_address(base: Any, stride: Any, row: int) -> Any:
+                return builder.add(base, builder.mul(stride, stride.type(row)))
+
+            rows = [
+                _load(builder, row_address(values[0], values[1], row), vector.llvm) for row in range(count)
+            ]
+            for distance in (1 << power for power in range(count.bit_length() - 1)):
+                upper = [count + index - distance if index & distance else index for index in range(count)]
+                lower = [count + index if index & distance else index + distance for index in range(count)]
+                rows = [
+                    builder.shuffle_vector(
+                        rows[row & ~distance],
+                        rows[row | distance],
+                        _lanes(lower if row & distance else upper),
+                    )
+                    for row in range(count)
+                ]
+            for row, value in enumerate(rows):
+                _store(builder, row_address(values[2], values[3], row), value)
+            return context.get_dummy_value()
+
+        return types.none(*[types.int64] * 4), generate
+
+    return _intrinsic(transpose)
+
+
+transpose_block, transpose_wide_block = _transposer(LANES), _transposer(WIDE_LANES)

@@ -1,36 +1,44 @@
-"""Eight rows side by side, so that a vector holds one column of them.
+"""Sixteen rows side by side, so that a vector holds one column of them.
 
 Work on a cell then needs no step across lanes, whatever its width, and its sums have one order on any CPU.
+LLVM splits the vectors where registers are narrower.
 """
 
 from weighbridge.ir.dtypes import Array
+from weighbridge.kernels.cpu import simd
 from weighbridge.kernels.cpu.jit import helper
 from weighbridge.kernels.cpu.lanes import BFLOAT16, FLOAT16, FLOAT32, widen
 from weighbridge.kernels.cpu.simd import (
-    LANES,
     address_of,
     from_bits,
     load_unsigned,
-    load_words,
     store_floats,
     store_unsigned,
-    transpose_block,
+    store_words,
 )
 
+LANES, floats, words = simd.WIDE_LANES, simd.wide_floats, simd.wide_words
+load_floats, load_words, transpose_block = (
+    simd.load_wide_floats,
+    simd.load_wide_words,
+    simd.transpose_wide_block,
+)
 VECTOR = 4 * LANES
-# So many columns stay in the cache, and their codes of any width fill whole vectors.
+# So many columns stay in the first cache.
 RUN = 256
 # A strip needs room for this many vectors past its last column.
-SPARE_COLUMNS = 4 * LANES
+SPARE_COLUMNS = 2 * LANES
 
 
 @helper
 def turn_block(source: int, stride: int, available: int, target: int, target_stride: int) -> None:
-    """Eight words of eight rows, as eight vectors. Only `available` bytes of each row are read."""
+    """A vector's bytes of each row, as columns of words. Only `available` bytes of each row are read."""
     if available < VECTOR:
         for row in range(LANES):
-            for index in range(VECTOR):
-                byte = load_unsigned(source + row * stride + index, 1) if index < available else 0
+            store_words(target + row * target_stride, words(0))
+        for index in range(available):
+            for row in range(LANES):
+                byte = load_unsigned(source + row * stride + index, 1)
                 store_unsigned(target + row * target_stride + index, 1, byte)
         source, stride = target, target_stride
     transpose_block(source, stride, target, target_stride)
@@ -55,6 +63,16 @@ def load_strip(rows: int, stride: int, kind: int, left: int, count: int, strip: 
                 halves = load_words(at)
                 store_floats(at, widen(halves & 0xFFFF, FLOAT16))
                 store_floats(at + VECTOR, widen(halves >> 16, FLOAT16))
+
+
+@helper
+def ahead_of(rows: int, stride: int, kind: int, column: int) -> tuple[int, int]:
+    """Where to `prefetch` during work on a column, and how far to move on with each.
+
+    That reads the next strip's bytes in order. No CPU foresees the reads of sixteen rows at once.
+    """
+    pace = LANES * (4 if kind == FLOAT32 else 2)
+    return rows + LANES * stride + pace * column, pace
 
 
 @helper
