@@ -149,6 +149,12 @@ def test_a_second_conversion_keeps_the_base_and_drops_the_first_ones_figures(rel
         (f"---\nlicense: mit\n---\n{BODY}", None),
         ("---\ntags: [a\n---\n", "card-unread"),
         ("---\n- a\n---\n", "card-unread"),
+        (
+            "---\nk0: &k0 [a]\n"
+            + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(60))
+            + "---\n",
+            "card-unread",
+        ),
     ],
 )
 def test_a_readme_with_nothing_to_mend_is_copied(tmp_path, readme, finding):
@@ -156,6 +162,26 @@ def test_a_readme_with_nothing_to_mend_is_copied(tmp_path, readme, finding):
     report = weighbridge.convert(tmp_path / "dense", tmp_path / "w8", CT, scheme="w8a16")
     assert (tmp_path / "w8" / "README.md").read_text() == readme
     assert {code for code in codes_of(report, "warning") if code.startswith("card")} == {finding} - {None}
+
+
+@pytest.mark.parametrize("form", ["{}", "{{{}}}"])
+def test_values_that_look_like_numbers_or_flags_stay_as_written(release, tmp_path, form):
+    (tmp_path / "README.md").write_text(
+        "---\n" + form.format('tags: [no, 1.10, "on", 007, 2024-13-01]') + "\n---\n"
+    )
+    assert "- no\n- 1.10\n- 'on'\n- 007\n- 2024-13-01\n" in weighbridge.card(
+        release / "convert.json", into=tmp_path
+    )
+
+
+def test_another_quantizers_card_keeps_its_base_and_a_dense_copy_its_ancestry(release, tmp_path):
+    theirs = shutil.copytree(release / "w8", tmp_path / "theirs", ignore=lambda *_: ["weighbridge.json"])
+    (theirs / "README.md").write_text(f"---\nbase_model: org/tiny\ntags: [{CT}, w8a16]\n---\n")
+    weighbridge.convert(theirs, tmp_path / "humming", "humming")
+    data = ModelCard.load(tmp_path / "humming" / "README.md").data
+    assert (data.base_model, data.base_model_relation, data.tags[0]) == ("org/tiny", "quantized", "humming")
+    weighbridge.convert(release / "dense", tmp_path / "half", "dense", dtype="float16", model_id="org/tiny")
+    assert ModelCard.load(tmp_path / "half" / "README.md").data.base_model == ["org/pretrained"]
 
 
 def test_a_base_that_is_not_known_is_not_guessed(tmp_path):
@@ -194,3 +220,10 @@ def test_the_gate_still_passes_a_release_that_got_its_card(release, tmp_path):
         into=copy,
     )
     assert weighbridge.gate(tmp_path / "r.json", copy).passed
+
+
+def test_the_card_of_a_quantized_cache_gives_the_kv_checks_figures(release, tmp_path):
+    weighbridge.convert(release / "dense", tmp_path / "tq", "turboquant")
+    report = weighbridge.verify(tmp_path / "tq", checks="audit,kv", max_tokens=16)
+    text, figures = weighbridge.card(report), report.check("kv").figures
+    assert f"{figures['compression']:.2f} times smaller" in text and f"{figures['kl']:.3g}" in text

@@ -1,4 +1,4 @@
-"""No repeated option loses a value."""
+"""No repeated option loses a value without a word."""
 
 import json
 
@@ -9,25 +9,32 @@ from typer.main import get_command
 from tests.support.checkpoints import dense_llama
 from tests.support.fixtures import fixture
 from weighbridge.cli.app import build_app
+from weighbridge.cli.repeats import DEMANDS
 
 SOURCE = "compressed-tensors/w4a16-g128-sharded"
 
 
-def test_every_option_for_one_value_refuses_two(cli):
+def test_every_option_for_one_value_speaks_of_a_second(cli):
     tried = 0
     for name, command in get_command(build_app()).commands.items():
         for option in command.params:
             if isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
-                code, _, error = cli(name, option.opts[0], "1", f"{option.opts[0]}=2")
-                assert code == 2 and f"{option.opts[0]} takes one value" in error, (name, option.name)
+                flag = option.opts[0]
+                error = cli(name, flag, "1", f"{flag}=2", "--help")[2]
+                assert error.startswith(
+                    f"{'error' if flag in DEMANDS else 'warning'}: {flag} takes one value"
+                )
                 tried += 1
     assert tried > 40
 
 
-def test_opposite_flags_are_refused_and_the_same_value_twice_is_not(cli, tmp_path):
+def test_a_script_may_override_a_setting_and_may_not_lose_a_demand(cli, tmp_path):
     start = ("convert", fixture(SOURCE), tmp_path / "out", "--dry-run", "--to", "dense")
     assert "contradict" in cli(*start, "--base-biases", "--no-base-biases")[2]
-    assert cli(*start, "--to", "dense", "--dry-run")[0] == 0
+    assert cli(*start, "--to", "dense", "--dry-run")[::2] == (0, "")
+    code, output, error = cli(*start, "--to", "humming")
+    assert code == 0 and "to humming" in output and "The last counts" in error
+    assert cli("audit", fixture(SOURCE), "--runtime", "mlx", "--runtime", "transformers")[0] == 2
 
 
 def test_checks_and_layers_add_up(cli, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import weighbridge
-from tests.support.checkpoints import codes_of, contents, dense_llama
+from tests.support.checkpoints import codes_of, contents, dense_llama, stored_bytes
 from tests.support.fixtures import DATA
 from tests.support.models import save_model
 from tests.support.tokenizers import save_small_tokenizer
@@ -92,19 +92,27 @@ def test_the_step_of_the_first_releases_file_is_kept_with_keys_that_someone_adde
     [
         lambda old: "{",
         lambda old: json.dumps({"weighs": "lorries"}),
-        lambda old: json.dumps({"schema_version": 1}),
         lambda old: json.dumps(old | {"schema_version": True}),
-        lambda old: json.dumps(old | {"fidelity": "perfect"}),
-        lambda old: json.dumps(old | {"earlier_steps": [{"tool_version": "0.1.0"}]}),
         lambda old: json.dumps(old | {"schema_version": 2}),
     ],
 )
-def test_a_damaged_foreign_or_newer_record_stops_the_conversion(cli, tmp_path, change):
+def test_an_unparsable_foreign_or_newer_record_stops_the_conversion(cli, tmp_path, change):
     source = shutil.copytree(OLD, tmp_path / "old")
     (source / "weighbridge.json").write_text(change(record(OLD)))
     code, _, error = cli("convert", source, tmp_path / "new", "--to", "dense")
     assert code == 2 and "weighbridge.json" in error and not (tmp_path / "new").exists()
     assert "weighbridge.json" in "".join(cli("audit", source)[1:])
+
+
+@pytest.mark.parametrize("change", [{"fidelity": "perfect"}, {"earlier_steps": [{"tool_version": "0.1.0"}]}])
+def test_steps_that_cannot_be_read_are_a_gap_and_the_scales_still_come_back(tmp_path, change):
+    source = shutil.copytree(OLD, tmp_path / "old")
+    (source / "weighbridge.json").write_text(json.dumps(record(OLD) | change))
+    for report in (weighbridge.convert(source, tmp_path / "new", CT), weighbridge.audit(source)):
+        assert report.passed and "provenance-invalid" in codes_of(report, "warning")
+    new = record(tmp_path / "new")
+    assert (new["follows_gap"], new["chain_fidelity"], new["earlier_steps"]) == (True, None, [])
+    assert stored_bytes(tmp_path / "new") == stored_bytes(OLD.with_name("source"))
 
 
 def test_a_record_that_another_tool_copied_vouches_for_no_chain(w4, tmp_path):
@@ -132,3 +140,12 @@ def test_a_gguf_file_passes_the_lineage_on(tmp_path):
     assert "provenance-invalid" in codes_of(weighbridge.convert(file, tmp_path / "gap", "dense"), "warning")
     gap = record(tmp_path / "gap")
     assert gap["follows_gap"] and gap["chain_fidelity"] is None and "weighbridge.json" in gap["left_out"]
+
+
+def test_a_torch_file_passes_the_lineage_on_and_loads_as_before(tmp_path):
+    dense, file = dense_llama(tmp_path / "dense", layers=1), tmp_path / "model.pt"
+    weighbridge.convert(dense, file, "nvfp4", scheme="nvfp4")
+    assert not any("weighbridge" in key for key in torch.load(file, weights_only=True, mmap=True))
+    assert zipfile.ZipFile(file).testzip() is None
+    weighbridge.convert(file, tmp_path / "back", "dense", base=dense)
+    assert [step[:2] for step in route(record(tmp_path / "back"))] == [("dense", "nvfp4"), ("nvfp4", "dense")]

@@ -1,14 +1,19 @@
 """`audit` of several paths, and of a folder of models."""
 
+import json
+import os
 import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
+import jsonschema
 import pytest
 
 import weighbridge
 from tests.support.checkpoints import dense_llama
 from tests.support.models import edit_config
 from weighbridge import WeighbridgeError
+from weighbridge.verifiers.json_schemas import SCHEMAS
 
 
 @pytest.fixture
@@ -74,3 +79,16 @@ def test_a_broken_model_is_not_taken_for_a_folder_of_models(models):
 def test_the_report_of_several_passes_no_gate(cli, models, tmp_path):
     weighbridge.audit([models / "a"], report=tmp_path / "all.json")
     assert cli("gate", tmp_path / "all.json", "--checkpoint", models / "a")[0] != 0
+
+
+def test_names_of_any_bytes_reach_every_report(cli, tmp_path):
+    for name in ("a|b <i>", os.fsdecode(b"caf\xe9")):
+        dense_llama(tmp_path / "models" / name, layers=1)
+    reports = [f"--report={tmp_path}/all.{suffix}" for suffix in ("json", "md", "xml", "html")]
+    assert cli("audit", tmp_path / "models", *reports)[0] == 0
+    report = weighbridge.read_report(tmp_path / "all.json")
+    assert [Path(member.checkpoint.path) for member in report.members] == sorted(
+        (tmp_path / "models").iterdir()
+    )
+    jsonschema.validate(json.loads((tmp_path / "all.json").read_text()), SCHEMAS["report"]())
+    assert not any("<i>" in (tmp_path / f"all.{suffix}").read_text() for suffix in ("md", "xml", "html"))

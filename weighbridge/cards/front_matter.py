@@ -11,6 +11,32 @@ from weighbridge.ir.findings import WeighbridgeError
 _BLOCK = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", re.DOTALL)
 _SET_ASIDE = "# Of the model that this one was made from:\n"
 
+# Aliases of aliases make a small text stand for a huge document.
+_MOST_ALIASES = 20
+
+
+class _AsWritten(str):
+    """A scalar like `no` or `1.10`, which PyYAML would read and write back as `false` or `1.1`."""
+
+    tag: str
+
+
+class _Loader(yaml.SafeLoader):
+    def as_written(self, node: yaml.ScalarNode) -> _AsWritten:
+        text = _AsWritten(self.construct_scalar(node))
+        text.tag = node.tag
+        return text
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return isinstance(data, str | None)
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.as_written)
+_Dumper.add_representer(_AsWritten, lambda dumper, text: dumper.represent_scalar(text.tag, str(text)))
+
 
 @dataclass(frozen=True)
 class Card:
@@ -23,10 +49,12 @@ class Card:
         if not (block := _BLOCK.match(text)):
             return Card("", {}, text)
         try:
-            metadata = yaml.safe_load(block[1] or "") or {}
+            metadata = _loaded(block[1] or "")
         except (yaml.YAMLError, RecursionError, ValueError) as error:
             cause = " ".join(str(error).split())[:200]
-            raise WeighbridgeError(f"{file}: the metadata at the top is not valid YAML: {cause}") from error
+            raise WeighbridgeError(
+                f"{file}: the metadata at the top cannot be read as YAML: {cause}"
+            ) from error
         if not isinstance(metadata, dict):
             raise WeighbridgeError(f"{file}: the metadata at the top must be keys with values")
         return Card(block[1] or "", metadata, text[block.end() :])
@@ -48,24 +76,29 @@ class Card:
 
 
 def _without(front: str, keys: set[str]) -> str:
-    root, lines = yaml.compose(front, yaml.SafeLoader), front.splitlines(keepends=True)
-    entries = [(key.value, key.start_mark.line) for key, _ in root.value] if root else []
-    ends = [*(line for _, line in entries[1:]), len(lines)]
-    gone = {
-        n
-        for (key, start), end in zip(entries, ends, strict=False)
-        if key in list(keys)
-        for n in range(start, end)
-    }
-    return "".join(line for n, line in enumerate(lines) if n not in gone or line.startswith("#"))
+    """A comment at the start of a line stays."""
+    root, lines = yaml.compose(front, _Loader), front.splitlines(keepends=True)
+    starts = {key.start_mark.line: str(key.value) for key, _ in root.value} if root else {}
+    kept, key = [], None
+    for number, line in enumerate(lines):
+        key = starts.get(number, key)
+        if key not in keys or line.startswith("#"):
+            kept.append(line)
+    return "".join(kept)
 
 
 def _means(front: str, wanted: Json) -> bool:
     try:
-        return bool((yaml.safe_load(front) or {}) == wanted)
+        return _loaded(front) == wanted
     except (yaml.YAMLError, RecursionError):
         return False
 
 
+def _loaded(front: str) -> object:
+    if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(front, _Loader)) > _MOST_ALIASES:
+        raise yaml.YAMLError(f"it has more than {_MOST_ALIASES} aliases")
+    return yaml.load(front, _Loader) or {}
+
+
 def _dumped(metadata: Json) -> str:
-    return yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True) if metadata else ""
+    return yaml.dump(metadata, Dumper=_Dumper, sort_keys=False, allow_unicode=True) if metadata else ""

@@ -20,6 +20,8 @@ _STORAGE_TAG = re.compile(
     r"|onnx|transformers\.js|openvino|coreml|tf|jax|pytorch|safetensors|llama[-.]cpp|base_model:.*",
     re.IGNORECASE,
 )
+# An original's repository often has these tags, for a copy that lies beside its weights.
+_ALSO_ON_ORIGINALS = {"dense", "gguf", "mlx"}
 _WIDTH = re.compile(r"(?:int|(?:nv|mx)?fp|codebook)(\d)")
 
 
@@ -53,19 +55,13 @@ class Release:
 def describing(card: Card, release: Release, is_copied: bool) -> Card:
     """The card with this release's metadata. `is_copied`: it was written for the release's source."""
     old = card.metadata
-    # A quantized model's card already names the original, which is the better base.
-    is_of_quantized = old.get(_RELATION) == "quantized" and bool(old.get("base_model"))
-    base = (
-        old["base_model"] if is_of_quantized and (is_copied or not release.base_model) else release.base_model
-    )
-    if base is None and not is_copied:
-        base = old.get("base_model")
+    base, relation = _ancestry(old, release, is_copied)
     tags = _listed(old.get("tags"))
     wrong = [tag for tag in tags if is_copied and _says_how_stored(tag) and tag not in release.tags]
     library = old.get("library_name") if release.is_read_by(old.get("library_name")) else None
     changes: Json = {
         "base_model": base,
-        _RELATION: "quantized" if base and (release.is_quantized or is_of_quantized) else None,
+        _RELATION: relation,
         "library_name": library or ("mlx" if release.format == "mlx" else None),
         "tags": [
             *(tag for tag in tags if tag not in wrong),
@@ -81,9 +77,31 @@ def describing(card: Card, release: Release, is_copied: bool) -> Card:
     return card.changed(changes, replaced | ({"tags": wrong} if wrong else {}))
 
 
+def _ancestry(old: Json, release: Release, is_copied: bool) -> tuple[object, object]:
+    """The base model, and the relation to it. An original's base is not that of its quantization."""
+    known, base = release.base_model, old.get("base_model")
+    if _is_of_a_quantization(old) and base:
+        return (base if is_copied else known or base), "quantized"
+    if release.is_quantized:
+        base = known or (None if is_copied else base)
+        return base, base and "quantized"
+    # The same weights in other files are the same model.
+    return (known, None) if known and not is_copied else (base, old.get(_RELATION))
+
+
+def _is_of_a_quantization(metadata: Json) -> bool:
+    """Few authors state the relation, since the Hub infers it."""
+    if _RELATION in metadata:
+        return bool(metadata[_RELATION] == "quantized")
+    tags = {str(tag).lower() for tag in _listed(metadata.get("tags"))}
+    return "quantized_by" in metadata or not tags.isdisjoint(
+        {"quantized", *ADAPTERS.keys() - _ALSO_ON_ORIGINALS}
+    )
+
+
 def is_mended(card: Card) -> bool:
     """Whether the metadata was written for a converted model, by us or by its author."""
-    return _OUR_TAG in _listed(card.metadata.get("tags")) or card.metadata.get(_RELATION) == "quantized"
+    return _OUR_TAG in _listed(card.metadata.get("tags")) or _is_of_a_quantization(card.metadata)
 
 
 def carried(card: Card, release: Release) -> Card | None:

@@ -21,7 +21,7 @@ _SERVERS = ("vllm", "sglang", "llama.cpp", "mlx", "transformers")
 _FIDELITIES = {
     Fidelity.EXACT: "have the same values as",
     Fidelity.ROUNDED: "differ only by the rounding of scales or dense values from",
-    Fidelity.LOSSY: "were changed by quantization from",
+    Fidelity.LOSSY: "are a lossy quantization of",
 }
 
 
@@ -100,24 +100,30 @@ def _quality(report: Report, hub_id: str | None) -> Iterator[str]:
         yield "The weights were not compared with another checkpoint's."
     model = passed(report, "model")
     on_noise = any(finding.code == "tokenizer-absent" for finding in report.findings)
-    if model and (rows := list(_model_rows(model, on_noise))):
+    if model and (rows := list(_model_rows(model, with_perplexity=not on_noise))):
         tokens = f"{model.figures.get('tokens') or 0:,.0f} {'random tokens' if on_noise else 'tokens'}"
         yield f"Predictions against those of {other}, on {tokens}:"
         yield markdown_table(("Measure", "Value"), rows)
-    if not model:
+    if (kv := passed(report, "kv")) and (rows := list(_model_rows(kv, with_perplexity=False))):
+        steps = f"{kv.figures.get('tokens') or 0:,.0f} steps{' on random tokens' * on_noise}"
+        yield f"The quantized KV cache against an exact one, over {steps}:"
+        if times := kv.figures.get("compression"):
+            rows.append(("Size of the cache", f"{times:.2f} times smaller"))
+        yield markdown_table(("Measure", "Value"), rows)
+    elif not model:
         yield "The quality of the model's predictions was not measured."
-    elif report.reference and report.reference.format != "dense":
+    if model and report.reference and report.reference.format != "dense":
         yield "That reference may be quantized itself, so this is not the loss against the original."
 
 
-def _model_rows(check: Check, on_noise: bool) -> Iterator[tuple[str, str]]:
+def _model_rows(check: Check, with_perplexity: bool) -> Iterator[tuple[str, str]]:
     figures = {name: value for name, value in check.figures.items() if value is not None}
     if "kl" in figures:
         noise = f" ± {figures['kl_stderr']:.2g}" if "kl_stderr" in figures else ""
         yield "KL divergence, in nats a token", f"{figures['kl']:.3g}{noise}"
     if "top1_agreement" in figures:
         yield "Same likeliest token", f"{figures['top1_agreement']:.1%}"
-    if not on_noise and figures.keys() >= {"perplexity", "reference_perplexity"}:
+    if with_perplexity and figures.keys() >= {"perplexity", "reference_perplexity"}:
         yield "Perplexity", f"{figures['perplexity']:.4g}, against {figures['reference_perplexity']:.4g}"
 
 

@@ -98,7 +98,10 @@ def command(
     ] = False,
     base: Base = None,
     base_biases: BaseBiases = True,
-    model_id: Annotated[str | None, Option(metavar="ID", help="The base model that a package names.")] = None,
+    model_id: Annotated[
+        str | None,
+        Option(metavar="ID", help="The original's Hub id, for the lineage, the card and a package."),
+    ] = None,
     splitting_rule: Annotated[
         str | None,
         Option(metavar="NAME", help="For GGUF: llama.cpp's name for how the tokenizer splits text, or none."),

@@ -18,12 +18,10 @@ from weighbridge.storage.text import read_text
 
 
 def with_provenance(checkpoint: Checkpoint, source: Source) -> Checkpoint:
-    """A damaged file can be deleted. A damaged record inside a weight file cannot, so it is left out."""
+    """No weight depends on the steps, so a damaged record is left out with a warning."""
     try:
         return replace(checkpoint, provenance=read_provenance(source))
     except CheckpointError as error:
-        if (source.origin.root / inventory.PROVENANCE).is_file():
-            raise
         reason = "the source's provenance record is damaged, so its steps are unknown"
         note = replace(error.finding, code="provenance-invalid", severity="warning", fix=None)
         return replace(

@@ -79,9 +79,10 @@ def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
         left_out |= dict.fromkeys(
             model.side_files, "a single file holds no side files; the base model supplies them"
         )
+        inside = {inventory.PROVENANCE: json_bytes(provenance_of(plan, model, left_out))}
         return Files(
             model,
-            {str(TORCH_FILE.staged_file): plan_torch_file(output.package)},
+            {str(TORCH_FILE.staged_file): plan_torch_file(output.package, inside)},
             {},
             {},
             [*output.notes, *_named(left_out)],

@@ -5,6 +5,7 @@ from collections import Counter
 from weighbridge.converters.planning.plan import Plan
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import Finding, WeighbridgeError
+from weighbridge.ir.scheme import Fidelity
 from weighbridge.storage import inventory
 from weighbridge.storage.output.provenance import base_model
 from weighbridge.storage.text import read_text
@@ -15,7 +16,7 @@ _CARD_BYTES = 1 << 20
 def mended_readme(plan: Plan, model: Checkpoint, record: Json) -> tuple[dict[str, bytes], list[Finding]]:
     """No file if the source's can be copied as it is."""
     name = inventory.find_name(model.side_files, "README.md")
-    if name is None or (plan.adapter.name == plan.source.format and not plan.recipes):
+    if name is None or (plan.adapter.name == plan.source.format and plan.fidelity is Fidelity.EXACT):
         return {}, []
     from weighbridge.cards.front_matter import Card
     from weighbridge.cards.metadata import Release, carried

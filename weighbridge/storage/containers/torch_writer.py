@@ -97,8 +97,11 @@ class _ArchivePlan(FilePlan):
         return entries + end + locator + short_end
 
 
-def plan_torch_file(package: Mapping[str, Any]) -> FilePlan:
-    """The file for nested dicts, lists, plain values and Tensors. A Tensor given twice is stored once."""
+def plan_torch_file(package: Mapping[str, Any], documents: Mapping[str, bytes] | None = None) -> FilePlan:
+    """The file for nested dicts, lists, plain values and Tensors. A Tensor given twice is stored once.
+
+    `documents` become further members of the archive, which `torch.load` passes over.
+    """
     pickler = _Pickler()
     structure = pickle.PROTO + b"\x02" + pickler.encode(package) + pickle.STOP
     # No `.format_version`: it would promise that offsets can be computed from PyTorch's own header sizes.
@@ -107,6 +110,7 @@ def plan_torch_file(package: Mapping[str, Any]) -> FilePlan:
         ".storage_alignment": b"%d" % _ALIGNMENT,
         "byteorder": b"little",
         **{f"data/{key}": tensor for tensor, key in pickler.keys.items()},
+        **(documents or {}),
         "version": b"3\n",
     }
     records, placed, position = [], [], 0

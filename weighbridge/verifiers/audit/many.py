@@ -1,5 +1,6 @@
 """Several checkpoints in one audit: finding them in a folder, and one report for all."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,8 +20,8 @@ _SINGLE_FILES = (".gguf", ".pt", ".pth")
 
 def models_in(location: Location) -> list[Path] | None:
     """The checkpoints below a folder that is not one itself. Subfolders with none are among them."""
-    folder = Path(location).expanduser()
-    found = list(_search(folder, frozenset())) if str(location).strip() and folder.is_dir() else []
+    folder = Path(os.path.expanduser(location))
+    found = list(_search(folder, frozenset())) if str(location).strip() and os.path.isdir(folder) else []
     # A folder with one GGUF or .pt file stands for that file.
     if found in ([], [folder]) or (len(found) == 1 and found[0].parent == folder and found[0].is_file()):
         return None
