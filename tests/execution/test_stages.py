@@ -7,6 +7,7 @@ from concurrent.futures import CancelledError, Future
 import pytest
 
 from weighbridge.execution.runner import Threads, awaited
+from weighbridge.execution.slots import taking_turns
 
 
 def test_stages_together_use_no_more_threads_than_asked_for():
@@ -35,6 +36,40 @@ def test_a_task_that_waits_for_another_stage_lends_it_the_only_thread():
         is_waiting.wait()
         list(runner.map(answer.set_result, ["written"]))
         assert waited() == ["written"]
+
+
+@pytest.mark.parametrize(("sizes", "at_once"), [([1, 100_000], 1), ([1, 200_000], 2)])
+def test_tasks_on_small_tensors_run_one_at_a_time(sizes, at_once):
+    running, most = set(), []
+
+    def task(number):
+        with taking_turns(sizes):
+            running.add(number)
+            time.sleep(0.005)
+            most.append(len(running))
+            running.remove(number)
+
+    list(Threads(2).map(task, range(20)))
+    assert max(most) == at_once
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_small_tasks_that_wait_for_another_stage_lend_it_their_turn(workers):
+    runner, answer, is_waiting = Threads(workers), Future(), threading.Event()
+
+    def wait(_):
+        with taking_turns([1]):
+            is_waiting.set()
+            return awaited(answer)
+
+    def write(text):
+        with taking_turns([1]):
+            answer.set_result(text)
+
+    with runner.beside(lambda: list(runner.map(wait, range(8)))) as waited:
+        is_waiting.wait()
+        list(runner.map(write, ["written"]))
+        assert waited() == ["written"] * 8
 
 
 def test_an_error_stops_the_other_stage():

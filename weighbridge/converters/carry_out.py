@@ -1,5 +1,6 @@
 """Carrying out a plan in the staging folder: quantize, write, read back and hash, overlapping."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -55,15 +56,15 @@ def carry_out(work: Work, files: Files) -> tuple[list[Outcome], tuple[Subject, S
             runner.beside(partial(describe, origin, plan.source.format, None if work.streamed else hash_with))
         )
         new = _new_weights(work)
-        files = lay_out_files(plan, new.weights) if new.weights else files
+        if new.weights:
+            files.release()
+            files = lay_out_files(plan, new.weights)
         writing = Writing(files, receipts, runner, trust_receipts=work.streamed and not plan.recipes)
         described = partial(describe, work.output, plan.adapter.name, hash_with, writing.wait_for)
         # Without hashes the description notes the files' times, which are final only once they are written.
         output = stack.enter_context(runner.beside(described)) if work.hashed else described
         stack.callback(writing.abandon)
-        findings, checked = _write_and_read_back(work, files, writing)
-        planned = plan_outcome(plan, files, not work.verify)
-        planned = replace(planned, findings=[*planned.findings, *new.findings, *notes, *findings])
+        planned, checked = _write_and_read_back(work, files, writing, [*new.findings, *notes])
         return [planned, *map(Outcome, new.checks), *checked], (output(), source())
 
 
@@ -76,17 +77,31 @@ def _new_weights(work: Work) -> NewWeights:
     return requantize(plan, spool, work.runner, work.streamed) if plan.recipes else NewWeights({})
 
 
-def _write_and_read_back(work: Work, files: Files, writing: Writing) -> tuple[list[Finding], list[Outcome]]:
+def _write_and_read_back(
+    work: Work, files: Files, writing: Writing, notes: list[Finding]
+) -> tuple[Outcome, list[Outcome]]:
+    """The plan's outcome, with `notes` and what the writer found, and those of the read-back."""
     plan, runner = work.plan, work.runner
+
+    def write(late_changes: Iterable[Finding] = ()) -> Outcome:
+        with runner.beside(partial(plan_outcome, plan, files, not work.verify)) as outcome:
+            findings = [*writing.run(), *late_changes]
+            planned = outcome()
+        files.release()
+        return replace(planned, findings=[*planned.findings, *notes, *findings])
+
     if not work.verify:
-        return writing.run(), [skipped(name, "--no-verify turned it off") for name in READ_BACK]
-    size = sum(shard.size for shard in writing.pending.values())
-    if runner.is_remote or len(writing.pending) < 2 or size < _LEAST_BYTES_TO_FOLLOW:
-        findings = writing.run()
-        return findings, read_back(plan, read_written(plan, files.model, open_written(work.output), runner))
+        return write(), [skipped(name, "--no-verify turned it off") for name in READ_BACK]
+    if runner.is_remote or not _is_worth_following(writing):
+        return write(), read_back(plan, read_written(plan, files.model, open_written(work.output), runner))
     source = open_written(work.output)
     follower = Follower(source, writing)
     job = read_written(plan, files.model, source, runner)
     follower.hand_over()
     with runner.beside(partial(read_back, plan, job)) as outcomes:
-        return [*writing.run(), *follower.late_changes()], outcomes()
+        return write(follower.late_changes()), outcomes()
+
+
+def _is_worth_following(writing: Writing) -> bool:
+    shards = writing.pending.values()
+    return len(shards) > 1 and sum(shard.size for shard in shards) >= _LEAST_BYTES_TO_FOLLOW

@@ -180,6 +180,7 @@ def convert(
         report_paths(reports, taken=[path / name for name in output_files.documents])
         if not plan.adapter.writes_sidecar and not single_file:
             _check_carried_sidecars(Job(files, checkpoint))
+        del files  # it holds the name of every tensor
         if options.device:
             opener.enter_context(options.device)
         origin = Origin(str(destination), path)

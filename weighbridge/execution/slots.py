@@ -2,8 +2,11 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+# Up to this many elements, the calls around a kernel take longer than the kernel.
+_SMALL_SIZE = 1 << 16
 
 
 class Slots:
@@ -36,19 +39,49 @@ class Slots:
 
 class _Held(threading.local):
     slots: Slots | None = None
+    has_turn = False
 
 
 _held = _Held()
+# Nobody waits for it while holding a slot, so its holder always gets one.
+_turn = threading.Lock()
 
 
 @contextmanager
 def stepping_aside() -> Iterator[None]:
-    """A task that waits for other tasks lends them its slot meanwhile."""
-    if (slots := _held.slots) is None:
-        yield
-        return
-    slots.__exit__()
+    """A task that waits for other tasks lends them its slot and its turn meanwhile."""
+    slots, had_turn = _held.slots, _held.has_turn
+    if slots:
+        slots.__exit__()
+    _end_turn()
     try:
         yield
     finally:
-        slots.__enter__()
+        if had_turn:
+            _held.has_turn = _turn.acquire()
+        if slots:
+            slots.__enter__()
+
+
+@contextmanager
+def taking_turns(sizes: Sequence[int]) -> Iterator[None]:
+    """If the tensors of a task are small, lets one such task run at a time.
+
+    It spends its time in Python. Two would hand each other the GIL at every call, and take twice as long as
+    one after the other.
+    """
+    if _held.has_turn or sum(sizes) > _SMALL_SIZE * len(sizes):
+        yield
+        return
+    try:
+        with stepping_aside():
+            _held.has_turn = _turn.acquire()
+        yield
+    finally:
+        _end_turn()
+
+
+def _end_turn() -> None:
+    if _held.has_turn:
+        _held.has_turn = False
+        _turn.release()

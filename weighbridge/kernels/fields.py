@@ -55,15 +55,20 @@ def pack_fields(fields: Array, bits: int, row_bytes: int) -> Array:
     groups = fit_width(fields.astype(np.uint8, copy=False), round_up(fields.shape[1], run))
     if 8 % bits == 0:
         # With a byte's fields as the bytes of a word, one product moves each to its place in the top byte.
-        top = 8 * (run - 1)
-        gather = sum(1 << top - index * (8 - bits) for index in range(run))
-        return fit_width((groups.view(f"u{run}") * gather >> top).astype(np.uint8), row_bytes)
+        gather = _gathering_factor(bits)
+        return fit_width((groups.view(gather.dtype) * gather).view(np.uint8)[:, run - 1 :: run], row_bytes)
     groups = groups.reshape(-1, run)
     joined = groups[:, 0].astype(np.uint64)
     for index in range(1, run):
         joined |= groups[:, index].astype(np.uint64) << index * bits
     stream = joined.view(np.uint8).reshape(len(groups), -1)[:, :bits]
     return fit_width(stream.reshape(len(fields), -1), row_bytes)
+
+
+@cache
+def _gathering_factor(bits: int) -> Array:
+    run = 8 // bits
+    return np.array(sum(1 << 8 * (run - 1) - index * (8 - bits) for index in range(run)), f"u{run}")
 
 
 def word_count(fields: int, bits: int) -> int:

@@ -41,9 +41,12 @@ class Follower:
 
     def late_changes(self) -> Iterator[Finding]:
         """What was read before the writer ran must still be in the files after it."""
-        for shard in self._shards.values():
+        while self._shards:
+            shard = self._shards.pop(next(iter(self._shards)))
             early = FilePlan(b"", tuple((shard.placed[offset], offset) for offset in sorted(shard.early)))
-            if not (is_laid_out(shard.path, shard.plan) and holds_pieces(shard.path, list(early.pieces()))):
+            is_sound = is_laid_out(shard.path, shard.plan) and holds_pieces(shard.path, list(early.pieces()))
+            del shard.plan, shard.placed, shard.early  # its tensors live on, and need only its path
+            if not is_sound:
                 message = "the shard does not hold the bytes that were written to it"
                 yield Finding("shard-rejected", "error", message, shard.path.name)
 

@@ -49,6 +49,13 @@ class Files:
             + copied
         )
 
+    def release(self) -> None:
+        """Drop all but `model`, once the layout has served. Its names and offsets can take 50 MB."""
+        self.shards.clear()
+        self.documents.clear()
+        self.stored.source.tensors = {}
+        self.stored.answers.clear()
+
 
 def lay_out_files(plan: Plan, new_weights: dict[str, Weight]) -> Files:
     """`new_weights` are those of the plan's recipes, or placeholders for them."""

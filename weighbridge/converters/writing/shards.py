@@ -94,6 +94,7 @@ class Writing:
                     self._write_locally(advance)
         finally:
             self.abandon()
+            self.pending.clear()
         return [*_rejected_shards(self._files, self._folder), *self._resumed]
 
     def abandon(self) -> None:

@@ -1,5 +1,6 @@
 """A tensor that is a range of bytes in a file."""
 
+import math
 import mmap
 import os
 import threading
@@ -59,9 +60,9 @@ class StoredTensor(Tensor):
         return str(self.path)
 
     def read_rows(self, start: int, stop: int) -> Array:
-        row_bytes = self.row_bytes
-        data = self.read_bytes(start * row_bytes, stop * row_bytes)
-        return np.ndarray((stop - start, *self.shape[1:]), NUMPY[self.dtype], data)
+        row, dtype = self.shape[1:], NUMPY[self.dtype]
+        row_bytes = math.prod(row) * dtype.itemsize
+        return np.ndarray((stop - start, *row), dtype, self.read_bytes(start * row_bytes, stop * row_bytes))
 
     def read_bytes(self, begin: int, end: int) -> Array:
         blocks, offset = _ahead.blocks, self.offset + begin

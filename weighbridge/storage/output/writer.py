@@ -7,12 +7,16 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from weighbridge.execution.slots import taking_turns
 from weighbridge.ir.dtypes import ITEM_BYTES, Array, as_bytes, same_bytes
 from weighbridge.ir.rearranged import leaves
 from weighbridge.ir.tensor import TILE_BYTES, ComputedByColumns, Tensor, spans
 from weighbridge.storage.containers.safetensors import lay_out
-from weighbridge.storage.containers.stored import StoredTensor, read_range
+from weighbridge.storage.containers.stored import SMALL_BYTES, StoredTensor, read_range, reading_ahead
 from weighbridge.storage.output.shared_file import SharedFile
 
 PIECE_BYTES = 32 << 20
@@ -21,19 +25,14 @@ _MOST_BYTES_TOGETHER = 256 << 20
 _LEAST_WRITEBACK_BYTES = 1 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
+class Piece(NamedTuple):
     """Rows of a tensor that begins at `offset` in its file; columns, for one computed by columns."""
 
     tensor: Tensor
     offset: int
     start: int
     stop: int
-
-    @property
-    def nbytes(self) -> int:
-        axis = 1 if isinstance(self.tensor, ComputedByColumns) else 0
-        return self.tensor.nbytes * (self.stop - self.start) // (self.tensor.shape or (1,))[axis]
+    nbytes: int
 
     def completed(self) -> tuple[int, int]:
         """The range of the file that is final once this piece, and those before it, are written."""
@@ -114,17 +113,21 @@ class FilePlan:
 
     def pieces(self) -> Iterator[Piece]:
         for tensor, offset in self._leaves():
-            if tensor.nbytes == 0:
+            if (size := tensor.nbytes) == 0:
                 continue
             if isinstance(tensor, ComputedByColumns):
                 column_bytes = tensor.nbytes // tensor.shape[1]
                 step = max(PIECE_BYTES // column_bytes // tensor.column_multiple, 1) * tensor.column_multiple
                 extent = tensor.shape[1]
+            elif size <= SMALL_BYTES:
+                yield Piece(tensor, offset, 0, tensor.row_count, size)
+                continue
             else:
                 if isinstance(tensor, StoredTensor) or tensor.row_bytes > TILE_BYTES:
                     tensor = tensor.view("U8", (tensor.nbytes,))
                 extent, step = tensor.row_count, PIECE_BYTES // tensor.row_bytes
-            yield from (Piece(tensor, offset, start, stop) for start, stop in spans(0, extent, step))
+            for start, stop in spans(0, extent, step):
+                yield Piece(tensor, offset, start, stop, size // extent * (stop - start))
 
 
 def write_pieces(path: Path, pieces: list[Piece]) -> None:
@@ -134,24 +137,49 @@ def write_pieces(path: Path, pieces: list[Piece]) -> None:
 
 def write_into(file: SharedFile, pieces: list[Piece]) -> None:
     begin = end = 0
-    for piece in pieces:
-        if isinstance(tensor := piece.tensor, StoredTensor):
-            skipped = piece.start * tensor.row_bytes
-            file.copy(piece.offset + skipped, tensor.path, tensor.offset + skipped, piece.nbytes)
-        else:
-            for position, data in piece.chunks():
-                file.write(position, data)
-        first, last = piece.completed()
-        begin, end = (begin if first == end else first), last
-        if end - begin >= _LEAST_WRITEBACK_BYTES:
-            file.start_writeback(begin, end)
-            begin = end
+    # Small tensors share their system calls, in reading and in writing.
+    small: dict[int, bytes] = {}
+    with taking_turns([piece.nbytes for piece in pieces]), reading_ahead():
+        for piece in pieces:
+            tensor = piece.tensor
+            if piece.nbytes <= SMALL_BYTES and piece.nbytes == tensor.nbytes:
+                small[piece.offset] = tensor.read_bytes(0, piece.nbytes).tobytes()
+                first, last = piece.offset, piece.offset + piece.nbytes
+            else:
+                _write_piece(file, piece)
+                first, last = piece.completed()
+            begin, end = (begin if first == end else first), last
+            if end - begin >= _LEAST_WRITEBACK_BYTES:
+                _write_joined(file, small)
+                file.start_writeback(begin, end)
+                begin = end
+    _write_joined(file, small)
+
+
+def _write_piece(file: SharedFile, piece: Piece) -> None:
+    if isinstance(tensor := piece.tensor, StoredTensor):
+        skipped = piece.start * tensor.row_bytes
+        file.copy(piece.offset + skipped, tensor.path, tensor.offset + skipped, piece.nbytes)
+    else:
+        for position, data in piece.chunks():
+            file.write(position, data)
+
+
+def _write_joined(file: SharedFile, by_position: dict[int, bytes]) -> None:
+    """Empties `by_position`, with one write for each run of neighbours."""
+    for position in sorted(by_position):
+        run = bytearray()
+        while data := by_position.pop(position + len(run), None):
+            run += data
+        if run:
+            file.write(position, np.frombuffer(run, np.uint8))
 
 
 def holds_pieces(path: Path, pieces: list[Piece]) -> bool:
     """Whether the file already has exactly the bytes that writing these pieces would give it."""
     chunks = (chunk for piece in pieces for chunk in piece.chunks())
-    return all(same_bytes(read_range(str(path), position, data.size), data) for position, data in chunks)
+    with taking_turns([piece.nbytes for piece in pieces]), reading_ahead():
+        return all(same_bytes(read_range(str(path), position, data.size), data) for position, data in chunks)
 
 
 def flush(path: Path) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import Runner, batches
+from weighbridge.execution.slots import taking_turns
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS, as_bytes, round_to, to_float
 from weighbridge.ir.findings import CheckpointError, Finding, Severity
@@ -22,6 +23,7 @@ from weighbridge.kernels.decode import read_group_index
 from weighbridge.kernels.extent import FLOAT_DTYPES, Extent, extent
 from weighbridge.kernels.fields import PackedDownColumns
 from weighbridge.storage.containers.sequential import runs_of
+from weighbridge.storage.containers.stored import SMALL_BYTES, reading_ahead
 from weighbridge.verifiers.audit.input_scales import check_input_peaks
 
 _TASK_BYTES = 32 << 20
@@ -98,11 +100,13 @@ def _bytes(item: Weight | _Piece) -> int:
 
 def _scan_batch(items: list[Weight | _Piece]) -> Scan:
     scan = Scan()
-    for item in items:
-        try:
-            scan.findings.extend(_scan_piece(item) if isinstance(item, _Piece) else _scan_weight(item, scan))
-        except CheckpointError as error:
-            scan.findings.append(error.finding)
+    sizes = [_bytes(item) if isinstance(item, _Piece) else item.size for item in items]
+    with taking_turns(sizes), reading_ahead():
+        for item in items:
+            try:
+                scan.findings += _scan_piece(item) if isinstance(item, _Piece) else _scan_weight(item, scan)
+            except CheckpointError as error:
+                scan.findings.append(error.finding)
     return scan
 
 
@@ -302,6 +306,8 @@ def _code_faults(weight: Weight, scales: Extent) -> Iterator[Finding]:
 
 def _has_blank_tile(tensor: Tensor) -> bool:
     """One byte that is not zero clears a tile, so its first row nearly always settles it."""
+    if (size := tensor.nbytes) <= SMALL_BYTES:
+        return not np.count_nonzero(tensor.read_bytes(0, size))
     step = max(TILE_BYTES // tensor.row_bytes, 1)
     count = tensor.row_count
     starts = [max(min(start, count - step), 0) for start in range(0, count, step)]

@@ -1,5 +1,6 @@
 """Comparing two quantized weights without multiplying them out: the same levels, under the same scales."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,7 @@ _SHORT_CELLS_AT_ONCE = 1 << 20
 _LEVELS_AT_ONCE = 1 << 17
 # A float32 product or quotient of two numbers that are each rounded to float32.
 _TWO_ROUNDINGS = 2.0**-22
+_ONE = np.ones(1)
 
 
 def comparable(found: Weight, wanted: Weight) -> bool:
@@ -156,21 +158,14 @@ def _cells(weight: Weight, index: Array, start: int, stop: int) -> tuple[Array, 
 
 def scale_rounding(found: Weight, wanted: Weight) -> tuple[float, float] | None:
     """The relative change of the global scale, and the largest of a cell's. None if more than rounding."""
-    gain = _gain(wanted) / _gain(found)
-    ours, theirs = found.global_scale, wanted.global_scale
-    with np.errstate(all="ignore"):
-        ratio = gain * (theirs.multipliers() if theirs else np.ones(1)) / (ours.multipliers() if ours else 1)
-        global_change = 0.0
-        if ours is not None and (theirs is None or ours.values.size == theirs.values.size):
-            # A power of two may move between the global scale and the cells' at no cost.
-            shift = np.exp2(np.rint(np.log2(ratio)))
-            if not _is_rounded(ours, theirs or Factor.of(1.0), gain, shift):
-                return None
-            global_change, ratio = float(np.abs(shift / ratio - 1).max()), shift
-    if (ratio == 1).all() and _same_layout(found, wanted) and identical(found.scales, wanted.scales):
-        return global_change, 0.0
-    if (ratio == 1).all() and _repeats_scales(found, wanted):
-        return global_change, 0.0
+    if (change := _global_rounding(found, wanted)) is None:
+        return None
+    global_change, ratio = change
+    if ratio is _ONE or (ratio == 1).all():
+        if _same_layout(found, wanted) and identical(found.scales, wanted.scales):
+            return global_change, 0.0
+        if _repeats_scales(found, wanted):
+            return global_change, 0.0
     cell_change, blank = 0.0, blank_cells(wanted) if wanted.scheme.is_microscaled else None
     ours_index, theirs_index = _common_cells(found, wanted)
     for start, stop in spans(0, found.shape[0], _CELLS_AT_ONCE // len(ours_index)):
@@ -185,6 +180,23 @@ def scale_rounding(found: Weight, wanted: Weight) -> tuple[float, float] | None:
             return None
         cell_change = max(cell_change, change)
     return global_change, cell_change
+
+
+def _global_rounding(found: Weight, wanted: Weight) -> tuple[float, Array] | None:
+    """The relative change of the global scale, and the factor that the cells' scales must have taken on."""
+    gain = _gain(wanted) / _gain(found)
+    ours, theirs = found.global_scale, wanted.global_scale
+    if ours is None and theirs is None and gain == 1:
+        return 0.0, _ONE
+    with np.errstate(all="ignore"):
+        ratio = gain * (theirs.multipliers() if theirs else _ONE) / (ours.multipliers() if ours else 1)
+        if ours is None or (theirs is not None and ours.values.size != theirs.values.size):
+            return 0.0, ratio
+        # A power of two may move between the global scale and the cells' at no cost.
+        shift = np.exp2(np.rint(np.log2(ratio)))
+        if not _is_rounded(ours, theirs or Factor.of(1.0), gain, shift):
+            return None
+        return float(np.abs(shift / ratio - 1).max()), shift
 
 
 def _repeats_scales(found: Weight, wanted: Weight) -> bool:
@@ -209,7 +221,7 @@ def _repeats_scales(found: Weight, wanted: Weight) -> bool:
 
 def factor_rounding(found: Factor, wanted: Factor) -> float | None:
     """The relative change of a scale that is the same or its rounded reciprocal, and None for any other."""
-    if found.values.size != wanted.values.size or not _is_rounded(found, wanted, 1.0, np.ones(1)):
+    if found.values.size != wanted.values.size or not _is_rounded(found, wanted, 1.0, _ONE):
         return None
     ours, theirs = found.multipliers(), wanted.multipliers()
     with np.errstate(all="ignore"):
@@ -235,7 +247,7 @@ def _is_rounded(found: Factor, wanted: Factor, gain: float, shift: Array) -> boo
 
 def _gain(weight: Weight) -> float:
     transforms = (weight.input_transform, weight.output_transform)
-    return float(np.prod([t.hadamard_gain() for t in transforms if t and t.kind.name == "hadamard"]))
+    return math.prod([t.hadamard_gain() for t in transforms if t and t.kind.name == "hadamard"])
 
 
 def _same_transform(found: Transform | None, wanted: Transform | None) -> bool:

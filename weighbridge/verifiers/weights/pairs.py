@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from weighbridge.execution.turns import taking_turns
+from weighbridge.execution.slots import taking_turns
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.findings import CheckpointError, Finding, Severity
 from weighbridge.ir.scheme import Fidelity
@@ -82,7 +82,7 @@ _EXACT = Verdict(Fidelity.EXACT, {"relative_error": 0.0, "max_error": 0.0})
 
 
 def judge_all(pairs: list[Pair]) -> list[Verdict]:
-    with taking_turns(pair.size for pair in pairs), reading_ahead():
+    with taking_turns([pair.size for pair in pairs]), reading_ahead():
         return [judge(pair) for pair in pairs]
 
 

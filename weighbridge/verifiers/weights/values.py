@@ -38,8 +38,10 @@ def identical(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors of the same size hold the same bytes."""
     if first is second:
         return True
-    if first.nbytes != second.nbytes:
+    if (size := first.nbytes) != second.nbytes:
         return False
+    if 0 < size <= RUN_BYTES:
+        return same_bytes(first.read_bytes(0, size), second.read_bytes(0, size))
     if first.row_count != second.row_count or first.row_bytes > TILE_BYTES:
         first, second = (tensor.view("U8", (tensor.nbytes,)) for tensor in (first, second))
     rows = 0, first.row_count, max(RUN_BYTES // max(first.row_bytes, 1), 1)
