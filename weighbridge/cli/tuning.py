@@ -6,19 +6,23 @@ import gc
 import os
 import sys
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
 def tune_process() -> None:
     # Our own threads already fill the cores; BLAS starting as many again only adds start-up time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # A large model is a million small objects that all stay alive, so collecting often is waste.
-    gc.set_threshold(100_000)
+    # Looking for pydantic's plugins reads the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    # The imports and a large model are many small objects that all stay alive, so collecting often is waste.
+    gc.set_threshold(250_000)
     atexit.register(_skip_last_collections)
     # glibc would hand each freed tile back to the system, and then take page faults on the next one.
     if configure := getattr(ctypes.CDLL(None), "mallopt", None):
         configure(_MMAP_THRESHOLD, 32 << 20)
         configure(_TRIM_THRESHOLD, 64 << 20)
+        # Each thread would keep its own freed tiles.
+        configure(_ARENA_MAX, 1)
 
 
 def _skip_last_collections() -> None:
