@@ -2,9 +2,18 @@
 
 import hashlib
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+_COMPILER_CACHES = (
+    "HUMMING_CACHE_DIR",
+    "HUMMING_TMP_DIR",
+    "TRITON_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "NUMBA_CACHE_DIR",
+)
 
 
 def compressed_tensors(kind: str, source: str, destination: str) -> None:
@@ -41,6 +50,19 @@ def write(count: str, destination: str) -> None:
             file.write(block)
 
 
+def copy_shards(source: str, destination: str) -> None:
+    os.mkdir(destination)
+    copies = [subprocess.Popen(["cp", file, destination]) for file in Path(source).iterdir()]
+    sys.exit(max(copy.wait() for copy in copies))
+
+
+def with_empty_caches(folder: str, *command: str) -> None:
+    for name in _COMPILER_CACHES:
+        os.environ[name] = os.path.join(folder, name)
+        os.makedirs(os.environ[name])
+    os.execv(command[0], command)
+
+
 def sha256(*folders: str) -> None:
     def digest(path: Path) -> str:
         with path.open("rb") as file:
@@ -51,5 +73,8 @@ def sha256(*folders: str) -> None:
 
 
 if __name__ == "__main__":
-    baselines = {each.__name__: each for each in (compressed_tensors, llm_compressor, write, sha256)}
+    baselines = {
+        each.__name__: each
+        for each in (compressed_tensors, llm_compressor, write, copy_shards, with_empty_caches, sha256)
+    }
     baselines[sys.argv[1].replace("-", "_")](*sys.argv[2:])

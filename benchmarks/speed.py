@@ -3,87 +3,15 @@
     python -m benchmarks.speed [--gigabytes 4] [--repeats 3] [--folder DIR] [SECTION ...]
 
 Every row is a fresh process, with its input in the page cache, timed until `sync` has returned.
-This process imports nothing large: a child's peak memory starts at its parent's.
 """
 
 import argparse
-import os
 import shutil
-import statistics
 import subprocess
-import sys
 import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
-PYTHON = sys.executable
-OURS = (PYTHON, "-m", "weighbridge")
-BASELINE = (PYTHON, "-m", "benchmarks.baselines")
-SHARDS = 8
-
-
-@dataclass
-class Bench:
-    folder: Path
-    gigabytes: float
-    repeats: int
-
-    @property
-    def output(self) -> Path:
-        return self.folder / "output"
-
-    def generate(self, kind: str, amount: float | None = None, shards: int = SHARDS) -> Path:
-        path = self.folder / "input"
-        shutil.rmtree(path, ignore_errors=True)
-        arguments = map(str, (kind, amount or self.gigabytes, path, shards))
-        subprocess.run([PYTHON, "-m", "benchmarks.inputs", *arguments], check=True)
-        return path
-
-    def convert(self, to: str, *options: str) -> tuple[object, ...]:
-        return (*OURS, "convert", self.folder / "input", self.output, "--to", to, *options)
-
-    def compare(self, title: str, commands: dict[str, tuple[object, ...]]) -> None:
-        """The first command is the baseline. The commands take turns, so that drift hits them alike."""
-        results: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
-        for repeat in range(self.repeats):
-            for name, command in commands.items():
-                # These runs take minutes, and one shows their order of magnitude.
-                if repeat == 0 or not any(slow in name for slow in ("convert_checkpoint", "forward")):
-                    results[name].append(self.run(command))
-        baseline = statistics.median(seconds for seconds, _ in next(iter(results.values())))
-        for name, runs in results.items():
-            seconds, memory = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
-            print(
-                f"| {title} | {name} | {seconds:.2f} | {seconds / baseline:.2f} | {memory:,.0f} |", flush=True
-            )
-            title = ""
-
-    def run(self, command: tuple[object, ...]) -> tuple[float, float]:
-        shutil.rmtree(self.output, ignore_errors=True)
-        for file in (self.folder / "input").iterdir():
-            subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
-        os.sync()
-        with tempfile.TemporaryFile("w+") as log:
-            start = time.perf_counter()
-            process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
-            _, status, usage = os.wait4(process.pid, 0)
-            os.sync()
-            seconds = time.perf_counter() - start
-            if status:
-                log.seek(0)
-                sys.exit(f"{command} failed:\n{log.read()[-2000:]}")
-        return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-    def copy(self) -> dict[str, tuple[object, ...]]:
-        return {"`cp -r`": ("cp", "-r", self.folder / "input", self.output)}
-
-    def both_ways(self, to: str) -> dict[str, tuple[object, ...]]:
-        return {f"to {to}": self.convert(to, "--no-verify"), f"to {to}, with read-back": self.convert(to)}
-
-    def library(self, kind: str) -> dict[str, tuple[object, ...]]:
-        command = (*BASELINE, "compressed-tensors", kind, self.folder / "input", self.output)
-        return {"compressed-tensors' `convert_checkpoint`": command}
+from benchmarks.timing import BASELINE, HEADER, OURS, PYTHON, Bench
 
 
 def copies(bench: Bench) -> None:
@@ -212,7 +140,7 @@ def main() -> None:
     wanted = arguments.sections or [*SECTIONS, "kernels"]
     if unknown := set(wanted) - {*SECTIONS, "kernels"}:
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
-    print("| input | work | seconds | ratio | peak MiB |\n| --- | --- | --- | --- | --- |", flush=True)
+    print(HEADER, flush=True)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         for name in filter(SECTIONS.__contains__, wanted):
             SECTIONS[name](Bench(Path(folder), arguments.gigabytes, arguments.repeats))
