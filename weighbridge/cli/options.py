@@ -44,7 +44,7 @@ Device = Annotated[
     ),
 ]
 Workers = Annotated[
-    int | None, Option(min=1, metavar="N", help="Threads to use. Default: the cores, up to 8.")
+    int | None, Option(min=1, metavar="N", help="Threads to use. Default: the cores, up to 32.")
 ]
 Cluster = Annotated[
     str | None,
