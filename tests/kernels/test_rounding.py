@@ -44,7 +44,7 @@ def stored(rows):
     return [part is not None and (part.shape, part.tobytes()) for part in parts]
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [("BF16", (16, 288)), ("F16", (13, 75)), ("F32", (5, 41))])
+@pytest.mark.parametrize(("dtype", "shape"), [("BF16", (16, 288)), ("F16", (21, 75)), ("F32", (5, 41))])
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_the_kernel_gives_the_bytes_of_the_stated_arithmetic(scheme, dtype, shape):
     source = heavy_tailed(shape, dtype)

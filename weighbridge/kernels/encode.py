@@ -192,8 +192,8 @@ def encode_rows(
         width = RUN
     elif given is not None and table.shape[2] != ceil_div(columns, width):
         raise ValueError("each cell needs one set of parameters")
-    if rows % STRIP_ROWS:
-        values = np.concatenate([values, np.zeros((-rows % STRIP_ROWS, columns), values.dtype)])
+    if rows < STRIP_ROWS:
+        values = np.concatenate([values, np.zeros((STRIP_ROWS - rows, columns), values.dtype)])
     cells, row_bytes = ceil_div(columns, width), ceil_div(columns * bits, 8)
     has_centers = scheme.centered or is_codebook
     scale_bytes = cells * ITEM_BYTES[scale_dtype] * chooses

@@ -12,6 +12,7 @@ from weighbridge.ir.findings import RefusedError
 from weighbridge.ir.tensor import Tensor, spans
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.codes import recode
+from weighbridge.kernels.encode import STRIP_ROWS
 from weighbridge.kernels.quantize import RoundedRows, Rounder, fitted_global_scale
 
 _BAND_WEIGHTS = 1 << 22
@@ -34,7 +35,8 @@ class Bands:
     @property
     def height(self) -> int:
         rounding = self.rounder.rounding
-        return round_up(_BAND_WEIGHTS // rounding.shape[1] or 1, math.lcm(rounding.scheme.cell_rows or 1, 8))
+        multiple = math.lcm(rounding.scheme.cell_rows or 1, STRIP_ROWS)
+        return round_up(_BAND_WEIGHTS // rounding.shape[1] or 1, multiple)
 
     def fill(self, shell: Weight) -> Weight:
         """`shell` with these codes and cells in place of its own."""

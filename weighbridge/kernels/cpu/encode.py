@@ -107,7 +107,7 @@ def _scatter(address: int, stride: int, size: int, values: Vector) -> None:
 def encode_kernel(element_kind: str, centered: bool) -> Kernel:
     """Returns the bits of the largest magnitude, and of the largest scale, if there are trials.
 
-    `source` holds the bytes of a multiple of sixteen rows. A cell's candidates are its entry in `given`, if
+    `source` holds the bytes of at least sixteen rows. A cell's candidates are its entry in `given`, if
     that is not empty, and one for each of `trials`. `given` is [scale bits, step, zero, center] by [row of
     cells, cell]. A trial is a gain and a factor. `levels` is a codebook and its borders. The outputs are
     bytes by row, and those without columns are left out. Whole vectors are written to `stream`.
@@ -137,7 +137,9 @@ def encode_kernel(element_kind: str, centered: bool) -> Kernel:
         tables = picks + VECTOR
         strip = tables + cells_of_run * table_size
         peak, top_scale = words(0), words(0)
-        for top in range(0, len(source), LANES):
+        for group in range(0, len(source), LANES):
+            # A few rows at the end are filled up with earlier ones.
+            top = min(group, len(source) - LANES)
             rows = address_of(source) + top * source.shape[1]
             for row in range(LANES * rivals):
                 given_row = min((top + row) // settings.height, given.shape[1] - 1)
