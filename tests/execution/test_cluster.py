@@ -1,6 +1,8 @@
 import logging
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -66,6 +68,27 @@ def test_a_lost_scheduler_is_named_and_the_finished_shards_are_kept(tmp_path, cl
         weighbridge.convert(source, tmp_path / "out", cluster=cluster.scheduler_address, **options)
     report = weighbridge.convert(source, tmp_path / "out", **options)
     assert report.passed and "resumed" in {finding.code for finding in report.findings}
+
+
+def test_a_killed_scheduler_leaves_no_traceback_in_the_log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
+    script = """
+import time, distributed
+local = dict(host="127.0.0.1", dashboard_address=None, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"})
+with distributed.LocalCluster(n_workers=1, processes=False, protocol="tcp://", **local) as cluster:
+    print(cluster.scheduler_address, flush=True)
+    time.sleep(120)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as scheduler:
+        try:
+            with (
+                pytest.raises(weighbridge.WeighbridgeError, match="the cluster lost"),
+                open_runner(1, scheduler.stdout.readline().strip()) as runner,
+            ):
+                list(runner.map(signal.raise_signal, [signal.SIGKILL]))
+        finally:
+            scheduler.kill()
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_local_workers_leave_ctrl_c_to_the_command():

@@ -57,6 +57,9 @@ def open_runner(workers: int | None, cluster: str | None) -> Iterator[Runner]:
     except ImportError as error:
         raise WeighbridgeError("--cluster needs Dask: pip install 'weighbridge[cluster]'") from error
     with ExitStack() as stack:
+        log = logging.getLogger("distributed.client")
+        log.addFilter(_is_news)
+        stack.callback(log.removeFilter, _is_news)
         address: Any = cluster
         if cluster == "local":
             local = LocalCluster(
@@ -83,6 +86,13 @@ def open_runner(workers: int | None, cluster: str | None) -> Iterator[Runner]:
         if cluster == "local":
             client.run(_ignore_ctrl_c)
         yield Cluster(client)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Closing a client cancels its search for a lost scheduler, and Dask logs that with a traceback."""
+    from asyncio import CancelledError
+
+    return not (record.exc_info and isinstance(record.exc_info[1], CancelledError))
 
 
 def _ignore_ctrl_c() -> None:
