@@ -1,5 +1,6 @@
 """Every weight is right, and the model still computes something else."""
 
+import json
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support.edits import Edit
 from tests.support.fixtures import fixture, writable_copy
 from tests.support.models import ARCHITECTURES, edit_config, save_model, save_tokenizer
 from tests.support.planting import codes_of, edited_json, edited_tensors, only, remove
+from weighbridge.verifiers.configs.loaded import compare_as_loaded
 
 LOST = object()
 
@@ -45,6 +47,14 @@ def test_a_setting_that_was_changed_or_lost_fails(tmp_path, architecture, settin
     report = compare(changed(reference, **{key: value}), reference)
     finding = only(report, "config-changed")
     assert not report.passed and key in (finding.tensor, *finding.examples)
+
+
+def test_a_default_that_only_a_second_load_fills_in_is_no_change():
+    minimal = json.dumps({"model_type": "moshi"})
+    saved = json.loads(transformers.MoshiConfig().to_json_string())
+    assert not compare_as_loaded(json.dumps(saved), minimal).changes
+    changes = compare_as_loaded(json.dumps(saved | {"audio_vocab_size": 1024}), minimal).changes
+    assert "audio_vocab_size" in {change.key for change in changes if change.moves_logits}
 
 
 def test_a_cap_that_was_turned_off_fails_in_an_unknown_architecture(tmp_path):

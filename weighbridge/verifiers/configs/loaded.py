@@ -64,11 +64,23 @@ def compare_as_loaded(found_text: str, wanted_text: str) -> Loaded | None:
             found = build_config(found_text)
             usage = None if model is None else usage_of(model, list(_sections(wanted).values()))
             changes = list(_changes(found, wanted, usage)) if type(found) is type(wanted) else []
+            changes = _without_late_defaults(changes, found, wanted)
             if model is not None and not any(change.moves_logits for change in changes):
                 changes += _shape_changes(build_model(build_config(found_text)), model)
         except WeighbridgeError as error:
             return Loaded({}, {}, rejection=" ".join(str(error.__cause__ or error).split())[:200])
         return Loaded(found.to_dict(), wanted.to_dict(), tuple(changes))
+
+
+def _without_late_defaults(changes: list[Change], found: Any, wanted: Any) -> list[Change]:
+    """A class may fill in an unset value only once it was saved and loaded again, as Moshi's does."""
+    unset = {change.key for change in changes if change.found is None or change.wanted is None}
+    if unset:
+        with suppress(WeighbridgeError, TypeError):  # not every config survives saving
+            ours, theirs = (build_config(each.to_json_string(use_diff=False)) for each in (found, wanted))
+            late = unset - {change.key for change in _changes(ours, theirs, None)}
+            return [change for change in changes if change.key not in late]
+    return changes
 
 
 def build_config(text: str) -> Any:
