@@ -36,8 +36,10 @@ FORMATS = [
     ("modelopt", "fp8"),
     ("nvfp4", "nvfp4a16"),
 ]
+# These groups do not divide the model's columns.
+UNFIT = {("odd", scheme) for scheme in ("w8a16-g128", "w2a16-g64", "w5a16-g64-asym")}
 CASES = [
-    *((model, CT, scheme, {}) for model in MODELS for scheme in SCHEMES),
+    *((model, CT, scheme, {}) for model in MODELS for scheme in SCHEMES if (model, scheme) not in UNFIT),
     *((model, to, scheme, {}) for model in ("dense", "experts") for to, scheme in FORMATS),
     *(
         (model, CT, scheme, options)
@@ -58,8 +60,7 @@ def models(tmp_path_factory):
 
 @pytest.mark.parametrize(("model", "to", "scheme", "options"), CASES, ids=str)
 def test_the_audit_says_how_the_real_load_ends(models, tmp_path, model, to, scheme, options):
-    if not convert(models[model], tmp_path / "out", to, scheme, **options):
-        pytest.skip("the conversion is refused")
+    assert convert(models[model], tmp_path / "out", to, scheme, **options)
     result = trial(tmp_path / "out")
     print(f"\n{model} {to} {scheme} {options}: {result.real or 'runs'}")
     assert_agreement(result)

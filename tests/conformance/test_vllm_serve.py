@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 import weighbridge
 from scripts.tiny_models import VOCABULARY, save_tiny_model
-from weighbridge.formats.registry import ADAPTERS
 
 pytestmark = pytest.mark.gpu
 
@@ -75,8 +74,6 @@ def serve(tmp_path):
 
 
 def written(folder, model, to, scheme, **options):
-    if to not in ADAPTERS:
-        pytest.skip(f"there is no format {to}")
     if scheme == "fp8-static":
         words = np.random.default_rng(0).integers(VOCABULARY, size=2048)
         (folder / "text").write_text(" ".join(f"t{word}" for word in words))

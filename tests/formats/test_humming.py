@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from tests.support.checkpoints import (
     schemes_of,
     stored_bytes,
 )
-from tests.support.fixtures import find, fixture
+from tests.support.fixtures import base_of, checkpoints, find, fixture, humming_objection
 from tests.support.weights import random_weight
 from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.ir.tensor import InMemory
@@ -157,3 +158,10 @@ def test_rules_for_experts_are_folded(tmp_path):
     )
     assert (tmp_path / "out" / "config.json").stat().st_size < 2000
     assert set(schemes_of(tmp_path / "out").values()) == {"int2-g64", "int4-g64"}
+
+
+@pytest.mark.parametrize("path", checkpoints(), ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_fixture_is_refused_only_for_its_known_reason(tmp_path, path):
+    reason = humming_objection(path)
+    with pytest.raises(weighbridge.RefusedError, match=reason) if reason else nullcontext():
+        assert weighbridge.convert(path, tmp_path / "out", "humming", base=base_of(path), dry_run=True)

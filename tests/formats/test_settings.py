@@ -41,10 +41,7 @@ def mappings_in(section, path=()):
 
 @pytest.mark.parametrize("original", [path for path in checkpoints() if path.is_dir()], ids=lambda p: p.name)
 def test_an_unknown_key_is_found_at_any_depth_of_any_file(tmp_path, original):
-    try:
-        assert not weighbridge.open(original).unknown_settings
-    except weighbridge.UnsupportedError:
-        pytest.skip("a kind of checkpoint that is refused")
+    assert not weighbridge.open(original).unknown_settings
     folder = writable_copy(original, tmp_path)
     for file in [folder / "config.json", *folder.glob("*quant*_config.json")]:
         text = file.read_text()

@@ -10,9 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import weighbridge
-from tests.support.fixtures import base_of, checkpoints, fixture
+from tests.support.fixtures import base_of, checkpoints, fixture, humming_objection
 from tests.support.kernels import INT4, NVFP4, checkpoint_of, codes_of, relative_error, run_check, save_as
-from weighbridge.ir.findings import RefusedError
 from weighbridge.ir.scheme import (
     FP4,
     FP6,
@@ -118,12 +117,13 @@ def test_mixed_widths(tmp_path):
     assert [layer.scheme[:4] for layer in check.layers] == ["int4", "int2", "int4", "int3", "int8"]
 
 
-@pytest.mark.parametrize("path", checkpoints(), ids=lambda path: f"{path.parent.name}/{path.name}")
+@pytest.mark.parametrize(
+    "path",
+    [path for path in checkpoints() if not humming_objection(path)],
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
 def test_every_fixture_that_converts(tmp_path, path):
-    try:
-        assert_humming_runs(path, tmp_path / "humming", base=base_of(path))
-    except RefusedError as refusal:
-        pytest.skip(str(refusal))
+    assert_humming_runs(path, tmp_path / "humming", base=base_of(path))
 
 
 @pytest.mark.network

@@ -24,6 +24,20 @@ _QUANTIZED = (
     "vendor/modelopt-*",
     "vendor/mxfp4-*",
 )
+# Those that Humming's format cannot hold without loss, under a word of the refusal.
+_NOT_FOR_HUMMING = {
+    "KV-cache": "*/fp8-*static-kv",
+    "FP4 activations": """*/mxfp4 */nvfp4-w4a4 */modelopt-nvfp4* */modelopt-mxfp4
+        */modelopt-mixed-moe */*-nvfp4-hadamard* */wush-*-identity.pt */wush-mxfp4-hadamard.pt
+        */wush-*-calibrated""",
+    "not known to run": "*/mxfp8 */modelopt-mxfp8 */fp8-stacked-*",
+    "input transform": """*/transform-hadamard-w4a16 */*-perblock* */wush-variants.pt */modelopt-w4a16-awq
+        rotorquant/*""",
+    "g_idx": "*/*-gidx */*-descact",
+    "codebooks": "*/bnb-nf4-* */bnb-fp4-*",
+    "caps a token's peak": "*/fbgemm-fp8",
+    "multiple of 32 columns": "*/modelopt-fp8-gemma4-split",
+}
 
 
 def find(pattern):
@@ -54,6 +68,12 @@ def writable_copy(name, folder):
 def base_of(path):
     """The base model that a state dict or a package needs, and None for a whole checkpoint."""
     return fixture(f"{path.parent.name}/base") if path.suffix == ".pt" else None
+
+
+def humming_objection(path):
+    return next(
+        (word for word, globs in _NOT_FOR_HUMMING.items() if any(map(path.match, globs.split()))), None
+    )
 
 
 def checkpoints():
