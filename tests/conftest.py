@@ -53,6 +53,16 @@ def _only_declared_findings(monkeypatch):
 
 
 @pytest.fixture
+def gpu():
+    """While it lasts, `--device cuda` works: on the GPU, or else under Triton's interpreter."""
+    from tests.support.gpus import any_gpu
+    from weighbridge.kernels.gpu.device import Gpu
+
+    with any_gpu(), Gpu() as chosen:
+        yield chosen
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs a command line in this process, and gives (exit code, stdout, stderr)."""
     from weighbridge.cli.main import run

@@ -15,6 +15,7 @@ from weighbridge.kernels.gpu import device
 from weighbridge.kernels.gpu.streams import Card
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+SIZES = ["few", pytest.param("millions", marks=pytest.mark.gpu)]
 _DTYPES = {"*fp32": torch.float32, "*i32": torch.int32, "*u16": torch.uint16, "*u8": torch.uint8}
 
 

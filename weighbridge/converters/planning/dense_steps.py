@@ -16,7 +16,6 @@ from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded, decodes_exactly
 from weighbridge.kernels.dense import convert, converted, difference
-from weighbridge.kernels.gpu.device import Gpu
 
 _FLOAT16_INFINITY = 0x7C00
 # Float32 sums of a transform's or a residual's products.
@@ -25,7 +24,8 @@ _ARITHMETIC_BOUND = 2.0**-19
 
 def make_dense(plan: Plan, weight: Weight) -> None:
     dtype, name = plan.target.dtype, f"{weight.name}.weight"
-    decoded = _in_range(name, _on_device(Decoded(weight, dtype), plan.options.device), Decoded(weight))
+    on_cpu, gpu = Decoded(weight, dtype), plan.options.device
+    decoded = _in_range(name, gpu.decoded(on_cpu) if gpu else on_cpu, Decoded(weight))
     plan.result.tensors[name] = transposed(decoded) if weight.transposed else decoded
     is_exact = decodes_exactly(weight)
     # A power of two times a short level needs no rounding, given float32's range of exponents.
@@ -35,15 +35,6 @@ def make_dense(plan: Plan, weight: Weight) -> None:
     else:
         plan.steps[weight.name] = _rounded(dtype, 0.0 if is_exact else _ARITHMETIC_BOUND)
     fold_bias(plan, weight)
-
-
-def _on_device(decoded: Decoded, gpu: Gpu | None) -> Tensor:
-    if gpu is None:
-        return decoded
-    gpu.wait()
-    from weighbridge.kernels.gpu.bands import DecodedOnGpu
-
-    return DecodedOnGpu(decoded, gpu)
 
 
 def fold_bias(plan: Plan, weight: Weight) -> None:

@@ -20,6 +20,7 @@ from weighbridge.ir.tensor import InMemory, Tensor, constant, spans
 from weighbridge.ir.transform import Transform, hadamard
 from weighbridge.ir.weight import Codes, Factor, Packing, Weight
 from weighbridge.kernels.decode import Decoded
+from weighbridge.kernels.gpu.device import Gpu
 from weighbridge.kernels.quantize import Rounding, fitted_global_scale, stored_columns
 from weighbridge.reports.model import Check
 
@@ -44,9 +45,10 @@ def requantize(plan: Plan, spool: Spool, runner: Runner, streamed: bool = False)
     sets = plan.adapter.global_scale_sets(plan.result.config, plan.recipes)
     siblings = ([plan.recipes[module] for module in modules] for modules in sets)
     tasks = batches(siblings, lambda recipes: max(_source_bytes(recipes), _LEAST_COST), _BYTES_A_TASK)
+    prepare = partial(_prepare, plan.adapter, plan.target, plan.options.device, spool, streamed)
     weights = {}
     with progress("measuring", _source_bytes(plan.recipes.values())) as advance:
-        for results in runner.map(partial(_prepare, plan.adapter, plan.target, spool, streamed), tasks):
+        for results in runner.map(prepare, tasks):
             weights.update({weight.name: weight for weight in results})
             advance(_source_bytes(plan.recipes[weight.name] for weight in results))
     return NewWeights(weights)
@@ -115,17 +117,19 @@ def fixed_transform(recipe: Recipe, adapter: Adapter, target: Target) -> Transfo
 
 
 def _prepare(
-    adapter: Adapter, target: Target, spool: Spool, streamed: bool, sets: list[list[Recipe]]
+    adapter: Adapter, target: Target, gpu: Gpu | None, spool: Spool, streamed: bool, sets: list[list[Recipe]]
 ) -> list[Weight]:
     weights = []
     for recipes in sets:
-        for recipe, weight in zip(recipes, _round_siblings(adapter, target, recipes), strict=True):
+        for recipe, weight in zip(recipes, _round_siblings(adapter, target, gpu, recipes), strict=True):
             kept = spool.keep(weight) if is_spooled(recipe, streamed) else weight
             weights.append(_with_residual(kept, recipe.source, spool) if kept.residual else kept)
     return weights
 
 
-def _round_siblings(adapter: Adapter, target: Target, recipes: list[Recipe]) -> Iterator[Weight]:
+def _round_siblings(
+    adapter: Adapter, target: Target, gpu: Gpu | None, recipes: list[Recipe]
+) -> Iterator[Weight]:
     roundings = [Rounding(r.module, r.source, r.scheme, fixed_transform(r, adapter, target)) for r in recipes]
     fitted = [
         rounding
@@ -137,18 +141,21 @@ def _round_siblings(adapter: Adapter, target: Target, recipes: list[Recipe]) -> 
         factor = global_factor(
             recipe, recipe.global_scale or fitted_global_scale(recipe.scheme, peak), adapter
         )
-        yield _round(rounding, replace(placeholder(recipe, adapter, target), global_scale=factor), recipe)
+        yield _round(
+            rounding, replace(placeholder(recipe, adapter, target), global_scale=factor), recipe, gpu
+        )
 
 
-def _round(rounding: Rounding, shell: Weight, recipe: Recipe) -> Weight:
+def _round(rounding: Rounding, shell: Weight, recipe: Recipe, gpu: Gpu | None) -> Weight:
     scheme, old = shell.scheme, recipe.old
     codebook = rounding.fit_codebook() if scheme.element.kind == "codebook" else None
     multiplier = float(shell.global_scale.multipliers()[0]) if shell.global_scale else 1.0
     if old is not None:
         rounding = rounding_like(rounding, old, multiplier)
     is_fitted = scheme.global_scale and recipe.global_scale is None
+    rounder = rounding.rounder(multiplier, codebook)
     bands = Bands(
-        rounding.rounder(multiplier, codebook),
+        gpu.rounder(rounder) if gpu else rounder,
         scheme.scale_dtype,
         None if is_fitted else multiplier * (FP4_HEADROOM if old else 1),
         column_order(old) if old else None,

@@ -179,4 +179,5 @@ def _new_codes_against_source(plan: Plan, job: Job) -> Job:
         job.checkpoint, weights=weights, tensors={}, kv_cache=None, config={"tie_word_embeddings": False}
     )
     wanted = replace(found, weights={}, tensors=sources, derived=set())
-    return replace(job, checkpoint=found, reference=wanted, options=CheckOptions(allow_lossy=True))
+    options = CheckOptions(allow_lossy=True, device=plan.options.device)
+    return replace(job, checkpoint=found, reference=wanted, options=options)

@@ -13,7 +13,7 @@ from weighbridge.kernels.decode import Decoded, read_group_index
 from weighbridge.kernels.gpu.device import Gpu, Work
 from weighbridge.kernels.gpu.streams import Buffer, Stream
 from weighbridge.kernels.triton.bands import Storage, decode_program
-from weighbridge.kernels.triton.numbers import WIDENED
+from weighbridge.kernels.triton.numbers import WIDENED, DtypeName
 
 BLOCK = 1024
 # Programs index a band with 32 bits.
@@ -43,7 +43,7 @@ def upload_band(stream: Stream, weight: Weight, start: int, stop: int) -> tuple[
             use, values = "last", 1 / values if factor.divides else values
         factors = stream.upload(values, "F32")
     codebook = codes if weight.codebook is None else stream.upload(weight.codebook.read_floats(), "F32")
-    scale, zero, center = (part.dtype if part else "" for part in cells)
+    scale, zero, center = (DtypeName(part.dtype if part else "") for part in cells)
     numbers = (element.kind, element.bits, element.exponent_bits, element.mantissa_bits)
     sizes = [codes.shape[1], columns, start % height, height, scheme.cell_columns or columns]
     return (

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
+from dataclasses import fields
 from enum import StrEnum
 from functools import cache
 from typing import TYPE_CHECKING, Self
@@ -10,7 +11,12 @@ from typing import TYPE_CHECKING, Self
 from weighbridge.ir.findings import Finding, WeighbridgeError
 
 if TYPE_CHECKING:
+    from weighbridge.ir.tensor import Tensor
+    from weighbridge.ir.weight import Weight
+    from weighbridge.kernels.decode import Decoded
     from weighbridge.kernels.gpu.streams import Card, Stream
+    from weighbridge.kernels.quantize import Rounder
+    from weighbridge.kernels.screening import RowSums
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -45,6 +51,24 @@ class Gpu:
     def stream(self) -> "AbstractContextManager[Stream]":
         self.wait()
         return self._card.result().stream()
+
+    def rounder(self, on_cpu: "Rounder") -> "Rounder":
+        self.wait()
+        from weighbridge.kernels.gpu.rounding import RounderOnGpu
+
+        return RounderOnGpu(*(getattr(on_cpu, field.name) for field in fields(on_cpu)), gpu=self)
+
+    def decoded(self, on_cpu: "Decoded") -> "Tensor":
+        self.wait()
+        from weighbridge.kernels.gpu.bands import DecodedOnGpu
+
+        return DecodedOnGpu(on_cpu, self)
+
+    def screen(self, weight: "Weight", original: "Tensor", stop: int) -> "RowSums":
+        self.wait()
+        from weighbridge.kernels.gpu.screening import screen_on_gpu
+
+        return screen_on_gpu(self, weight, original, stop)
 
     def record(self, work: Work, layer: str, on_gpu: bool) -> None:
         if on_gpu:

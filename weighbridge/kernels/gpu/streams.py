@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -53,15 +53,19 @@ class _Pool:
     def lend(self, size: int, wrap: Callable[[int], Holder]) -> Holder:
         size = 1 << (max(size, _SMALLEST_BLOCK) - 1).bit_length()
         idle = self._idle[size]
-        address = idle.pop() if idle else self._allocate(size)
+        try:
+            address = idle.pop()
+        except IndexError:
+            address = self._allocate(size)
         holder = wrap(address)
         weakref.finalize(holder, idle.append, address).atexit = False
         return holder
 
     def release(self) -> None:
-        for idle in self._idle.values():
-            while idle:
-                self._free(idle.pop())
+        for idle in list(self._idle.values()):
+            with suppress(IndexError):
+                while True:
+                    self._free(idle.pop())
 
 
 class Stream:
@@ -71,7 +75,6 @@ class Stream:
         self._card, self._driver = card, card.driver
         self._handle = card.driver.new_stream()
         self._memory = _Pool(card.driver.allocate, card.driver.free)
-        self._pinned = _Pool(card.driver.allocate_pinned, card.driver.free_pinned)
         # The one in use is first. The second may still be on the bus.
         self._staging: list[Array] = []
         self._staged = 0
@@ -121,7 +124,6 @@ class Stream:
         self._driver.wait(self._handle)
         self._staging = []
         self._memory.release()
-        self._pinned.release()
 
     def _send(self, target: Buffer, offset: int, size: int, fill: Callable[[int, Array], None]) -> None:
         self._staging = self._staging or [self._pinned_bytes(_STAGING_BYTES) for _ in range(2)]
@@ -140,7 +142,7 @@ class Stream:
             self._staged += end - begin
 
     def _pinned_bytes(self, size: int) -> Array:
-        return self._pinned.lend(
+        return self._card.pinned.lend(
             size, lambda address: np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
         )
 
@@ -150,6 +152,8 @@ class Card:
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
+        # Shared by the streams, since a result outlives its task's hold on one.
+        self.pinned = _Pool(driver.allocate_pinned, driver.free_pinned)
         self._functions: dict[tuple[object, ...], Any] = {}
         self._idle: list[Stream] = []
         self._compiling, self._lending = threading.Lock(), threading.Lock()
@@ -181,6 +185,7 @@ class Card:
         with self._lending:
             for stream in self._idle:
                 stream.release()
+            self.pinned.release()
 
 
 def _copy_from(data: Array, begin: int, room: Array) -> None:

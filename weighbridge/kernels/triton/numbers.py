@@ -8,6 +8,8 @@ import triton.language as tl
 
 from weighbridge.kernels.triton.tile import jit
 
+# The compiler passes a bare string to no function.
+DtypeName = tl.constexpr
 # Adding this and taking it away again rounds a float32 to a whole number, ties to even.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 _INFINITY = tl.constexpr(0x7F800000)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import triton.language as tl
 
 from weighbridge.kernels.triton.numbers import (
+    DtypeName,
     bits_of,
     from_bits,
     is_finite,
@@ -21,13 +22,13 @@ from weighbridge.kernels.triton.tile import jit
 class Grid:
     """What the programs are compiled for: the source's dtype, and the numbers that it is rounded to."""
 
-    dtype: str
+    dtype: DtypeName
     is_integer: bool
     bits: int
     exponent_bits: int
     mantissa_bits: int
     largest: float
-    scale_dtype: str
+    scale_dtype: DtypeName
     has_zeros: bool
     is_affine: bool
 

@@ -98,7 +98,7 @@ def _pairs(job: Job, reference: Checkpoint, ours: Items, theirs: Items) -> tuple
     ]
     is_copy = not allow_lossy and is_dequantized_copy(against_dense)
     pairs = {
-        name: Pair(name, item, theirs[name], allow_lossy, name in computed, is_copy)
+        name: Pair(name, item, theirs[name], allow_lossy, name in computed, is_copy, gpu=job.options.device)
         for name, item in ours.items()
         if name in theirs
     }

@@ -1,7 +1,7 @@
 """One pass over a layer with new codes: its noise, and the cells, rows and columns that stand out of it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -10,6 +10,8 @@ import numpy as np
 
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.scheme import Scheme
+from weighbridge.ir.tensor import Tensor
+from weighbridge.ir.weight import Weight
 from weighbridge.kernels.dense import Difference
 from weighbridge.kernels.deviations import (
     MOST_CLIPPED,
@@ -20,7 +22,8 @@ from weighbridge.kernels.deviations import (
     TileSums,
     column_sums,
 )
-from weighbridge.kernels.screening import can_screen, rounding_error, screen
+from weighbridge.kernels.gpu.device import Gpu, Work
+from weighbridge.kernels.screening import RowSums, can_screen, rounding_error, screen
 
 # The first rows show how noisy each column is. GPTQ leaves some a hundred times as noisy as others.
 _OPENING_ROWS = 128
@@ -89,7 +92,7 @@ def trends(scheme: Scheme, fit: Fit, count: int, least_noise: Array | float = 1.
 class Evidence:
     """Memory grows with a layer's sides, never with its cells."""
 
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: Comparison, gpu: Gpu | None = None) -> None:
         self.comparison = comparison
         rows, width = comparison.weight.shape[0], comparison.weight.used_columns
         self.row_fits = np.zeros((len(Fit._fields), rows), np.float32)
@@ -109,20 +112,22 @@ class Evidence:
         self.zeroed = np.zeros(width, bool)
         # Columns with one other code throughout the first rows, which is seldom the nearest.
         self.stuck = np.zeros(width, bool)
-        suspects = self._screen()
+        suspects = self._screen(gpu.screen if gpu else screen)
         # Whether every code is the nearest and no cell is clipped. Then only the sums by row say anything.
         self.is_cleared = not suspects.any()
+        if gpu:
+            gpu.record(Work.COMPARING, comparison.weight.name, self.is_cleared)
         if not self.is_cleared:
             self._examine(suspects)
 
-    def _screen(self) -> Array:
+    def _screen(self, sums_of: Callable[[Weight, Tensor, int], RowSums]) -> Array:
         """Takes the sums of the rows that were plainly rounded, and marks the others."""
         weight, original = self.comparison.weight, self.comparison.original
         rows = weight.shape[0]
         is_large = weight.size > _LARGE_LAYER and rows > _OPENING_ROWS
-        if not can_screen(weight) or (is_large and screen(weight, original, _OPENING_ROWS).suspect.any()):
+        if not can_screen(weight) or (is_large and sums_of(weight, original, _OPENING_ROWS).suspect.any()):
             return np.ones(rows, bool)
-        sums = screen(weight, original, rows)
+        sums = sums_of(weight, original, rows)
         suspects: Array = sums.suspect != 0
         if suspects[:_OPENING_ROWS].any():
             # What the first rows show of the columns bears on every row.

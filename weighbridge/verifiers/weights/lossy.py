@@ -12,6 +12,7 @@ from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded
 from weighbridge.kernels.dense import Difference
 from weighbridge.kernels.deviations import Comparison, Fit
+from weighbridge.kernels.gpu.device import Gpu
 from weighbridge.kernels.screening import rounding_error
 from weighbridge.verifiers.weights.causes import describe, holds_another_column, place_of
 from weighbridge.verifiers.weights.evidence import FEW_BITS, Evidence, Region, trends
@@ -105,9 +106,9 @@ class Assessment:
     straying: Straying | None = None
 
 
-def assess(weight: Weight, original: Tensor, doubt: float = 0.0) -> Assessment:
+def assess(weight: Weight, original: Tensor, doubt: float = 0.0, gpu: Gpu | None = None) -> Assessment:
     """`doubt` is the share by which the original's values may themselves be off."""
-    evidence, harmed = _beside_residual(Evidence(Comparison(weight, original, doubt)))
+    evidence, harmed = _beside_residual(Evidence(Comparison(weight, original, doubt), gpu))
     is_whole = weight.is_plain and not evidence.zeroed.any()
     difference = evidence.difference if is_whole else measure(Decoded(weight), original)
     margin = _CODEBOOK_MARGIN if weight.scheme.element.kind == "codebook" else _MARGIN

@@ -11,6 +11,7 @@ from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded, decodes_exactly
 from weighbridge.kernels.dense import Difference
+from weighbridge.kernels.gpu.device import Gpu
 from weighbridge.storage.containers.stored import reading_ahead
 from weighbridge.verifiers.weights.copies import (
     ARITHMETIC_NOISE,
@@ -60,6 +61,7 @@ class Pair:
     against_copy: bool = False
     # The share by which the reference's values may themselves be off, once fitted factors are in them.
     doubt: float = 0.0
+    gpu: Gpu | None = None
 
     @property
     def size(self) -> int:
@@ -192,7 +194,7 @@ def _dense(pair: Pair, found: Tensor, wanted: Weight | Tensor) -> Verdict:
 
 def judge_new_codes(pair: Pair, found: Weight, wanted: Tensor) -> Verdict:
     chosen = narrowed(found)
-    assessment = assess(chosen, wanted, pair.doubt + _VECTOR_DOUBT * found.vector_coded)
+    assessment = assess(chosen, wanted, pair.doubt + _VECTOR_DOUBT * found.vector_coded, pair.gpu)
     figures = _figures(assessment.difference) | {"error_limit": assessment.limit}
     if chosen is not found:
         figures["chosen_bits"] = chosen.scheme.element.bits
