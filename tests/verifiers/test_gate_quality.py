@@ -138,12 +138,43 @@ def test_a_policy_file_named_like_the_built_in_one_is_still_read(work, tmp_path,
     assert codes_of(gate(work, 8)) == {"fidelity-too-low"}
 
 
+@pytest.mark.parametrize(
+    ("name", "source"), [("-it's $a `b` *", "dense"), (os.fsdecode(b"caf\xe9"), "w8")], ids=["dense", "w8"]
+)
+def test_the_commands_that_convert_and_the_gate_name_run_as_printed(
+    cli, work, tmp_path, monkeypatch, name, source
+):
+    monkeypatch.chdir(tmp_path)
+    options = ("--to", "humming", "--scheme", "w4a16-g32", "--report", "convert.json")
+    code, converted, _ = cli("convert", work / source, f"./{name}", *options)
+    assert code == 0 and "was not measured" in converted and "quality-doubtful" not in converted
+    code, gated, _ = cli("gate", "convert.json", f"--checkpoint={name}")
+    verify, gating = commands_in(gated)
+    assert code == 1 and [words[0] for words in commands_in(converted)] == ["verify", "gate"]
+    assert cli(*verify)[0] == cli(*gating)[0] == cli(*commands_in(converted)[1])[0] == 0
+    # Once the model is measured, only the policy is missing.
+    (again,) = commands_in(cli(*gating[:-2])[1])
+    assert again == gating
+
+
 def test_the_advice_replaces_a_report_that_lies_in_the_release(cli, work, tmp_path):
     model = shutil.copytree(work / "w4", tmp_path / "model")
     shutil.copy(work / "convert4.json", model / "report.json")
     for words in commands_in(cli("gate", model)[1]):
         assert cli(*words)[0] == 0
     assert cli("gate", model, "--policy", "quantized")[0] == 0
+
+
+def test_convert_warns_of_codes_that_foretell_a_useless_model(work, tmp_path):
+    reports = {bits: weighbridge.read_report(work / f"convert{bits}.json") for bits in (2, 4, 8)}
+    assert [bits for bits in reports if "quality-doubtful" in codes_of(reports[bits], "warning")] == [2]
+    assert all(report.passed and only(report, "quality-unmeasured") for report in reports.values())
+    planned = weighbridge.convert(
+        work / "dense", tmp_path / "out", "humming", scheme="w2a16-g32", dry_run=True
+    )
+    assert only(planned, "quality-doubtful").found.startswith("2 bits")
+    exact = weighbridge.convert(work / "w2", tmp_path / "out", "compressed-tensors")
+    assert not [finding for finding in exact.findings if finding.code.startswith("quality")]
 
 
 def test_a_worse_release_fails_and_shows_what_moved(cli, work):
@@ -157,20 +188,27 @@ def test_a_worse_release_fails_and_shows_what_moved(cli, work):
     assert same.passed and codes_of(same, "warning") == {"baseline-is-checkpoint"}
 
 
+def with_runs(work, runs):
+    def change(report):
+        check = report.check("model")
+        check.runs.kl = check.runs.top1_agreement = check.runs.log_perplexity_ratio = runs
+        check.figures["kl"] = sum(runs) / len(runs)
+
+    return altered(work, 4, change)
+
+
+def test_a_ruined_passage_does_not_pass_for_noise(work):
+    then = [0.1 + 0.01 * (run % 5) for run in range(32)]
+    result = gate(work, 4, with_runs(work, [8.0, *then[1:]]), baseline=with_runs(work, then))
+    assert codes_of(result) == {"baseline-regression"}
+
+
 @pytest.mark.parametrize(("errors", "verdict"), [(2.9, "within noise"), (3.1, "worse")])
 def test_the_noise_is_three_standard_errors_of_the_paired_runs(work, errors, verdict):
-    def with_runs(runs):
-        def change(report):
-            check = report.check("model")
-            check.runs.kl = check.runs.top1_agreement = check.runs.log_perplexity_ratio = runs
-            check.figures["kl"] = sum(runs) / len(runs)
-
-        return altered(work, 4, change)
-
     # Ten differences of 0.003 either way have a standard error of 0.001, however much the passages differ.
     then = [0.05 * run for run in range(10)]
     now = [kl + errors * 0.001 + 0.003 * (-1) ** run for run, kl in enumerate(then)]
-    result = gate(work, 4, with_runs(now), baseline=with_runs(then))
+    result = gate(work, 4, with_runs(work, now), baseline=with_runs(work, then))
     assert (result.moves[0].verdict, result.passed) == (verdict, verdict != "worse")
 
 
@@ -227,7 +265,8 @@ def test_a_coarser_kv_cache_is_a_worse_release_though_the_weights_are_the_same(w
     for bits in (4, 3):
         unmeasured = weighbridge.convert(work / "dense", tmp_path / f"kv{bits}", "turboquant", kv_bits=bits)
         reports[bits] = weighbridge.verify(tmp_path / f"kv{bits}", work / "dense", checks="audit,weights,kv")
-    assert "kv.kl" in only(weighbridge.gate(reports[3], baseline=reports[4]), "baseline-regression").message
+    worse = weighbridge.gate(reports[3], baseline=reports[4])
+    assert not worse.passed and (worse.moves[0].figure, worse.moves[0].verdict) == ("kv.kl", "worse")
     assert weighbridge.gate(reports[4], baseline=reports[3]).findings == []
     result = weighbridge.gate(unmeasured, baseline=reports[4])
     assert "the report has no kv check" in only(result, "baseline-incomparable").message

@@ -98,6 +98,26 @@ def test_a_file_that_loaders_read_is_not_excused_for_being_the_report(model, nam
     assert freed.passed and only(freed, "file-unchecked").file == name
 
 
+@pytest.mark.parametrize("name", ["extra.pt", "pytorch_model.bin", "model.gguf", "generation_config.json"])
+def test_a_file_that_a_loader_may_take_cannot_be_added_later(model, name):
+    (model / name).write_text('{"eos_token_id": 7}')
+    assert [finding.file for finding in weighbridge.gate(model).findings] == [name]
+    assert not weighbridge.gate(model).passed
+
+
+def test_weights_that_the_report_hashed_and_no_check_read_are_named(model):
+    (model / "pytorch_model.bin").write_text("other weights")
+    result = weighbridge.gate(verify(model))
+    assert result.passed and only(result, "file-unchecked").file == "pytorch_model.bin"
+
+
+def test_the_unsaved_report_of_a_conversion_to_one_file(tmp_path):
+    report = weighbridge.convert(fixture("gguf-mlx/llama-q4_0.gguf"), tmp_path / "new.gguf")
+    assert weighbridge.gate(report).findings == []
+    flip_a_bit(tmp_path / "new.gguf")
+    assert codes_of(weighbridge.gate(report)) == {"file-changed"}
+
+
 def test_a_single_file_has_its_report_beside_it(tmp_path, monkeypatch):
     source = fixture("gguf-mlx/llama-q4_0.gguf")
     for name in ("a", "b"):

@@ -20,6 +20,7 @@ from weighbridge.converters.options import (
 from weighbridge.converters.plan_outcome import plan_outcome
 from weighbridge.converters.planning.like import adapter_like
 from weighbridge.converters.planning.plan import Plan
+from weighbridge.converters.quality_advice import quality_findings
 from weighbridge.converters.quantizing.nearest import is_spooled
 from weighbridge.converters.target_choice import formats_for, plan_conversion
 from weighbridge.converters.writing.lineage import with_provenance
@@ -194,7 +195,9 @@ def convert(
                 *(skipped(name, "this is a dry run") for name in READ_BACK),
             ]
             subjects = describe(origin, plan.adapter.name), describe(checkpoint.origin, checkpoint.format)
-            return save(_report(plan, origin, outcomes, subjects, opener.notes), reports)
+            result = _report(plan, origin, outcomes, subjects, opener.notes)
+            result.findings += quality_findings(plan, result, was_written=False)
+            return save(result, reports)
         runner = opener.enter_context(open_runner(workers, cluster))
         with staged(path) as staging:
             check_destination(path, (), overwrite)
@@ -208,6 +211,9 @@ def convert(
                 staging.publish(single_file, overwrite)
     if single_file and result.checkpoint.files:
         result.checkpoint.files = {path.name: result.checkpoint.files[single_file]}
+    if result.passed and not result.checkpoint.files:
+        result.checkpoint.sight_at(path)
+    result.findings += quality_findings(plan, result, was_written=True)
     if options.runtime and result.passed:
         # A name that begins with a dash would be read as an option.
         place = os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
+from weighbridge.converters.planning.plan import Plan
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity, bits_in
 from weighbridge.reports.commands import measuring_advice
@@ -15,15 +16,17 @@ _RUINOUS_BITS = 2
 _RUINOUS_SHARE = 0.25
 
 
-def quality_findings(report: Report, was_written: bool, base: object) -> Iterator[Finding]:
-    """For the passed report of a conversion that chose new codes."""
+def quality_findings(plan: Plan, report: Report, was_written: bool) -> Iterator[Finding]:
+    if not (plan.recipes and report.passed):
+        return
     if cause := _cause_of_ruin(report):
-        message = "the new codes are so coarse that the model will probably be useless"
+        message = "the new codes are so coarse that the model may be useless"
         fix = "Use more bits, smaller groups or --calibration, or --exclude the layers that suffer most."
         yield Finding("quality-doubtful", "warning", message, found=cause, fix=fix)
     if was_written:
         message = "the codes are new, and the quality of the model was not measured"
-        yield Finding("quality-unmeasured", "info", message, fix=measuring_advice(report, base=base))
+        fix = measuring_advice(report, base=plan.source.base and plan.source.base.label)
+        yield Finding("quality-unmeasured", "info", message, fix=fix)
 
 
 def _cause_of_ruin(report: Report) -> str | None:

@@ -188,15 +188,23 @@ def _moves(now: Check, then: Check) -> list[Move]:
 def _standard_error(now: Check, then: Check, name: str, of_runs: str) -> float | None:
     """Of the difference. Hard passages are hard for both releases, so pairing the runs takes them out."""
     if now.runs and then.runs:
-        pairs = zip(getattr(now.runs, of_runs), getattr(then.runs, of_runs), strict=True)
-        differences: list[float] = [new - old for new, old in pairs]
-        return statistics.stdev(differences) / math.sqrt(len(differences))
+        pairs = list(zip(getattr(now.runs, of_runs), getattr(then.runs, of_runs), strict=True))
+        error = _error_of_mean([new - old for new, old in pairs])
+        if name != "kl":
+            return error
+        # One ruined passage would raise that error enough to hide itself. It hardly moves this one.
+        factors = [math.log((abs(new) + _LEAST_NOISE) / (abs(old) + _LEAST_NOISE)) for new, old in pairs]
+        return min(error, _figure(then, name) * _error_of_mean(factors))
     if name == "kl":
         return math.hypot(_figure(now, "kl_stderr"), _figure(then, "kl_stderr"))
     if name == "top1_agreement":
         shares = [_figure(check, name) for check in (now, then)]
         return math.sqrt(sum(abs(share * (1 - share)) for share in shares) / _figure(now, "tokens"))
     return None
+
+
+def _error_of_mean(values: list[float]) -> float:
+    return statistics.stdev(values) / math.sqrt(len(values))
 
 
 def _regression(move: Move) -> Finding:

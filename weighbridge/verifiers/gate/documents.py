@@ -91,15 +91,16 @@ def _validated(model: type[Model], document: dict[str, Any], path: object) -> Mo
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        problems = "; ".join(map(_problem, error.errors()[:_PROBLEMS_SHOWN]))
+        keys = KEYS if model is Policy else []
+        problems = "; ".join(_problem(each, keys) for each in error.errors()[:_PROBLEMS_SHOWN])
         raise WeighbridgeError(f"{path}: not a valid {model.__name__.lower()}: {problems}") from error
 
 
-def _problem(error: Any) -> str:
+def _problem(error: Any, keys: list[str]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] != "extra_forbidden":
         return ": ".join(filter(None, (key, error["msg"].removeprefix("Value error, "))))
-    guesses = get_close_matches(str(error["loc"][-1]), KEYS, n=1, cutoff=0.5)
+    guesses = get_close_matches(str(error["loc"][-1]), keys, n=1, cutoff=0.5)
     if guesses == [error["loc"][-1]]:
         return f"the key {key} is in the wrong table"
     return f"unknown key {key}" + (f" (did you mean {guesses[0]}?)" if guesses else "")

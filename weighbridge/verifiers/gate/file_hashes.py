@@ -74,6 +74,15 @@ class FileJudge:
         return set(map(str, copies + renderings))
 
 
+def unread_weights(subject: Subject) -> Iterator[Finding]:
+    """A hash shows that a file is unchanged, and not that any check looked into it."""
+    copies = [name for name in subject.files if inventory.is_duplicate_weights(name)]
+    if any(inventory.is_weight_file(name) and "/" not in name for name in subject.files.keys() - copies):
+        message = "this file holds weights for another runtime, and no check has read it"
+        fix = "Remove it, or verify it on its own."
+        yield from (Finding("file-unchecked", "warning", message, name, fix=fix) for name in copies)
+
+
 def _difference(
     place: str, name: str, before: str | None, after: str | None, release: Release, fix: str
 ) -> Finding:

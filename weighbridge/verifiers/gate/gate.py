@@ -12,7 +12,7 @@ from weighbridge.storage import inventory
 from weighbridge.storage.paths import local_path
 from weighbridge.verifiers.gate.baseline import Comparison, Move, compare_with_baseline
 from weighbridge.verifiers.gate.documents import GivenPolicy, read_policy
-from weighbridge.verifiers.gate.file_hashes import FileJudge
+from weighbridge.verifiers.gate.file_hashes import FileJudge, unread_weights
 from weighbridge.verifiers.gate.policy import CheckName, Waiver
 from weighbridge.verifiers.gate.releases import FoundReport, Release, find_report, open_release
 from weighbridge.verifiers.gate.results import doubts_about_quality, judge_report
@@ -66,6 +66,7 @@ def gate(
     findings = [
         *judge_report(judged, demands, _if_lossy(found, release, checkpoint)),
         *files.judge(judged.checkpoint, release),
+        *unread_weights(judged.checkpoint),
         *_judge_base(opener, files, judged, base),
         *(
             replace(note, severity="error") if demands.fail_on_warnings else note
