@@ -18,11 +18,15 @@ def tune_process() -> None:
     gc.set_threshold(250_000)
     atexit.register(_skip_last_collections)
     # glibc would hand each freed tile back to the system, and then take page faults on the next one.
-    if configure := getattr(ctypes.CDLL(None), "mallopt", None):
+    library = ctypes.CDLL(None)
+    if configure := getattr(library, "mallopt", None):
         configure(_MMAP_THRESHOLD, 32 << 20)
         configure(_TRIM_THRESHOLD, 64 << 20)
         # Each thread would keep its own freed tiles.
         configure(_ARENA_MAX, 1)
+    # A collection means that small objects are piling up, and Python never puts those in malloc's free space.
+    if trim := getattr(library, "malloc_trim", None):
+        gc.callbacks.append(lambda phase, _: phase == "stop" and trim(0))
 
 
 def _skip_last_collections() -> None:

@@ -88,7 +88,7 @@ def _write_and_read_back(
             findings = [*writing.run(), *late_changes]
             planned = outcome()
         files.release()
-        return replace(planned, findings=[*planned.findings, *notes, *findings])
+        return replace(planned, findings=[*planned.findings, *notes, *writing.rejected_shards(), *findings])
 
     if not work.verify:
         return write(), [skipped(name, "--no-verify turned it off") for name in READ_BACK]

@@ -66,6 +66,7 @@ class Writing:
         self._trust_receipts, staging = trust_receipts, receipts.staging
         self._folder = staging.output
         self._complete: dict[str, Future[StampedPath]] = {name: Future() for name in files.shards}
+        self._tensor_counts = {name: len(shard.placed) for name, shard in files.shards.items()}
         self._in_sections = bool(files.section_bytes) and not runner.is_remote
         self._earlier_batches = self._batches_on_disk(staging) if self._in_sections else 0
         finished = [
@@ -95,7 +96,14 @@ class Writing:
         finally:
             self.abandon()
             self.pending.clear()
-        return [*_rejected_shards(self._files, self._folder), *self._resumed]
+        return self._resumed
+
+    def rejected_shards(self) -> Iterator[Finding]:
+        """Our reader shares its idea of the format with our writer, so the library is a second witness."""
+        for name, count in self._tensor_counts.items():
+            if name.endswith(".safetensors") and (cause := library_objection(self._folder / name, count)):
+                message = "the safetensors library cannot open the shard that was written"
+                yield Finding("shard-rejected", "error", message, name, found=cause)
 
     def abandon(self) -> None:
         """Whoever waits for a shard that is not complete gets an error."""
@@ -230,14 +238,6 @@ def _in_turns(sources: Iterator[Iterator[Task]], at_once: int) -> Iterator[Task]
         else:
             yield task
             active.append(source)
-
-
-def _rejected_shards(files: Files, folder: Path) -> Iterator[Finding]:
-    """Our reader shares its idea of the format with our writer, so the library is a second witness."""
-    for name, shard in files.shards.items():
-        if name.endswith(".safetensors") and (cause := library_objection(folder / name, len(shard.placed))):
-            message = "the safetensors library cannot open the shard that was written"
-            yield Finding("shard-rejected", "error", message, name, found=cause)
 
 
 def _write_whole(task: tuple[Path, FilePlan]) -> Path:
