@@ -1,4 +1,4 @@
-"""The quick pass only saves time: every verdict is the one that the full sums give."""
+"""Screening and judging tiles together only save time: no verdict depends on them."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.cell_faults import FAULTS, plant
 from tests.kernels.test_rounding import NVFP4, heavy_tailed, rounder_of
+from tests.verifiers.test_cells import original, sound
 from weighbridge.ir.reference import decode_reference, unpack_reference
 from weighbridge.ir.scheme import FP4, FP6, FP8, FP8_E5M2, WHOLE, Scheme, affine, integer
 from weighbridge.ir.tensor import InMemory
@@ -98,3 +99,14 @@ def test_a_value_that_is_not_finite_is_never_cleared(scheme, value):
         kept, values[-1, -1] = values[-1, -1], value
         assert assess(weight, source).objection
         values[-1, -1] = kept
+
+
+@pytest.mark.parametrize("method", ["rounding", "gptq"])
+def test_tiles_judged_together_give_the_verdicts_of_single_ones(method, monkeypatch):
+    monkeypatch.setattr(deviations, "_TILE_WEIGHTS", 8 * 256)
+    rng = np.random.default_rng(0)
+    planted = [*filter(None, (plant(sound(method, 0), fault, rng) for fault in FAULTS.values()))]
+    together = [assess(weight, original(0)).objection for weight in planted]
+    monkeypatch.setattr(evidence, "_CELLS_AT_ONCE", 1)
+    assert [assess(weight, original(0)).objection for weight in planted] == together
+    assert any(together)

@@ -5,7 +5,7 @@ Rounding and clipping leave none. So what remains is a calibrated method's work,
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from weighbridge.ir.weight import Weight
 from weighbridge.kernels.codes import band_rows
 from weighbridge.kernels.decode import Band, load_band, multiply_blocks, read_group_index
 from weighbridge.kernels.dense import convert
+from weighbridge.kernels.encode import rows_of_a_call
 from weighbridge.kernels.fields import fit_width
 
 _TILE_WEIGHTS = 1 << 19
@@ -54,24 +55,29 @@ class Tile(NamedTuple):
         return Tile(self.start + start, self.levels[rows], self.grid[:, rows], self.wanted[rows])
 
 
-@dataclass(frozen=True, slots=True)
 class TileSums:
-    """First by [cell, row], and from `error` on by row. A cell of several rows counts once in each."""
+    """Of the rows from `start` on. A cell of several rows counts once in each."""
 
-    # The squares of the original, and of what lies beyond the cell's outermost levels.
-    size: Array
-    clipped: Array
-    # The original's range, zero included.
-    least: Array
-    most: Array
-    # In steps, how much further from the original the worst code is than the nearest code.
-    excess: Array
-    fit: Fit
-    error: Array
-    worst: Array
-    misses: Array
-    # The mean squared error of the nearest codes, without what single cells clip.
-    noise: Array
+    def __init__(self, start: int, by_cell: Array, by_row: Array) -> None:
+        self.start, self.stop, self._by_cell, self._by_row = start, start + by_row.shape[1], by_cell, by_row
+        # By [cell, row]: the squares of the original, and of what lies beyond the cell's outermost levels.
+        self.size, self.clipped = by_cell[:2]
+        # The original's range, zero included.
+        self.least, self.most = by_cell[2:4]
+        # In steps, how much further from the original the worst code is than the nearest code.
+        self.excess, self.fit = by_cell[4], Fit(*by_cell[5:])
+        # By row: the squared and the largest error, and the original's largest magnitude.
+        self.error, self.worst, self.peak, self.misses = by_row[:4]
+        # The mean squared error of the nearest codes, without what single cells clip.
+        self.noise = by_row[4]
+
+    @staticmethod
+    def joined(run: list["TileSums"]) -> "TileSums":
+        """Of tiles that follow one another."""
+        if len(run) == 1:
+            return run[0]
+        by_cell = np.concatenate([sums._by_cell for sums in run], axis=2)
+        return TileSums(run[0].start, by_cell, np.concatenate([sums._by_row for sums in run], axis=1))
 
 
 class Comparison:
@@ -108,12 +114,19 @@ class Comparison:
             band = load_band(weight, first, last)
             grid = _grid(band)
             bare = replace(band.unscaled(), zeros=np.zeros_like(band.zeros))
-            for top, bottom in spans(first, last, step):
-                wanted = convert(self.original.read_rows(top, bottom), self.original.dtype, "F32")
-                span = top - first, bottom - first
+            for top, wanted in self._original_rows(first, last, step):
+                span = top - first, top - first + len(wanted)
                 if self._basis:
                     wanted = self._basis(wanted, top)
                 yield Tile(top, bare.decode(*span), grid[:, slice(*span)], wanted)
+
+    def _original_rows(self, start: int, stop: int, step: int) -> Iterator[tuple[int, Array]]:
+        """As float32, from reads of several tiles each."""
+        original = self.original
+        for first, last in spans(start, stop, max(rows_of_a_call(original) // step, 1) * step):
+            stored = original.read_rows(first, last)
+            for top in range(first, last, step):
+                yield top, convert(stored[top - first :][:step], original.dtype, "F32")
 
     def values(self, tile: Tile, columns: Array | slice = slice(None)) -> Array:
         scales, zeros, centers = tile.grid.take(self.cell_of_column[columns], axis=2)
@@ -137,7 +150,7 @@ class Comparison:
         range_slack = _range_slack(weight, highest - lowest)
         drift = (0.0, 0.0) if weight.scale_offset is None else (2 * SECOND_ROUNDING, abs(weight.scale_offset))
         by_cell = np.zeros((5 + len(Fit._fields), len(self.counts), height), np.float32)
-        by_row = np.empty((4, height), np.float32)
+        by_row = np.empty((5, height), np.float32)
         deviations_kernel(scheme.element)(
             _padded(tile.levels, (height, width)),
             _padded(tile.wanted, (height, width)),
@@ -155,8 +168,7 @@ class Comparison:
             by_row,
             totals,
         )
-        size, clipped, least, most, excess, *fit = by_cell[:, :, :rows]
-        return TileSums(size, clipped, least, most, excess, Fit(*fit), *by_row[:, :rows])
+        return TileSums(tile.start, by_cell[:, :, :rows], by_row[:, :rows])
 
 
 def _range_slack(weight: Weight, levels: float) -> float:

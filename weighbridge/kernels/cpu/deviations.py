@@ -89,6 +89,7 @@ def deviations_kernel(element: Element) -> Kernel:
                 transpose_block(address_of(wanted) + source, stride, target + _VECTOR, 3 * _VECTOR)
 
             errors, worst, misses, row_noise = floats(0.0), floats(0.0), floats(0.0), floats(0.0)
+            peak = floats(0.0)
             for cell in range(cells):
                 at = address_of(grid) + 4 * (top * cells + cell)
                 scale = gather(at, address_of(picks))
@@ -144,8 +145,9 @@ def deviations_kernel(element: Element) -> Kernel:
                 for slot, values in enumerate((size, clipped, least, most, excess)):
                     store_floats(at + slot * by_cell.strides[0], values)
                 row_noise = row_noise + smaller(rounding, noise * _MOST_CLIPPING)
+                peak = larger(larger(most, 0.0 - least), peak)
             row_noise = row_noise / len(order)
-            for slot, values in enumerate((errors, worst, misses, row_noise)):
+            for slot, values in enumerate((errors, worst, peak, misses, row_noise)):
                 store_floats(address_of(by_row) + 4 * (slot * rows + top), values)
             if lane_max(misses) == 0:
                 continue

@@ -29,6 +29,8 @@ from weighbridge.kernels.screening import RowSums, can_screen, rounding_error, s
 _OPENING_ROWS = 128
 # In a layer this large, the first rows are screened first, to see if that is worth while for the rest.
 _LARGE_LAYER = 1 << 21
+# Tiles are judged together until they have this many cells, since each NumPy step waits for the GIL.
+_CELLS_AT_ONCE = 1 << 16
 # A trend counts if it is this many standard errors, and this share of the noise that it leaves. The second
 # matters in long rows and columns, where GPTQ's moves are far from independent.
 _STANDARD_ERRORS, _SHARE_OF_NOISE = 7.0, 0.55
@@ -178,8 +180,15 @@ class Evidence:
             self._learn_columns(opening, first)
             self._totals[:] = 0
             first = [self._sums(tile) for tile in opening]
+        run: list[TileSums] = []
         for tile, sums in chain(zip(opening, first, strict=True), ((t, self._sums(t)) for t in rest)):
-            self._add(tile, sums)
+            if sums.misses.any():
+                self._look_at_codes(tile, sums)
+            if run and (run[-1].stop < sums.start or len(run) * sums.size.size >= _CELLS_AT_ONCE):
+                self._add(TileSums.joined(run))
+                run = []
+            run.append(sums)
+        self._add(TileSums.joined(run))
 
     def _learn_columns(self, opening: list[Tile], first: list[TileSums]) -> None:
         _, misses, noise = column_sums(self._totals)
@@ -207,34 +216,38 @@ class Evidence:
         # A calibrated method may have moved a small cell's weights before it chose their scale.
         moved = _STANDARD_ERRORS * self._counts * (sums.noise * self.column_noise.mean())
         # Where the scales of a row are codes themselves, as in K-quants, an outlier leaves none for the rest.
-        peaks = np.maximum(sums.most, -sums.least).max(axis=0)
-        crowded = self._counts * np.square(peaks / (4 << self.comparison.weight.scheme.element.bits))
+        crowded = self._counts * np.square(sums.peak / (4 << self.comparison.weight.scheme.element.bits))
         excused = self._least_sizes + np.maximum(moved, crowded)
         return np.asarray(sums.clipped / np.maximum(MOST_CLIPPED * sums.size, excused))
 
-    def _add(self, tile: Tile, sums: TileSums) -> None:
-        scheme, rows = self.comparison.weight.scheme, slice(tile.start, tile.start + len(tile.levels))
+    def _add(self, sums: TileSums) -> None:
+        scheme, rows = self.comparison.weight.scheme, slice(sums.start, sums.stop)
         peaks = np.maximum(sums.most, -sums.least)
         self.row_errors[rows], self.row_sizes[rows] = sums.error, sums.size.sum(axis=0)
         self.row_roundings[rows] = rounding_error(scheme, sums.size, peaks, self._counts).sum(axis=0)
         self.worst, self.largest = max(self.worst, sums.worst.max()), max(self.largest, peaks.max())
         if (sums.clipped > MOST_CLIPPED * sums.size).any():
-            self._mark(self.clipped, tile, self._clipping(sums), sums.clipped)
+            self._mark(self.clipped, sums.start, self._clipping(sums), sums.clipped)
         if not sums.misses.any():
             return
         fit = sums.fit
         self.row_misses[rows], self.row_excess[rows] = sums.misses, sums.excess.max(axis=0)
         self.row_fits[:, rows] = [part.sum(axis=0) for part in fit]
-        self._note_worst(self.straying, tile, sums.excess)
-        suspects = np.flatnonzero(sums.worst > (1 - _LEFT_OF_A_PEAK) * peaks.max(axis=0))
+        self._note_worst(self.straying, sums.start, sums.excess)
+        # A row of one cell is judged as a row.
+        if len(self._counts) > 1 and self._may_stand_out(fit):
+            self._judge_cells(sums.start, fit)
+
+    def _look_at_codes(self, tile: Tile, sums: TileSums) -> None:
+        """The tests that need more of a tile than its sums."""
+        scheme = self.comparison.weight.scheme
+        suspects = np.flatnonzero(sums.worst > (1 - _LEFT_OF_A_PEAK) * sums.peak)
         ends = np.array([tile.levels.min(), tile.levels.max()]) if suspects.size else suspects
         for row in suspects.tolist():
             self.lost_peak = self.lost_peak or self._lost_peak(tile.cut(row, row + 1), ends)
-        # A row of one cell is judged as a row.
-        if len(self._counts) > 1 and self._may_stand_out(fit):
-            self._judge_cells(tile, fit)
         if scheme.element.kind == "int" and scheme.cell_rows == 1 and tile.start < _OPENING_ROWS:
-            self._count_large_scales(tile, sums.most - sums.least if scheme.zero else 2 * peaks)
+            ranges = sums.most - sums.least if scheme.zero else 2 * np.maximum(sums.most, -sums.least)
+            self._count_large_scales(tile, ranges)
 
     def _lost_peak(self, row: Tile, outermost_levels: Array) -> tuple[int, int] | None:
         """One weight is little of a cell's sums, yet a model may depend on its few largest."""
@@ -260,7 +273,7 @@ class Evidence:
             or (fit.energy > self._counts * _MOST_NOISE["int"][0]).any()
         )
 
-    def _judge_cells(self, tile: Tile, fit: Fit) -> None:
+    def _judge_cells(self, start: int, fit: Fit) -> None:
         """Each cell against the noise that the rest of its row shows."""
         scheme, counts = self.comparison.weight.scheme, self._counts
         others = (fit.energy.sum(axis=0) - fit.energy) / (counts.sum() - counts)
@@ -272,11 +285,11 @@ class Evidence:
             emphasis, explained = np.where(by_offset > explained, 1, emphasis), np.fmax(explained, by_offset)
         noise = np.maximum(np.maximum(others, _LEAST_NOISE), (fit.energy - explained) / (2 * counts))
         self._mark(
-            self.trending, tile, np.sqrt(explained * emphasis / (noise * self._cell_limits)), explained
+            self.trending, start, np.sqrt(explained * emphasis / (noise * self._cell_limits)), explained
         )
         limit = np.where(slope < _LOST_SLOPE, *map(np.float32, _MOST_NOISE[scheme.element.kind]))
         allowed = np.maximum(counts, _FULL_CELL / 2) * np.maximum(others, 1) * limit * self._caution
-        self._mark(self.noisy, tile, fit.energy / allowed, fit.energy)
+        self._mark(self.noisy, start, fit.energy / allowed, fit.energy)
 
     def _count_large_scales(self, tile: Tile, ranges: Array) -> None:
         scheme = self.comparison.weight.scheme
@@ -288,19 +301,19 @@ class Evidence:
         self.slightly_over += int(((over > _SCALE_ROUNDING) & (over < _SLIGHTLY_OVER) & ~is_usual).sum())
         self.far_over += int(((over > _FAR_OVER) & ~is_usual).sum())
 
-    def _mark(self, region: Region, tile: Tile, scores: Array, weights: Array) -> None:
+    def _mark(self, region: Region, start: int, scores: Array, weights: Array) -> None:
         failed = scores > 1
         if failed.any():
-            region.rows[tile.start : tile.start + failed.shape[1]] = failed.any(axis=0)
+            region.rows[start : start + failed.shape[1]] = failed.any(axis=0)
             region.columns |= np.take(failed.any(axis=1), self.comparison.cell_of_column)
             region.cells += int(failed.sum())
             region.weight += float(weights[failed].sum())
-            self._note_worst(region, tile, np.where(failed, scores, 0))
+            self._note_worst(region, start, np.where(failed, scores, 0))
 
-    def _note_worst(self, region: Region, tile: Tile, scores: Array) -> None:
+    def _note_worst(self, region: Region, start: int, scores: Array) -> None:
         cell, row = divmod(int(scores.argmax()), scores.shape[1])
         if scores[cell, row] > region.worst:
-            region.worst, region.row = float(scores[cell, row]), tile.start + row
+            region.worst, region.row = float(scores[cell, row]), start + row
             region.column = int((self.comparison.cell_of_column == cell).argmax())
 
 
