@@ -92,7 +92,25 @@ def spread_cells(cells: Tensor, coarse: Scheme, fine: Scheme, shape: tuple[int, 
     grid = fine.grid(*shape)
     if grid == cells.shape and (fine.cell_rows, fine.cell_columns) == (coarse.cell_rows, coarse.cell_columns):
         return cells
+    width, fine_width = coarse.cell_columns or shape[1], fine.cell_columns or shape[1]
+    if fine.cell_rows == coarse.cell_rows and cells.shape[1] * width == grid[1] * fine_width:
+        repeats, rest = divmod(width, fine_width)
+        if not rest:
+            return RepeatedCells(cells, repeats)
     return Computed(cells.dtype, grid, partial(_spread_rows, cells, coarse, fine, shape))
+
+
+class RepeatedCells(Tensor):
+    """Each value of a row `repeats` times. A kernel that repeats them itself takes `cells`."""
+
+    __slots__ = ("cells", "repeats")
+
+    def __init__(self, cells: Tensor, repeats: int) -> None:
+        super().__init__(cells.dtype, (cells.shape[0], cells.shape[1] * repeats))
+        self.cells, self.repeats = cells, repeats
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return self.cells.read_rows(start, stop).repeat(self.repeats, axis=1)
 
 
 def _spread_rows(

@@ -10,6 +10,7 @@ from weighbridge.ir.tensor import Tensor, spans
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.codes import read_stream, recode, run_rows, stream_runs
 from weighbridge.kernels.fields import fit_width
+from weighbridge.kernels.scales import RepeatedCells
 from weighbridge.storage.containers.gguf import TENSOR_TYPES
 
 BLOCK = 32
@@ -100,7 +101,10 @@ def _fill_integers(
         and weight.scales.shape[1] * repeats * BLOCK == columns
     ):
         if type_name == "Q4_0":
-            nibbles.scaled_blocks(stream, cells(weight.scales).reshape(-1), repeats, blocks)
+            fewest = weight.scales.cells if isinstance(weight.scales, RepeatedCells) else weight.scales
+            nibbles.scaled_blocks(
+                stream, cells(fewest).reshape(-1), columns // BLOCK // fewest.shape[1], blocks
+            )
             return
         if type_name == "Q5_0" and weight.zeros is not None:
             scales, zeros = (cells(tensor).reshape(-1) for tensor in (weight.scales, weight.zeros))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import starmap
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def identical(first: Tensor, second: Tensor) -> bool:
     if first.row_count != second.row_count or first.row_bytes > TILE_BYTES:
         first, second = (tensor.view("U8", (tensor.nbytes,)) for tensor in (first, second))
     rows = 0, first.row_count, max(RUN_BYTES // max(first.row_bytes, 1), 1)
-    return all(map(same_bytes, first.runs(*rows), second.runs(*rows)))
+    return all(starmap(same_bytes, zip(first.runs(*rows), second.runs(*rows), strict=True)))
 
 
 def measure(found: Tensor, wanted: Tensor) -> Difference:
