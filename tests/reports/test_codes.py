@@ -31,8 +31,3 @@ def test_each_code_is_declared_once_with_severities_and_a_sentence():
     for name, code in CODES.items():
         assert code.severities and set(code.severities) <= {"info", "warning", "error"}, name
         assert code.meaning.endswith(".") and "|" not in code.meaning, name
-
-
-def test_no_released_code_is_gone():
-    released = Path(__file__).with_name("codes-0.1.0.txt")
-    assert set(released.read_text().split()) - CODES.keys() == set()

@@ -1,5 +1,6 @@
 """Small checkpoints on disk, made without torch."""
 
+import hashlib
 import json
 
 import numpy as np
@@ -101,3 +102,11 @@ def largest_change(found, wanted):
     """By the plain reference decoder, relative to each layer's largest weight."""
     pairs = ((found.dequantize(module), wanted.dequantize(module)) for module in wanted.weights)
     return max(np.abs(ours - theirs).max() / (np.abs(theirs).max() or 1) for ours, theirs in pairs)
+
+
+def weights_digest(checkpoint):
+    """Of every module's values, in float16 so that the last bits of a float64 product do not count."""
+    digest = hashlib.sha256(" ".join(sorted(checkpoint.tensors)).encode())
+    for module in sorted(checkpoint.weights):
+        digest.update(module.encode() + (checkpoint.dequantize(module).astype(np.float16) + 0).tobytes())
+    return digest.hexdigest()

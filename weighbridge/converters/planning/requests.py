@@ -7,6 +7,7 @@ from weighbridge.converters.planning.named_schemes import parse_scheme
 from weighbridge.converters.planning.plan import Plan
 from weighbridge.converters.planning.selection import Matrices, refuse_conv1d
 from weighbridge.converters.planning.stacked_experts import split_chosen, unservable
+from weighbridge.formats.common.experts import DenseStack
 from weighbridge.ir.findings import Finding, RefusedError, WeighbridgeError
 from weighbridge.ir.name_order import natural_key
 from weighbridge.ir.scheme import FP4, Scheme, TransformKind
@@ -111,7 +112,8 @@ def _refuse_split_units(plan: Plan, requests: dict[str, Scheme], names: dict[str
 
 
 def _servable(plan: Plan, matrices: Matrices, requests: dict[str, Scheme]) -> dict[str, Scheme]:
-    members, staying = matrices.members, {}
+    members = matrices.members
+    staying: dict[DenseStack, Finding] = {}
     for scheme in dict.fromkeys(requests[module] for module in members if module in requests):
         stacks = dict.fromkeys(dense for module, dense in members.items() if requests.get(module) == scheme)
         staying |= unservable(plan, scheme, stacks)

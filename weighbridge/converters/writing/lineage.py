@@ -49,7 +49,7 @@ def provenance_of(plan: Plan, model: Checkpoint, left_out: dict[str, str]) -> Js
         fidelity=plan.fidelity.value,
         schemes=dict(sorted(names.items())),
         options=_options(options, source),
-        calibration=options.calibration and _calibration(options.calibration),
+        calibration=_calibration(options.calibration) if options.calibration else None,
         follows_gap=_follows_gap(source),
         left_out=dict(sorted(left_out.items())),
     )
