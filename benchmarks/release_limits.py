@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("candidates", nargs="+")
     parser.add_argument("--tokens", type=int, help="Default: the whole built-in text.")
     arguments = parser.parse_args()
-    print("| Checkpoint | Median relative error | KL | Top-1 agreement | Perplexity ratio |")
+    print("| Scheme | Median relative error of a layer | KL | Top-1 agreement | Perplexity ratio |")
     print("| --- | --- | --- | --- | --- |")
     for candidate in arguments.candidates:
         saved = arguments.out / f"{Path(candidate).name}.json"

@@ -33,6 +33,8 @@ def test_clipped_weights_are_no_fault(source, tmp_path, bits, group):
     report = weighbridge.verify(file, source, checks="weights")
     assert report.passed, report.findings
     stored = weighbridge.open(file).weights[UP]
+    layers = {each.module: each.figures.get("chosen_bits") for each in report.check("weights").layers}
+    assert layers[UP] == bits
     chosen = narrowed(stored)
     assert (chosen.scheme.element.bits, chosen.scheme.cell_columns) == (bits, group)
     np.testing.assert_array_equal(decode_reference(chosen), decode_reference(stored))

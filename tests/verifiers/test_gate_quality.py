@@ -86,6 +86,14 @@ def test_the_narrowest_codes_pick_the_limit(work, scheme, limit):
     assert only(gate(work, 8, report), "figure-past-limit").expected == f"at most {limit:g}"
 
 
+def test_codes_that_a_format_widened_keep_the_limit_of_their_quantizer(work):
+    def change(report):
+        report.check("weights").layers[3].figures["chosen_bits"] = 4
+        report.check("model").figures["kl"] = 0.8
+
+    assert only(gate(work, 8, altered(work, 8, change)), "figure-past-limit").expected == "at most 0.7"
+
+
 def test_limits_add_up_and_codes_without_a_table_fail(work):
     policy = {"min_fidelity": "lossy", "limits_by_bits": {8: {"model": {"kl": {"max": 1}}}}}
     assert gate(work, 8, policy=policy).passed
@@ -139,7 +147,7 @@ def test_a_policy_file_named_like_the_built_in_one_is_still_read(work, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("name", "source"), [("-it's $a `b` *", "dense"), (os.fsdecode(b"caf\xe9"), "w8")], ids=["dense", "w8"]
+    ("name", "source"), [("-it's $a `b` *", "dense"), ("tab\tcafé", "w8")], ids=["dense", "w8"]
 )
 def test_the_commands_that_convert_and_the_gate_name_run_as_printed(
     cli, work, tmp_path, monkeypatch, name, source
@@ -173,6 +181,8 @@ def test_convert_warns_of_codes_that_foretell_a_useless_model(work, tmp_path):
         work / "dense", tmp_path / "out", "humming", scheme="w2a16-g32", dry_run=True
     )
     assert only(planned, "quality-doubtful").found.startswith("2 bits")
+    coarse = weighbridge.convert(work / "dense", tmp_path / "w3", "humming", scheme="w3a16-channel")
+    assert only(coarse, "quality-doubtful").found.startswith("a relative error")
     exact = weighbridge.convert(work / "w2", tmp_path / "out", "compressed-tensors")
     assert not [finding for finding in exact.findings if finding.code.startswith("quality")]
 

@@ -81,7 +81,7 @@ def gate(
         demands.demanded_checks,
         len(release.digests),
         comparison.moves,
-        found.release and found.location,
+        found.location if found.release else None,
         release.commit,
     )
 
