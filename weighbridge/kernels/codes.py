@@ -52,6 +52,8 @@ def stream_runs(codes: Codes, start: int, stop: int, step: int, alone: bool = Fa
 
 def paired_runs(first: Codes, second: Codes) -> Iterator[tuple[Array, Array]]:
     """The same rows of both, as bit streams."""
+    if first.rows * first.columns <= RUN_BYTES:
+        return iter([(read_stream(first, 0, first.rows), read_stream(second, 0, second.rows))])
     reading = 0, first.rows, run_rows(first, second), not (_is_transposed(first) and _is_transposed(second))
     return zip(stream_runs(first, *reading), stream_runs(second, *reading), strict=True)
 
@@ -106,7 +108,8 @@ def code_range(codes: Codes, enough: int | None = None) -> tuple[int, int]:
     """The lowest and the highest code. Stops early, with what it has seen, once they are `enough` apart."""
     enough = (1 << codes.bits) - 1 if enough is None else enough
     low, high = _stream_range(_first_codes(codes), min(codes.columns, _SMALL_BYTES), codes.bits)
-    if high - low >= enough:
+    is_all_seen = codes.rows * codes.stream_bytes <= _SMALL_BYTES and codes.columns <= _SMALL_BYTES
+    if is_all_seen or high - low >= enough:
         return low, high
     for stream in stream_runs(codes, 0, codes.rows, run_rows(codes), alone=True):
         least, most = _stream_range(stream, codes.columns, codes.bits)

@@ -12,6 +12,7 @@ from weighbridge.converters.quantizing.rounded import Bands
 from weighbridge.converters.quantizing.spool import Spool
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import Runner, batches
+from weighbridge.execution.slots import taking_turns
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.ir.dtypes import Array, ceil_div, to_float
 from weighbridge.ir.findings import Finding
@@ -23,6 +24,7 @@ from weighbridge.kernels.decode import Decoded
 from weighbridge.kernels.gpu.device import Gpu
 from weighbridge.kernels.quantize import Rounding, fitted_global_scale, stored_columns
 from weighbridge.reports.model import Check
+from weighbridge.storage.containers.stored import reading_ahead
 
 _SUBSPACE_STEPS = 3
 _SPARE_DIRECTIONS = 8
@@ -120,10 +122,11 @@ def _prepare(
     adapter: Adapter, target: Target, gpu: Gpu | None, spool: Spool, streamed: bool, sets: list[list[Recipe]]
 ) -> list[Weight]:
     weights = []
-    for recipes in sets:
-        for recipe, weight in zip(recipes, _round_siblings(adapter, target, gpu, recipes), strict=True):
-            kept = spool.keep(weight) if is_spooled(recipe, streamed) else weight
-            weights.append(_with_residual(kept, recipe.source, spool) if kept.residual else kept)
+    with taking_turns([recipe.source.size for recipes in sets for recipe in recipes]), reading_ahead():
+        for recipes in sets:
+            for recipe, weight in zip(recipes, _round_siblings(adapter, target, gpu, recipes), strict=True):
+                kept = spool.keep(weight) if is_spooled(recipe, streamed) else weight
+                weights.append(_with_residual(kept, recipe.source, spool) if kept.residual else kept)
     return weights
 
 

@@ -14,11 +14,8 @@ from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded
 from weighbridge.reports.model import Layer
 from weighbridge.storage.source import Source, open_source
-from weighbridge.verifiers.audit.audit import audit_checks
 from weighbridge.verifiers.audit.structure import STRUCTURE_CODES, check_structure
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome
-from weighbridge.verifiers.weights.check import check_weights, summary_of, worst_figures
-from weighbridge.verifiers.weights.side_weights import with_side_weights
 
 READ_BACK = ("audit", "weights")
 
@@ -40,6 +37,10 @@ def read_written(plan: Plan, model: Checkpoint, source: Source, runner: Runner) 
 
 def read_back(plan: Plan, job: Job) -> list[Outcome]:
     """The audit of the written files, and their comparison with the source."""
+    # The checks are imported only now, when the writer is already at work.
+    from weighbridge.verifiers.audit.audit import audit_checks
+    from weighbridge.verifiers.weights.side_weights import with_side_weights
+
     runtime, deployment = plan.options.runtime, plan.options.deployment
     options = CheckOptions(
         runtime=runtime,
@@ -136,6 +137,8 @@ def _with_activations_of(planned: Weight | None, weight: Weight) -> Weight:
 
 
 def _compare(plan: Plan, job: Job) -> Outcome:
+    from weighbridge.verifiers.weights.check import check_weights, summary_of, worst_figures
+
     arrived = check_weights(job)
     layers = {layer.module: layer for layer in arrived.check.layers}
     findings, passed = list(arrived.findings), arrived.check.status == "passed"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from weighbridge.execution.runner import Runner, batches
+from weighbridge.execution.slots import taking_turns
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS, Array, same_bytes, to_float
 from weighbridge.ir.findings import CheckpointError, Finding
@@ -15,6 +16,7 @@ from weighbridge.ir.reference import decode_reference
 from weighbridge.ir.tensor import Tensor
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.fields import INTERLEAVE
+from weighbridge.storage.containers.stored import reading_ahead
 from weighbridge.verifiers.alignment import aligned_items, by_tensor_name
 
 _ROWS = 16
@@ -44,16 +46,17 @@ def check_misreadings(checkpoint: Checkpoint, reference: Checkpoint, runner: Run
 
 def _compare_batch(pairs: list[_Pair]) -> list[Finding]:
     findings = []
-    for name, found, wanted in pairs:
-        try:
-            if isinstance(found, Tensor) and isinstance(wanted, Tensor):
-                finding = _compare_plain(name, found, wanted)
-            else:
-                with np.errstate(all="ignore"):
-                    finding = _diagnose(name, found, _first_rows(found), _first_rows(wanted))
-        except (CheckpointError, IndexError):  # damage, such as a wild g_idx, that the value scan reports
-            continue
-        findings += [finding] if finding else []
+    with taking_turns([found.size for _, found, _ in pairs]), reading_ahead():
+        for name, found, wanted in pairs:
+            try:
+                if isinstance(found, Tensor) and isinstance(wanted, Tensor):
+                    finding = _compare_plain(name, found, wanted)
+                else:
+                    with np.errstate(all="ignore"):
+                        finding = _diagnose(name, found, _first_rows(found), _first_rows(wanted))
+            except (CheckpointError, IndexError):  # damage, such as a wild g_idx, that the value scan reports
+                continue
+            findings += [finding] if finding else []
     return findings
 
 

@@ -12,6 +12,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.tensor import Tensor
 from weighbridge.kernels.fields import unpack_fields
+from weighbridge.storage.containers.stored import reading_ahead
 from weighbridge.storage.source import Source
 
 _TASK_BYTES = 4 << 20
@@ -30,6 +31,7 @@ def check_wrapped_zeros(source: Source, checkpoint: Checkpoint, runner: Runner) 
         yield from findings
 
 
+@reading_ahead()
 def _find_wrapped(stored: list[tuple[str, Tensor, int]]) -> list[Finding]:
     findings = []
     for name, words, bits in stored:

@@ -12,6 +12,7 @@ import numpy as np
 
 from weighbridge.execution.progress import progress
 from weighbridge.execution.runner import Threads, batches
+from weighbridge.execution.slots import taking_turns
 from weighbridge.ir.dtypes import CONFIG_NAMES, Array, round_to, to_float
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.ir.name_order import natural_key
@@ -129,11 +130,11 @@ def _run_on_gpu(job: Job, backend: Backend, modules: list[Module]) -> Iterator[_
     return chain(threads.map(attempt, first.values()), threads.map(attempt, rest))
 
 
-@reading_ahead()
 def _try_on_cpu(modules: list[Module]) -> list[_Result]:
     from weighbridge.verifiers.forward.on_cpu import CpuCandidate
 
-    return [_try(CpuCandidate, "F32", (), module) for module in modules]
+    with taking_turns([weight.size for weight, _ in modules]), reading_ahead():
+        return [_try(CpuCandidate, "F32", (), module) for module in modules]
 
 
 def _try(build: Builder, dtype: str, refusals: Refusals, module: Module) -> _Result:

@@ -59,6 +59,8 @@ def check_weights(job: Job) -> Outcome:
     for name, reason in (reference.altered | checkpoint.altered).items():
         if name in verdicts and verdicts[name].fidelity and verdicts[name].note != RESCALED:
             verdicts[name] = replace(verdicts[name], fidelity=Fidelity.LOSSY, note=reason)
+    unjudged, of_borrowed = judge_borrowed(checkpoint, reference, [pair.name for pair in chosen])
+    del pairs, chosen  # the layers take their place in memory
 
     matrices = {
         name
@@ -76,7 +78,6 @@ def check_weights(job: Job) -> Outcome:
     ]
     everything = [*(verdicts[name] for name in names), *settings]
     findings = [finding for verdict in everything for finding in verdict.findings]
-    unjudged, of_borrowed = judge_borrowed(checkpoint, reference, [pair.name for pair in chosen])
     layers, findings = layers + unjudged, findings + of_borrowed
     check = _summarize(layers, len(names) - len(layers), list(verdicts.values()), settings)
     check.layers_total = len(layers) + len(matrices - verdicts.keys())
