@@ -4,6 +4,7 @@ Triton's interpreter accepts code that its compiler does not, and one process ca
 """
 
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class CompilingDriver:
         print(compile_program(program, types, constants, 90).asm["ptx"])
 
     def __getattr__(self, name):
-        return lambda *arguments: None
+        return lambda *arguments: nullcontext()
 
 
 if __name__ == "__main__":

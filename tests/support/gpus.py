@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -29,8 +29,8 @@ class InterpretingDriver:
     def __init__(self):
         self.blocks, self.loaded, self._queues = {}, [], defaultdict(list)
 
-    def attach_thread(self):
-        pass
+    def attached(self):
+        return nullcontext()
 
     def new_stream(self):
         return object()

@@ -5,7 +5,8 @@ needs no torch, so we launch what it compiled ourselves. Every call frees the GI
 """
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -63,8 +64,14 @@ class Driver:
             )
         self._context = self._create("cuDevicePrimaryCtxRetain", device)
 
-    def attach_thread(self) -> None:
-        self._call("cuCtxSetCurrent", c_void_p(self._context))
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """The calls below need this. A caller's thread gets back the GPU that it had chosen for torch."""
+        self._call("cuCtxPushCurrent_v2", c_void_p(self._context))
+        try:
+            yield
+        finally:
+            self._library.cuCtxPopCurrent_v2(byref(c_void_p()))
 
     def new_stream(self) -> int:
         return self._create("cuStreamCreate", _NON_BLOCKING)

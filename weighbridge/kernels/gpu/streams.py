@@ -161,14 +161,14 @@ class Card:
     @contextmanager
     def stream(self) -> Iterator[Stream]:
         """One that no other task holds. There are only as many as were ever needed at once."""
-        self.driver.attach_thread()
-        with self._lending:
-            idle = self._idle.pop() if self._idle else None
-        stream = idle or Stream(self)
-        try:
-            yield stream
-        finally:
-            self._idle.append(stream)
+        with self.driver.attached():
+            with self._lending:
+                idle = self._idle.pop() if self._idle else None
+            stream = idle or Stream(self)
+            try:
+                yield stream
+            finally:
+                self._idle.append(stream)
 
     def function(self, program: Any, types: tuple[str, ...], constants: dict[str, object]) -> Any:
         key = (program.__name__, types, *constants.values())
@@ -181,8 +181,7 @@ class Card:
 
     def release(self) -> None:
         """Gives back the memory that no task is using."""
-        self.driver.attach_thread()
-        with self._lending:
+        with self.driver.attached(), self._lending:
             for stream in self._idle:
                 stream.release()
             self.pinned.release()
@@ -195,4 +194,4 @@ def _copy_from(data: Array, begin: int, room: Array) -> None:
 def _type_of(argument: Buffer | float) -> str:
     if isinstance(argument, Buffer):
         return _POINTERS.get(argument.dtype, "*u8")
-    return "i32" if isinstance(argument, int) else "fp32"
+    return "fp32" if isinstance(argument, float) else "i32"
