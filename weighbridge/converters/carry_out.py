@@ -18,6 +18,7 @@ from weighbridge.converters.writing.shards import Writing, fingerprint
 from weighbridge.execution.runner import Runner
 from weighbridge.ir.checkpoint import Origin
 from weighbridge.ir.findings import Finding
+from weighbridge.kernels.gpu import device
 from weighbridge.reports.assembly import describe
 from weighbridge.reports.model import Subject
 from weighbridge.storage.output.staging import Staging
@@ -73,6 +74,9 @@ def _new_weights(work: Work) -> NewWeights:
     if plan.options.calibration:
         from weighbridge.converters.quantizing.calibration import calibrate
 
+        if gpu := plan.options.device:
+            for module in plan.recipes:
+                gpu.record(device.Work.ROUNDING, module, on_gpu=False)
         return calibrate(plan, spool)
     return requantize(plan, spool, work.runner, work.streamed) if plan.recipes else NewWeights({})
 

@@ -56,7 +56,7 @@ class Gpu:
         self.wait()
         from weighbridge.kernels.gpu.rounding import RounderOnGpu
 
-        return RounderOnGpu(*(getattr(on_cpu, field.name) for field in fields(on_cpu)), gpu=self)
+        return RounderOnGpu(**{field.name: getattr(on_cpu, field.name) for field in fields(on_cpu)}, gpu=self)
 
     def decoded(self, on_cpu: "Decoded") -> "Tensor":
         self.wait()

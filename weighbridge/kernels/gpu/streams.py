@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from weighbridge.ir.dtypes import ITEM_BYTES, NUMPY, Array, as_bytes
+from weighbridge.ir.dtypes import ITEM_BYTES, NUMPY, Array, as_bytes, round_up
 from weighbridge.ir.tensor import Tensor, spans
 from weighbridge.kernels.gpu.driver import Driver
 from weighbridge.storage.containers.stored import StoredTensor, read_into
@@ -44,14 +44,14 @@ class Buffer:
 
 
 class _Pool:
-    """Blocks whose sizes are powers of two. A block comes back when the object around it is collected."""
+    """Blocks of four sizes to an octave. A block comes back when the object around it is collected."""
 
     def __init__(self, allocate: Callable[[int], int], free: Callable[[int], None]) -> None:
         self._allocate, self._free = allocate, free
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
 
     def lend(self, size: int, wrap: Callable[[int], Holder]) -> Holder:
-        size = 1 << (max(size, _SMALLEST_BLOCK) - 1).bit_length()
+        size = round_up(size or 1, max(1 << size.bit_length() >> 3, _SMALLEST_BLOCK))
         idle = self._idle[size]
         try:
             address = idle.pop()
@@ -142,9 +142,7 @@ class Stream:
             self._staged += end - begin
 
     def _pinned_bytes(self, size: int) -> Array:
-        return self._card.pinned.lend(
-            size, lambda address: np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
-        )
+        return self._card.pinned.lend(size, partial(_bytes_at, size))
 
 
 class Card:
@@ -185,6 +183,10 @@ class Card:
             for stream in self._idle:
                 stream.release()
             self.pinned.release()
+
+
+def _bytes_at(size: int, address: int) -> Array:
+    return np.asarray((ctypes.c_uint8 * size).from_address(address))
 
 
 def _copy_from(data: Array, begin: int, room: Array) -> None:
