@@ -6,6 +6,7 @@ import numba
 import numpy as np
 import pytest
 
+from weighbridge.kernels.cpu import cache
 from weighbridge.kernels.cpu.jit import kernel
 
 
@@ -83,6 +84,18 @@ def test_a_damaged_cache_is_compiled_again_and_mended(monkeypatch, tmp_path, fil
     first, second = doubling(), doubling()
     assert (first(21), second(21)) == (42, 42)
     assert (len(first.stats.cache_hits), len(second.stats.cache_hits)) == (0, 1)
+
+
+def test_a_changed_helper_compiles_its_kernels_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    hits = []
+    for number, source in enumerate(("old", "old", "new", "new")):
+        (folder := tmp_path / str(number)).mkdir()
+        (folder / "lanes.py").write_text(source)
+        monkeypatch.setattr(cache, "_SOURCES", folder)
+        (double := doubling())(1)
+        hits.append(len(double.stats.cache_hits))
+    assert hits == [0, 1, 0, 1]
 
 
 def test_the_code_of_another_signature_is_never_run(monkeypatch, tmp_path):

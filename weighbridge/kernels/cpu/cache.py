@@ -1,17 +1,29 @@
 """Numba's cache of compiled code, made safe against its own files.
 
 Numba fails every call whose cache it cannot read, and runs whatever code a file holds. A power cut leaves
-empty or half-written files, and two processes that compile at once can swap two files' names.
+empty or half-written files, and two processes that compile at once can swap two files' names. Numba also
+watches only a kernel's own source file, and would keep running the helpers of an earlier release.
 """
 
 import pickle
 import zlib
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
+
+from weighbridge._version import __version__
+
+_SOURCES = Path(__file__).parent
+
+
+@cache
+def _edition(sources: Path) -> tuple[object, ...]:
+    return __version__, *(zlib.crc32(path.read_bytes()) for path in sorted(sources.glob("*.py")))
 
 
 class _CheckedFiles:
@@ -25,11 +37,11 @@ class _CheckedFiles:
             checksum, content = self._files.load(key)
             if zlib.crc32(content) == checksum:
                 saved_key, code = pickle.loads(content)
-                return code if saved_key == key else None
+                return code if saved_key == (key, _edition(_SOURCES)) else None
         return None
 
     def save(self, key: object, code: object) -> None:
-        content = dumps((key, code))
+        content = dumps(((key, _edition(_SOURCES)), code))
         entry = zlib.crc32(content), content
         try:
             self._files.save(key, entry)
