@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -60,6 +63,23 @@ def test_native_casts_match_numpy_on_every_kind_of_value(dtype):
     np.testing.assert_array_equal(
         to_float(convert(values, "F32", dtype), dtype), to_float(round_to(values, dtype), dtype)
     )
+
+
+def test_float16_has_the_same_bits_on_a_processor_that_cannot_convert_it():
+    script = """
+import zlib, numpy as np
+from weighbridge.kernels.cpu.halves import HAS_HALVES
+from weighbridge.kernels.dense import convert
+bits = np.random.default_rng(0).integers(0, 2**32, 2**18, dtype=np.uint32)
+floats = np.concatenate([bits, bits & 0xFFFFF000]).view(np.float32)
+every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+print(HAS_HALVES, zlib.crc32(convert(floats, "F32", "F16")), zlib.crc32(convert(every, "F16", "F32")))
+"""
+    here, plain = (
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | cpu, text=True).split()
+        for cpu in ({}, {"NUMBA_CPU_NAME": "generic"})
+    )
+    assert plain == ["False", *here[1:]]
 
 
 def test_minifloat_levels_match_ml_dtypes():

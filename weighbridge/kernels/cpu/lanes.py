@@ -1,5 +1,6 @@
-"""Number formats on eight lanes, built from integer operations so that they need no CPU extension."""
+"""Number formats on vectors. Each has a form in integer operations, which needs no CPU extension."""
 
+from weighbridge.kernels.cpu.halves import HAS_HALVES, from_halves, to_halves
 from weighbridge.kernels.cpu.jit import helper
 from weighbridge.kernels.cpu.simd import (
     LANES,
@@ -21,7 +22,7 @@ from weighbridge.kernels.cpu.simd import (
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 DENSE_KINDS = {"F32": FLOAT32, "BF16": BFLOAT16, "F16": FLOAT16}
 
-_SIGN, _MAGNITUDE, _INFINITY = 0x80000000, 0x7FFFFFFF, 0x7F800000
+_SIGN, _MAGNITUDE, _INFINITY, _QUIET_NAN = 0x80000000, 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 
 
 @helper
@@ -78,7 +79,7 @@ def minifloat_values(codes: Vector, exponent_bits: int, mantissa_bits: int, firs
         normal = (magnitude << (23 - mantissa_bits)) + ((127 - bias) << 23)
         result = select(magnitude < (1 << mantissa_bits), bits_of(tiny), normal)
     if first_nan:
-        result = select(magnitude < first_nan, result, 0x7FC00000)
+        result = select(magnitude < first_nan, result, _QUIET_NAN)
     return from_bits(result | ((codes << (31 - magnitude_bits)) & _SIGN))
 
 
@@ -89,6 +90,9 @@ def narrow(values: Vector, kind: int) -> Vector:
     if kind == BFLOAT16:
         rounded = (pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16
         return select(values != values, 0x7FC0, rounded)
+    if HAS_HALVES:
+        # The processor would keep a NaN's payload, and the bytes would then depend on the machine.
+        return to_halves(select(values != values, from_bits(pattern & _SIGN | _QUIET_NAN), values))
     magnitude = pattern & _MAGNITUDE
     normal = (magnitude - ((112 << 23) - 0xFFF) + ((magnitude >> 13) & 1)) >> 13
     # Adding 0.5 lets the hardware round to float16's subnormal step.
@@ -102,8 +106,11 @@ def narrow(values: Vector, kind: int) -> Vector:
 def widen(halves: Vector, kind: int) -> Vector:
     if kind == BFLOAT16:
         return from_bits(halves << 16)
-    finite = bits_of(minifloat_values(halves, 5, 10, 0))
-    return from_bits(select((halves & 0x7FFF) < 0x7C00, finite, finite | _INFINITY))
+    if HAS_HALVES:
+        return from_halves(halves)
+    finite, magnitude = bits_of(minifloat_values(halves, 5, 10, 0)), halves & 0x7FFF
+    special = finite | select(magnitude > 0x7C00, like(halves, _QUIET_NAN), _INFINITY)
+    return from_bits(select(magnitude < 0x7C00, finite, special))
 
 
 @helper

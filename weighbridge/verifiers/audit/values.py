@@ -313,7 +313,7 @@ def _has_blank_tile(tensor: Tensor) -> bool:
     starts = [max(min(start, count - step), 0) for start in range(0, count, step)]
     for first, last in spans(0, len(starts), step):
         rows = as_bytes(tensor.pick_rows(starts[first:last])).reshape(last - first, -1)
-        for start in compress(starts[first:last], ~rows.any(axis=1)):
+        for start in compress(starts[first:last], rows.max(axis=1) == 0):
             if not as_bytes(tensor.read_rows(start, min(start + step, count))).any():
                 return True
     return False

@@ -158,9 +158,9 @@ def _cells(weight: Weight, index: Array, start: int, stop: int) -> tuple[Array, 
 
 def scale_rounding(found: Weight, wanted: Weight) -> tuple[float, float] | None:
     """The relative change of the global scale, and the largest of a cell's. None if more than rounding."""
-    if (change := _global_rounding(found, wanted)) is None:
+    if (of_global := _global_rounding(found, wanted)) is None:
         return None
-    global_change, ratio = change
+    global_change, ratio = of_global
     if ratio is _ONE or (ratio == 1).all():
         if _same_layout(found, wanted) and identical(found.scales, wanted.scales):
             return global_change, 0.0
