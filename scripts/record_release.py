@@ -24,7 +24,6 @@ SCHEMES = {
     "awq": "w4a16-g32-asym",
     CT: "w4a16-g32",
     "dense": None,
-    "fp-quant": "mxfp4",
     "fp8": "fp8-block",
     "gguf.gguf": "q4_0",
     "gptq": "w4a16-g32",

@@ -225,5 +225,11 @@ def test_the_gate_still_passes_a_release_that_got_its_card(release, tmp_path):
 def test_the_card_of_a_quantized_cache_gives_the_kv_checks_figures(release, tmp_path):
     weighbridge.convert(release / "dense", tmp_path / "tq", "turboquant")
     report = weighbridge.verify(tmp_path / "tq", checks="audit,kv", max_tokens=16)
-    text, figures = weighbridge.card(report), report.check("kv").figures
+    text, figures = weighbridge.card(report, base_model="org/tiny"), report.check("kv").figures
     assert f"{figures['compression']:.2f} times smaller" in text and f"{figures['kl']:.3g}" in text
+    assert ModelCard(text).data.base_model_relation == "quantized" and "weighbridge generate ./tq" in text
+
+
+def test_a_named_base_counts_for_a_dense_model_too(release):
+    data = ModelCard(weighbridge.card(weighbridge.audit(release / "dense"), base_model="org/tiny")).data
+    assert data.to_dict() == {"base_model": "org/tiny", "tags": ["weighbridge"]}

@@ -137,3 +137,17 @@ def test_inspect_downloads_no_weights_and_works_offline(cli, tmp_path, hub, monk
     weighbridge.open(REPOSITORY)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert json.loads(cli("inspect", REPOSITORY, "--json")[1])["modules"] == local["modules"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_lineage_and_the_card_come_through_the_hub(tmp_path, hub, stream):
+    weighbridge.convert(hub.folder, tmp_path / "first", "gptq", model_id="org/original")
+    hub.folder = tmp_path / "first"
+    (hub.folder / "README.md").write_text("---\ntags: [gptq]\n---\n")
+    assert (
+        weighbridge.audit(REPOSITORY, headers_only=True).check("audit").profile.base_model == "org/original"
+    )
+    weighbridge.convert(REPOSITORY, tmp_path / "out", "humming", stream=stream)
+    provenance = json.loads((tmp_path / "out" / "weighbridge.json").read_text())
+    assert [step["target_format"] for step in provenance["earlier_steps"]] == ["gptq"]
+    assert "\nbase_model: org/original\n" in (tmp_path / "out" / "README.md").read_text()

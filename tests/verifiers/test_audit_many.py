@@ -11,6 +11,7 @@ import pytest
 
 import weighbridge
 from tests.support.checkpoints import dense_llama
+from tests.support.fixtures import DATA
 from tests.support.models import edit_config
 from weighbridge import WeighbridgeError
 from weighbridge.verifiers.json_schemas import SCHEMAS
@@ -92,3 +93,11 @@ def test_names_of_any_bytes_reach_every_report(cli, tmp_path):
     )
     jsonschema.validate(json.loads((tmp_path / "all.json").read_text()), SCHEMAS["report"]())
     assert not any("<i>" in (tmp_path / f"all.{suffix}").read_text() for suffix in ("md", "xml", "html"))
+
+
+def test_each_gguf_model_beside_a_config_is_audited(tmp_path):
+    for name in ("q4.gguf", "q8.gguf"):
+        shutil.copy(DATA / "released" / "0.2.0" / "checkpoints" / "gguf.gguf", tmp_path / name)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert [member.passed for member in weighbridge.audit(tmp_path).members] == [True, True]
+    assert not weighbridge.audit(dense_llama(tmp_path, layers=1)).members

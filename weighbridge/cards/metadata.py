@@ -34,7 +34,13 @@ class Release:
     base_model: str | None
 
     @property
+    def has_quantized_cache(self) -> bool:
+        return self.format in ADAPTERS and ADAPTERS[self.format].writes_sidecar
+
+    @property
     def is_quantized(self) -> bool:
+        if self.has_quantized_cache:
+            return True
         if self.schemes is not None:
             return bool(self.schemes)
         adapter = ADAPTERS.get(self.format)
@@ -85,8 +91,7 @@ def _ancestry(old: Json, release: Release, is_copied: bool) -> tuple[object, obj
     if release.is_quantized:
         base = known or (None if is_copied else base)
         return base, base and "quantized"
-    # The same weights in other files are the same model.
-    return (known, None) if known and not is_copied else (base, old.get(_RELATION))
+    return (known, None) if known else (base, old.get(_RELATION))
 
 
 def _is_of_a_quantization(metadata: Json) -> bool:
@@ -108,6 +113,8 @@ def carried(card: Card, release: Release) -> Card | None:
     """A source's card, as it can stand beside the converted model. None: it says nothing wrong."""
     old = card.metadata
     bare = replace(card, body=SECTION.sub("", card.body))
+    if not release.is_quantized:  # the same weights in other files have the same ancestry
+        release = replace(release, base_model=None)
     new = describing(bare, release, is_copied=True)
     kept = all(each in _listed(new.metadata.get(key)) for key in old for each in _listed(old[key]))
     # Without a relation, the Hub lists a model as a fine-tune of its base.

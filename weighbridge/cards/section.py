@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from weighbridge.cards.metadata import BEGIN, END, Release
 from weighbridge.execution.progress import size_text
@@ -51,7 +51,7 @@ def section(report: Report, release: Release, reference: str | None, place: str)
         "### Quality",
         *_quality(report, reference),
         "### Runtimes",
-        *_runtimes(report, place),
+        *_runtimes(report, release, place),
         *_warnings(report),
         _evidence(report),
         END,
@@ -127,7 +127,7 @@ def _model_rows(check: Check, with_perplexity: bool) -> Iterator[tuple[str, str]
         yield "Perplexity", f"{figures['perplexity']:.4g}, against {figures['reference_perplexity']:.4g}"
 
 
-def _runtimes(report: Report, place: str) -> Iterator[str]:
+def _runtimes(report: Report, release: Release, place: str) -> Iterator[str]:
     known, profile = all_runtimes(), profile_of(report)
     served, audit = passed(report, "serve"), passed(report, "audit")
     loading = dict(profile.runtimes) if profile else {}
@@ -138,18 +138,25 @@ def _runtimes(report: Report, place: str) -> Iterator[str]:
         name = f"{ran} {served.engine.version}" if served.engine else ran
         where = f" on {escaped(served.device)}" if served.device else ""
         yield f"Run in {escaped(name)}{where}, whose logprobs agreed with the stored weights."
-    if others := [release for name, release in loading.items() if name != ran]:
+    if others := [version for name, version in loading.items() if name != ran]:
         gpu = f" for the GPU {escaped(profile.gpu)}" if profile else ""
         names = escaped(", ".join(others))
         yield f"Should load in {names}, by each loader's rules{gpu}. They were not started."
+    elif release.has_quantized_cache:
+        yield "`weighbridge.load_model` applies the cache that its sidecar describes, and so does:"
+        yield _command_block(["weighbridge", "generate", place, "--prompt", "Hello"])
     elif not ran:
-        yield "No known runtime should load it." if profile else "No runtime was checked."
+        yield "No runtime that Weighbridge has rules for loads it." if profile else "No runtime was checked."
     chosen = ran or (audit and audit.backend) or next((name for name in _SERVERS if name in loading), None)
     if chosen in known:
         deployment = Deployment(tensor_parallel=profile.tensor_parallel if profile else 1)
-        command = printable(shlex.join(known[chosen].serve_command(place, deployment)))
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
-        yield f"{fence}sh\n{command}\n{fence}"
+        yield _command_block(known[chosen].serve_command(place, deployment))
+
+
+def _command_block(words: Sequence[str]) -> str:
+    command = printable(shlex.join(words))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
+    return f"{fence}sh\n{command}\n{fence}"
 
 
 def _warnings(report: Report) -> Iterator[str]:

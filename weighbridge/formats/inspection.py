@@ -39,22 +39,25 @@ def inspect(path: Location, *, base: Location | None = None) -> Json:
             source = None
         source = source or opener.source(path)
         checkpoint = opener.read(source)
-        return _summary(checkpoint, size_of(source, checkpoint))
+        size, files = size_of(source, checkpoint), source.origin.weight_files
+        if all(file.is_file() for file in files):
+            size = size._replace(bytes=sum(file.stat().st_size for file in files))
+        return _summary(checkpoint, size)
 
 
 def size_of(source: Source, checkpoint: Checkpoint) -> Size:
-    """`bytes` are those of the weight files. The bits also count what a package takes from its base."""
+    """`bytes` leave out the files' headers. The bits also count what a package takes from its base."""
     files, tensors = source.origin.weight_files, checkpoint.tensors.values()
-    stored = sum(tensor.nbytes for tensor in source.tensors.values())
-    size = sum(file.stat().st_size for file in files) if all(file.is_file() for file in files) else stored
-    dense, borrowed = sum(tensor.nbytes for tensor in tensors), 0
+    stored, borrowed = sum(tensor.nbytes for tensor in source.tensors.values()), 0
     if source.package is not None:
         own = set(map(str, files))
-        stored, borrowed = size, sum(tensor.nbytes for tensor in tensors if tensor.file not in own)
+        stored = sum(file.stat().st_size for file in files)
+        borrowed = sum(tensor.nbytes for tensor in tensors if tensor.file not in own)
+    dense = sum(tensor.nbytes for tensor in tensors)
     quantized = sum(weight.size for weight in checkpoint.weights.values())
     parameters = quantized + sum(tensor.size for tensor in tensors)
     whole = stored + borrowed
-    return Size(parameters, size, _bits(whole, parameters), _bits(whole - dense, quantized))
+    return Size(parameters, stored, _bits(whole, parameters), _bits(whole - dense, quantized))
 
 
 def _bits(size: int, count: int) -> float | None:

@@ -77,7 +77,7 @@ class Profile(_Record):
     """What an audit without errors learned of a checkpoint. A model card is written from it."""
 
     parameters: int
-    # Of the weight files.
+    # Of the stored tensors.
     bytes: int
     bits_per_weight: float | None
     bits_per_quantized_weight: float | None

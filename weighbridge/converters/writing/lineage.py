@@ -65,7 +65,7 @@ def _follows_gap(source: Checkpoint) -> bool:
 
 
 def _options(options: ConvertOptions, source: Checkpoint) -> Json:
-    """Those that were given and decide the model, under their names in Python."""
+    """Those that were given and decide the weights' values, under their names in Python."""
     sidecar, deployment = options.sidecar, options.deployment
     given = {
         "scheme": options.scheme_texts,
@@ -76,7 +76,6 @@ def _options(options: ConvertOptions, source: Checkpoint) -> Json:
         "transform": options.transform != "identity" and options.transform,
         "dtype": options.dtype and CONFIG_NAMES[options.dtype],
         "allow_lossy": options.allow_lossy,
-        "keep_bits": options.keep_bits,
         "symmetric": options.symmetric,
         "model_id": is_hub_id(options.model_id or "") and options.model_id,
         "splitting_rule": options.splitting_rule,

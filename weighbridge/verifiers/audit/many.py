@@ -38,7 +38,7 @@ def _search(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         return
     try:
         entries = _entries(folder)
-        is_model = any(_marks_a_model(path) for path in entries) or is_sidecar_input(folder)
+        is_model = _are_one_model(entries) or is_sidecar_input(folder)
     except (OSError, WeighbridgeError):
         is_model = True  # its own audit says what is wrong
     if is_model:
@@ -60,6 +60,14 @@ def _entries(folder: Path) -> list[Path]:
         for path in folder.iterdir()
         if not path.name.startswith(".") and not inventory.is_clutter(path.name)
     )
+
+
+def _are_one_model(entries: list[Path]) -> bool:
+    """A repository of GGUF files often has a config and a tokenizer too, which are no model by themselves."""
+    marks = [path.name.lower() for path in entries if _marks_a_model(path)]
+    if len({inventory.split_names(path.name)[0] for path in entries if inventory.is_gguf(path.name)}) > 1:
+        return any(name != inventory.CONFIG and not inventory.is_read_by_loaders(name) for name in marks)
+    return bool(marks)
 
 
 def _marks_a_model(path: Path) -> bool:
