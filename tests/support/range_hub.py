@@ -1,5 +1,6 @@
-"""A stand-in for the Hub on 127.0.0.1, which serves one folder and counts what it sends."""
+"""A stand-in for the Hub on 127.0.0.1, which serves one folder, counts what it sends, and takes uploads."""
 
+import base64
 import hashlib
 import json
 import re
@@ -63,6 +64,21 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(206 if wanted else 200, data)
         else:
             self._send(404, b"{}", **{"X-Error-Code": "RepoNotFound"})
+
+    def do_POST(self):
+        body, address = self.rfile.read(int(self.headers["Content-Length"])), f"http://{self.headers['Host']}"
+        answer = {"url": f"{address}/{REPOSITORY}"}
+        if "/preupload/" in self.path:
+            inline = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [{"path": file["path"], **inline} for file in json.loads(body)["files"]]}
+        elif "/commit/" in self.path:
+            for file in (
+                line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"
+            ):
+                self.server.folder.mkdir(exist_ok=True)
+                (self.server.folder / file["path"]).write_bytes(base64.b64decode(file["content"]))
+            answer = {"commitUrl": f"{address}/{REPOSITORY}/commit/{COMMIT}", "commitOid": COMMIT}
+        self._send(200, json.dumps(answer).encode())
 
     def do_HEAD(self):
         file = self.server.folder / unquote(self.path.partition("?")[0].split("/", 5)[5])
