@@ -16,9 +16,12 @@ FINDINGS_PAGE = ROOT / "docs" / "findings.md"
 _BEGIN, _END = "<!-- generated -->", "<!-- end of generated -->"
 _PAGE = """# Finding codes
 
-A code is stable, so a script or a [waiver](gate.md#waivers) can depend on it. The wording is not.
-An error fails its check; a warning or an info does not. A severity of "warning, error" depends on the case,
-most often on whether `--runtime` names an [affected loader](audit.md#loaders).
+A finding is one fault or remark in a report. Its code stays the same in later releases, so a script or a
+[waiver](gate.md#waivers) can depend on it. Its wording may change. The [glossary](glossary.md) explains
+terms such as scale, zero point, sidecar and reference.
+
+An error fails its check; a warning or an info does not. Where two severities are listed, the case decides,
+most often by whether `--runtime` names an [affected loader](audit.md#loaders).
 
 `python -m scripts.generate` makes this page from the tables in `weighbridge/reports/codes`. To add a code,
 add a line to the table of its subject.
