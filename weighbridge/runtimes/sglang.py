@@ -23,6 +23,7 @@ from weighbridge.runtimes.common import (
     fp8_format,
     fused,
     humming_format,
+    spelling,
     weights,
 )
 from weighbridge.runtimes.common.ignore_lists import ignore_entries
@@ -240,7 +241,9 @@ class SGLang(Runtime):
     name = "sglang"
     release = "SGLang 1.0.1"
     cuts_layers = True
-    common = Support((_dense_places, weights.whole_groups), (files.loads_every_file, check_parallel))
+    common = Support(
+        (_dense_places, weights.whole_groups), (files.loads_every_file, spelling.whole_sizes, check_parallel)
+    )
     formats: ClassVar = {
         "compressed-tensors": Support(
             (_compressed_tensors, weights.no_transforms),

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from weighbridge.formats.gptq.config import Config as GptqConfig
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.runtimes.common import config_groups, files, weights
+from weighbridge.runtimes.common import config_groups, files, spelling, weights
 from weighbridge.runtimes.common.ignore_lists import ignore_list
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.engines.interface import DryLoad, Request, Scores
@@ -36,6 +36,13 @@ def _other_weights(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     read = {inventory.INDEX, *(path.name for path in stored.source.origin.weight_files)}
     named = stored.source.config.get(inventory.WEIGHTS_KEY)
     return files.shadowing([*rivals, named] if isinstance(named, str) and named not in read else rivals)
+
+
+def _method_name(stored: Stored, deployment: Deployment) -> Iterable[Problem]:
+    # `config_reading` judges the first, and the loader knows the second by `load_in_4bit` or `load_in_8bit`.
+    if stored.format in ("compressed-tensors", "bitsandbytes"):
+        return ()
+    return spelling.method_name(str, Effect.MISREAD)(stored, deployment)
 
 
 def _gptq_dynamic_rules(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -71,7 +78,10 @@ def _unknown_method(stored: Stored, deployment: Deployment) -> Iterator[Problem]
 class Transformers(Runtime):
     name = "transformers"
     release = "transformers 5.27.1 with compressed-tensors 0.21.0"
-    common = Support((architectures.split_expert,), (_other_weights, architectures.short_floats))
+    common = Support(
+        (architectures.split_expert,),
+        (_other_weights, _method_name, spelling.whole_sizes, architectures.short_floats),
+    )
     foreign_rules = (_unknown_method,)
     formats: ClassVar = {
         "compressed-tensors": Support(

@@ -6,11 +6,19 @@ from functools import partial
 from typing import ClassVar
 
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.runtimes.common import config_groups, files, fp8_format, fused, humming_format, weights
+from weighbridge.runtimes.common import (
+    config_groups,
+    files,
+    fp8_format,
+    fused,
+    humming_format,
+    spelling,
+    weights,
+)
 from weighbridge.runtimes.common.parallel import check_parallel
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.engines.interface import Request, Scores
-from weighbridge.runtimes.problems import Problem
+from weighbridge.runtimes.problems import Effect, Problem
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored
 from weighbridge.runtimes.vllm import (
@@ -43,6 +51,8 @@ class Vllm(Runtime):
             models.own_head,
             _prefers_consolidated,
             files.loads_every_file,
+            spelling.whole_sizes,
+            spelling.method_name(str.lower, Effect.REJECTED),
             weights.no_activation_order,
             weights.no_stray_tensors,
             partial(check_parallel, as_cut=models.as_cut),
