@@ -14,6 +14,7 @@ from tests.support.models import dense_twin, relative_error, save_model, save_to
 from weighbridge import WeighbridgeError
 from weighbridge.converters.quantizing.calibration import curvature
 from weighbridge.converters.quantizing.calibration.text import read_windows
+from weighbridge.inference.blocks import BlockRunner
 from weighbridge.kernels.hessian import Hessian
 from weighbridge.verifiers.model.text import BUILT_IN_TEXT
 
@@ -194,6 +195,17 @@ def test_weights_on_the_grid_are_not_damped_more_behind_a_transform(model, trans
     source = edited(model, tmp_path, onto_the_grid)
     monkeypatch.setattr(curvature.Curvature, "stiffened", lambda *_: pytest.fail("a layer was done again"))
     calibrate(source, tmp_path / "out", **WUSH | {"transform": transform})
+
+
+def test_workers_are_the_threads_of_the_calibration_alone(model, tmp_path, monkeypatch):
+    before, seen, blocks = torch.get_num_threads(), [], BlockRunner.blocks
+    monkeypatch.setattr(
+        BlockRunner, "blocks", lambda self: seen.append(torch.get_num_threads()) or blocks(self)
+    )
+    calibrate(
+        model, tmp_path / "out", tokens=128, to="fp8", scheme="fp8-static", method="rtn", workers=before + 1
+    )
+    assert (seen, torch.get_num_threads()) == ([before + 1], before)
 
 
 def test_a_dry_run_reads_the_text(model, tmp_path):

@@ -126,7 +126,7 @@ def convert(
         scheme_rules=rules,
         transform=transform,
         calibration=parse_calibration(
-            calibration, method, activation_quantile, calibration_tokens, damping, transform, device
+            calibration, method, activation_quantile, calibration_tokens, damping, transform, device, workers
         ),
         include=Patterns.parse_choice(include, "--include"),
         exclude=Patterns.parse(exclude, "--exclude"),

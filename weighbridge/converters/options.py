@@ -35,6 +35,8 @@ class Calibration:
     # Added to a Hessian's diagonal, as a share of its mean.
     damping: float = DEFAULT_DAMPING
     device: str = "auto"
+    # None leaves the number to PyTorch.
+    threads: int | None = None
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,7 @@ def parse_calibration(
     damping: float | None,
     transform: str,
     device: str,
+    threads: int | None,
 ) -> Calibration | None:
     method = method and parse_choice(method, METHODS, "--method")
     if text is None:
@@ -164,6 +167,7 @@ def parse_calibration(
         tokens=tokens,
         damping=DEFAULT_DAMPING if damping is None else float(damping),
         device=device,
+        threads=threads,
     )
 
 
