@@ -39,6 +39,6 @@ def guard_streams() -> Outlet:
     return output
 
 
-def _text(outlet: Outlet, original: TextIO | None) -> TextIO:
+def _text(outlet: io.RawIOBase, original: TextIO | None) -> TextIO:
     encoding = original.encoding if original else "utf-8"
     return io.TextIOWrapper(io.BufferedWriter(outlet), encoding, "backslashreplace", line_buffering=True)
