@@ -1,6 +1,5 @@
 """Carrying out a plan in the staging folder: quantize, write, read back and hash, overlapping."""
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -60,12 +59,15 @@ def carry_out(work: Work, files: Files) -> tuple[list[Outcome], tuple[Subject, S
         if new.weights:
             files.release()
             files = lay_out_files(plan, new.weights)
+        planned = plan_outcome(plan, files, not work.verify)
         writing = Writing(files, receipts, runner, trust_receipts=work.streamed and not plan.recipes)
+        files.release()
         described = partial(describe, work.output, plan.adapter.name, hash_with, writing.wait_for)
         # Without hashes the description notes the files' times, which are final only once they are written.
         output = stack.enter_context(runner.beside(described)) if work.hashed else described
         stack.callback(writing.abandon)
-        planned, checked = _write_and_read_back(work, files, writing, [*new.findings, *notes])
+        findings, checked = _write_and_read_back(work, files, writing)
+        planned = replace(planned, findings=[*planned.findings, *new.findings, *notes, *findings])
         return [planned, *map(Outcome, new.checks), *checked], (output(), source())
 
 
@@ -81,29 +83,21 @@ def _new_weights(work: Work) -> NewWeights:
     return requantize(plan, spool, work.runner, work.streamed) if plan.recipes else NewWeights({})
 
 
-def _write_and_read_back(
-    work: Work, files: Files, writing: Writing, notes: list[Finding]
-) -> tuple[Outcome, list[Outcome]]:
-    """The plan's outcome, with `notes` and what the writer found, and those of the read-back."""
+def _write_and_read_back(work: Work, files: Files, writing: Writing) -> tuple[list[Finding], list[Outcome]]:
     plan, runner = work.plan, work.runner
-
-    def write(late_changes: Iterable[Finding] = ()) -> Outcome:
-        with runner.beside(partial(plan_outcome, plan, files, not work.verify)) as outcome:
-            findings = [*writing.run(), *late_changes]
-            planned = outcome()
-        files.release()
-        return replace(planned, findings=[*planned.findings, *notes, *writing.rejected_shards(), *findings])
-
-    if not work.verify:
-        return write(), [skipped(name, "--no-verify turned it off") for name in READ_BACK]
-    if runner.is_remote or not _is_worth_following(writing):
-        return write(), read_back(plan, read_written(plan, files.model, open_written(work.output), runner))
+    if not work.verify or runner.is_remote or not _is_worth_following(writing):
+        findings = [*writing.run(), *writing.rejected_shards()]
+        if not work.verify:
+            return findings, [skipped(name, "--no-verify turned it off") for name in READ_BACK]
+        return findings, read_back(plan, read_written(plan, files.model, open_written(work.output), runner))
     source = open_written(work.output)
     follower = Follower(source, writing)
     job = read_written(plan, files.model, source, runner)
     follower.hand_over()
     with runner.beside(partial(read_back, plan, job)) as outcomes:
-        return write(follower.late_changes()), outcomes()
+        findings, checked = [*writing.run(), *follower.late_changes()], outcomes()
+    # Only now, since the library needs as much memory for a large header as the read-back does.
+    return [*findings, *writing.rejected_shards()], checked
 
 
 def _is_worth_following(writing: Writing) -> bool:

@@ -50,7 +50,7 @@ class Files:
         )
 
     def release(self) -> None:
-        """Drop all but `model`, once the layout has served. Its names and offsets can take 50 MB."""
+        """Drop the layout, once the writer has taken its part. Its names and offsets can take 50 MB."""
         self.shards.clear()
         self.documents.clear()
         self.stored.source.tensors = {}
