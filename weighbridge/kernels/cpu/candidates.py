@@ -1,6 +1,6 @@
 """One cell of a strip: the scales that it tries, the best of them, and its codes under that."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +48,8 @@ _SIGN, _EXPONENT = 0x80000000, 0x7F800000
 # A candidate is five vectors, and these are their offsets.
 STORED, STEP, ZERO, CENTER, INVERSE, CANDIDATE = range(0, 6 * VECTOR, VECTOR)
 ERROR = INVERSE
+# Two vectors: codes, and their values.
+_Rounded = Any
 
 
 class Settings(NamedTuple):
@@ -81,7 +83,7 @@ def _rounder(magnitudes: Vector, mantissa_bits: int, least_exponent: int) -> Vec
 
 
 @helper
-def _minifloat(magnitudes: Vector, mantissa_bits: int, least_exponent: int) -> tuple[Vector, Vector]:
+def _minifloat(magnitudes: Vector, mantissa_bits: int, least_exponent: int) -> _Rounded:
     """The codes and the values of the nearest minifloats, for magnitudes in their range."""
     rounder = _rounder(magnitudes, mantissa_bits, least_exponent)
     first = (least_exponent + 23 - mantissa_bits) << mantissa_bits
@@ -90,7 +92,7 @@ def _minifloat(magnitudes: Vector, mantissa_bits: int, least_exponent: int) -> t
 
 
 @helper
-def _nearest_scales(wanted: Vector, kind: int) -> tuple[Vector, Vector]:
+def _nearest_scales(wanted: Vector, kind: int) -> _Rounded:
     """The bits and the values, for positive scales in range. Powers of two round up, so as not to clip."""
     pattern = bits_of(wanted)
     if kind == BFLOAT16:
@@ -111,9 +113,7 @@ def _entry(codebook: int, index: int) -> Vector:
 
 
 @helper
-def _nearest(
-    scaled: Vector, zero: Vector, codebook: int, kind: int, settings: Settings
-) -> tuple[Vector, Vector]:
+def _nearest(scaled: Vector, zero: Vector, codebook: int, kind: int, settings: Settings) -> _Rounded:
     """The nearest codes, and their levels less the zero point. Minifloats take magnitudes."""
     if kind == FLOAT:
         bounded = smaller(scaled, floats(settings.largest))

@@ -111,8 +111,9 @@ def _both_quantized(pair: Pair, found: Weight, wanted: Weight) -> Verdict:
             return Verdict(Fidelity.ROUNDED, _figures(measure(Decoded(found), Decoded(wanted))))
         return _EXACT
     alike = comparable(found, wanted)
-    changes = scale_rounding(found, wanted) if alike else None
-    if changes is not None and same_levels(found, wanted):
+    # Codes first: a matrix that is rounded as it is read then has its scales at hand.
+    changes = scale_rounding(found, wanted) if alike and same_levels(found, wanted) else None
+    if changes is not None:
         global_change, cell_change = changes
         if cell_change:
             return Verdict(Fidelity.ROUNDED, _figures(measure(Decoded(found), Decoded(wanted))))
