@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import weighbridge
 from tests.support.fixtures import base_of, checkpoints, fixture
@@ -272,6 +273,15 @@ def test_an_error_while_compiling_ahead_comes_from_the_check(monkeypatch, tried_
     monkeypatch.setattr(forward_check, "measure", fail)
     with pytest.raises(WeighbridgeError, match="no compiler"):
         weighbridge.verify(fixture("compressed-tensors/w4a16-asym-g32"))
+
+
+def test_a_full_gpu_is_an_error_and_no_fault_of_the_checkpoint(monkeypatch, tried_on_a_gpu):
+    def fail(candidate):
+        raise torch.cuda.OutOfMemoryError
+
+    monkeypatch.setattr(forward_check, "measure", fail)
+    with pytest.raises(WeighbridgeError, match=r"out of GPU memory\. Pass --workers 1"):
+        run_check(checkpoint_of([INT4]), "triton")
 
 
 def test_the_cpu_backend_does_not_import_torch():

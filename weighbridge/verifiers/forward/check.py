@@ -112,11 +112,13 @@ def _run_on_cpu(job: Job, modules: list[Module]) -> Iterator[_Result]:
 
 def _run_on_gpu(job: Job, backend: Backend, modules: list[Module]) -> Iterator[_Result]:
     """The results, in any order."""
+    import torch
+
     from weighbridge.verifiers.forward.on_gpu import HummingCandidate, TritonCandidate
 
     dtype = job.checkpoint.dtype
     build: Builder = partial(TritonCandidate, dtype=dtype, device=backend.device)
-    refusals: Refusals = ()
+    refusals: Refusals = (torch.cuda.OutOfMemoryError,)
     if backend.name == "humming":
         build = partial(HummingCandidate, dtype=dtype, folder=humming_folder(job.checkpoint))
         refusals = (Exception,)  # Humming refuses by assertions and compiler errors of any type
@@ -196,7 +198,12 @@ def _judge(weight: Weight, measured: Measurement) -> _Result:
 
 
 def _refused(weight: Weight, error: Exception) -> _Result:
-    if isinstance(error, OSError | MemoryError) or type(error).__name__ == "OutOfMemoryError":
+    if type(error).__name__ == "OutOfMemoryError":
+        raise WeighbridgeError(
+            f"{weight.name}: the forward check ran out of GPU memory. "
+            "Pass --workers 1 to hold one layer at a time, or --backend cpu."
+        ) from error
+    if isinstance(error, OSError | MemoryError):
         raise WeighbridgeError(f"{weight.name}: the forward check could not run: {error}") from error
     lines = str(error).strip().splitlines()
     found = f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

@@ -72,7 +72,8 @@ def read_bands(weight: Weight, weights_a_band: int) -> Iterator[Band]:
     for start, stop in spans(0, rows, round_up(ceil_div(weights_a_band, weight.codes.columns), 8)):
         cell_row = np.arange(start, stop) // (scheme.cell_rows or rows)
         scales = _read_cells(weight.scales, cell_row)
-        zeros, centers = (cells and _read_cells(cells, cell_row) for cells in (weight.zeros, weight.centers))
+        zeros = None if weight.zeros is None else _read_cells(weight.zeros, cell_row)
+        centers = None if weight.centers is None else _read_cells(weight.centers, cell_row)
         if zeros is None and scheme.element.kind == "int":
             zeros = np.full_like(scales, scheme.element.midpoint)
         lines = _read_lines(weight.codes, start, stop)

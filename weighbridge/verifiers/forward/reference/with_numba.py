@@ -56,7 +56,7 @@ def _unpacker(bits: int, size: int, count: int, offset: int) -> Kernel:
             line, target = lines[(first + row) // len(shifts)], codes[row]
             shift = shifts[(first + row) % len(shifts)] if count == 1 else 0
             for index in range(len(target) // count):
-                integer = 0
+                integer = np.int64(0)
                 for byte in range(size):
                     integer |= np.int64(line[index * size + byte]) << 8 * byte
                 for place in range(count):
