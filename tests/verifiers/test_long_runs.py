@@ -12,7 +12,7 @@ from weighbridge.ir.scheme import FP8, Fidelity, Scheme, integer
 from weighbridge.ir.tensor import InMemory
 from weighbridge.ir.weight import Packing
 from weighbridge.kernels import codes, decode
-from weighbridge.kernels.scales import surely_fit
+from weighbridge.kernels.scales import deciding_scales, round_scales, surely_fit
 from weighbridge.storage.containers.stored import StoredTensor
 from weighbridge.verifiers.audit import values as audit_values
 from weighbridge.verifiers.weights import packed, values
@@ -82,17 +82,36 @@ def test_one_wrong_code_fails_in_every_packing(packing, stored):
         assert not packed.same_levels(weight, holding(flipped(fields, place)))
 
 
-def test_one_wrong_scale_fails_among_repeated_ones():
+@pytest.mark.parametrize(("least", "is_rounded"), [(2.0**-10, False), (1.5 * 2.0**-24, True)])
+def test_one_wrong_scale_fails_among_repeated_ones(least, is_rounded, monkeypatch):
     weight = random_weight(W4, SHAPE)
+    scales = weight.scales.read_floats()
+    scales[0, 0] = least
+    weight = replace(weight, scales=InMemory("BF16", scales))
     repeated = round_to(weight.scales.read_floats(), "F16").repeat(4, axis=1)
 
     def under(scales):
         return replace(weight, scheme=Scheme(integer(4), 1, 32, "F16"), scales=InMemory("F16", scales))
 
-    assert packed.scale_rounding(under(repeated), weight) == (0, 0)
+    changes = packed.scale_rounding(under(repeated), weight)
+    assert changes[0] == 0 and (changes[1] > 0) == is_rounded
     for row, column in PLACES:
         for cells in (column // 32, slice(4, 8)):
             assert packed.scale_rounding(under(flipped(repeated, (row, cells))), weight) is None
+    monkeypatch.setattr(packed, "_repeats_scales", lambda *_: False)
+    assert packed.scale_rounding(under(repeated), weight) == changes
+
+
+@pytest.mark.parametrize("scale", [1e6, np.nan, 1.5 * 2.0**-24])
+def test_scales_that_float16_ruins_are_not_called_rounded(scale):
+    weight = random_weight(W4, SHAPE)
+    scales = np.full(weight.scales.shape, 2.0**-20)
+    scales[-1, -1] = scale
+    weight = replace(weight, scales=InMemory("BF16", scales))
+    found = replace(
+        weight, scheme=replace(W4, scale_dtype="F16"), scales=InMemory("F16", weight.scales.read_floats())
+    )
+    assert packed.scale_rounding(found, weight) is None
 
 
 @pytest.mark.parametrize(
@@ -117,8 +136,20 @@ def test_one_step_off_the_nearest_value_fails_a_dense_copy(scheme, dtype, stored
         assert verdict.fidelity is None and f"row {ROWS - 1}, column {COLUMNS - 1}" in verdict.note
 
 
+@pytest.mark.parametrize("packing", [Packing.STREAM, Packing.COLUMN_STREAM])
+def test_one_scale_sets_the_difference_of_two_quantized_weights(packing):
+    weight = random_weight(W4, SHAPE, packing=packing)
+    exact = decode_reference(weight)
+    for row, column in PLACES:
+        other = replace(weight, scales=InMemory("BF16", flipped(weight.scales.read(), (row, column // 128))))
+        error = decode_reference(other) - exact
+        found = values.measure(decode.Decoded(other), decode.Decoded(weight))
+        assert (found.not_nearest, found.worst) == (np.count_nonzero(error), np.abs(error).max())
+        assert found.relative_error == pytest.approx(np.linalg.norm(error) / np.linalg.norm(exact), 1e-5)
+
+
 @pytest.mark.parametrize(("source", "target"), [("BF16", "F16"), ("F16", "BF16")])
-def test_scales_that_surely_fit_do(source, target):
+def test_the_quick_looks_at_scales_agree_with_a_full_one(source, target):
     random, outcomes = np.random.default_rng(0), set()
     for _ in range(300):
         bits = random.integers(0, 0x7FFF - 600) + random.integers(0, random.choice([1, 600]), 6)
@@ -127,6 +158,8 @@ def test_scales_that_surely_fit_do(source, target):
         numbers = scales.read_floats()
         fits = np.array_equal(to_float(round_to(numbers, target), target), numbers, equal_nan=True)
         outcomes.add((surely_fit(scales, target), fits))
+        few = deciding_scales(scales.read(), source, target)
+        assert round_scales(few, target)[1] == round_scales(scales.read_floats(np.float64), target)[1]
     assert {(True, True), (False, False)} <= outcomes and (True, False) not in outcomes
 
 

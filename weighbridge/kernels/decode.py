@@ -167,6 +167,13 @@ class Decoded(Tensor):
         rows = RUN_BYTES // self.row_bytes if is_final else TILE_BYTES // (4 * self.shape[1])
         return self._decode(start, self.shape[0] if stop is None else stop, rows)
 
+    def runs(self, start: int, stop: int, step: int) -> Iterator[Array]:
+        if not self.weight.is_plain or step * self.row_bytes > RUN_BYTES:
+            return super().runs(start, stop, step)
+        return (
+            band.decode(a, b, self.dtype) for band, a, b in _runs_in_bands(self.weight, start, stop, step)
+        )
+
     def _decode(self, start: int, stop: int, tile_rows: int) -> Iterator[Array]:
         weight = self.weight
         block = weight.output_transform.size if weight.output_transform else 1
@@ -185,14 +192,16 @@ class Decoded(Tensor):
 
 def compare_decoded(found: Tensor, weight: Weight) -> Difference:
     """How a dense matrix differs from the float32 values of a plain weight."""
-    total, step = Difference(), max(RUN_BYTES // found.row_bytes, 1)
-    height = round_up(_band_height(weight), step)
-    runs = found.runs(0, found.row_count, step)
-    for first, last in spans(0, found.row_count, height):
+    rows = 0, found.row_count, max(RUN_BYTES // found.row_bytes, 1)
+    pairs = zip(found.runs(*rows), _runs_in_bands(weight, *rows), strict=True)
+    return sum((band.compare(top, run, found.dtype) for run, (band, top, _) in pairs), Difference())
+
+
+def _runs_in_bands(weight: Weight, start: int, stop: int, step: int) -> Iterator[tuple[Band, int, int]]:
+    """For each `step` rows, their band and their place in it."""
+    for first, last in spans(start, stop, round_up(_band_height(weight), step)):
         band = load_band(weight, first, last)
-        for top in range(0, last - first, step):
-            total += band.compare(top, next(runs), found.dtype)
-    return total
+        yield from ((band, *run) for run in spans(0, last - first, step))
 
 
 def _band_height(weight: Weight) -> int:

@@ -17,6 +17,7 @@ from weighbridge.storage.containers.sequential import runs_of
 _COARSEST_ROUNDING = 2.0**-8
 # A scale that underflows may change by more, while that is nothing beside the largest scale near it.
 _NEGLIGIBLE = 2.0**-16
+SHORT_FLOATS = frozenset(("BF16", "F16"))
 
 
 def round_scales(wanted: Array, dtype: str) -> tuple[Array, float | None]:
@@ -39,7 +40,7 @@ def round_scales(wanted: Array, dtype: str) -> tuple[Array, float | None]:
 
 def surely_fit(scales: Tensor, dtype: str) -> bool:
     """A quick test for 16-bit scales: whether `dtype` holds every number in their range of magnitudes."""
-    if scales.dtype not in ("BF16", "F16") or dtype not in ("BF16", "F16"):
+    if not {scales.dtype, dtype} <= SHORT_FLOATS:
         return False
     least, largest = 0x7FFF, 0
     for run in runs_of(in_any_order(scales)):
@@ -51,6 +52,16 @@ def surely_fit(scales: Tensor, dtype: str) -> bool:
             low, high = int((sizes - np.uint16(1)).min()) + 1, int(sizes.max())
         least, largest = min(least, low), max(largest, high)
     return not _misfits(scales.dtype, dtype)[least : largest + 1].any()
+
+
+def deciding_scales(scales: Array, source: str, target: str) -> Array:
+    """Of 16-bit scales, the few on which the change from `round_scales` depends, in float64.
+
+    Those are the largest, and those that the other 16-bit type lacks.
+    """
+    sizes = scales.view(np.uint16).reshape(-1) & np.uint16(0x7FFF)
+    few = np.append(sizes[_misfits(source, target).take(sizes)], sizes.max())
+    return to_float(few.view(NUMPY[source]), source, np.float64)
 
 
 @cache

@@ -8,6 +8,7 @@ import numpy as np
 
 from weighbridge.formats.adapter import Adapter, Target
 from weighbridge.ir.dtypes import NUMPY, Array, round_to, to_float
+from weighbridge.ir.rearranged import in_any_order
 from weighbridge.ir.reference import levels
 from weighbridge.ir.scheme import Element, Scheme, integer
 from weighbridge.ir.tensor import Computed, InMemory, Tensor, constant, mapped
@@ -17,7 +18,15 @@ from weighbridge.kernels.centers import as_centers, as_zero_points
 from weighbridge.kernels.codes import code_range, read_stream, recode, recoded
 from weighbridge.kernels.dense import converted
 from weighbridge.kernels.quantize import stored_columns
-from weighbridge.kernels.scales import blank_cells, refines, round_scales, spread_cells, surely_fit
+from weighbridge.kernels.scales import (
+    SHORT_FLOATS,
+    blank_cells,
+    deciding_scales,
+    refines,
+    round_scales,
+    spread_cells,
+    surely_fit,
+)
 
 # The largest power of two in E4M3: the largest scale goes there, leaving the most room below it.
 _TOP_E4M3_EXPONENT = 8
@@ -245,8 +254,9 @@ class Reachable:
         has_factor = scheme.global_scale or source.global_scale or self._gain != 1
         if not has_factor and scheme.scale_dtype == source.scale_dtype:
             return weight.scales, None, 0.0
-        if not (has_factor or source.centered) and surely_fit(weight.scales, scheme.scale_dtype):
-            return converted(weight.scales, scheme.scale_dtype), None, 0.0
+        if not (has_factor or source.centered) and {weight.scales.dtype, scheme.scale_dtype} <= SHORT_FLOATS:
+            change = self._short_rounding(scheme.scale_dtype)
+            return None if change is None else (converted(weight.scales, scheme.scale_dtype), None, change)
         with np.errstate(all="ignore"):
             folded = self._gain * (weight.global_scale.multipliers() if weight.global_scale else np.ones(1))
             factor, bound = None, 0.0
@@ -276,6 +286,16 @@ class Reachable:
             self._roundings[key] = round_scales(wanted, scheme.scale_dtype)[1]
         change = self._roundings[key]
         return None if change is None else (scales, factor, bound + change + bound * change)
+
+    def _short_rounding(self, dtype: str) -> float | None:
+        scales, key = self.weight.scales, (dtype, b"")
+        if key not in self._roundings:
+            self._roundings[key] = (
+                0.0
+                if surely_fit(scales, dtype)
+                else round_scales(deciding_scales(in_any_order(scales).read(), scales.dtype, dtype), dtype)[1]
+            )
+        return self._roundings[key]
 
     def _shift(self, scheme: Scheme) -> float:
         """The power of two that moves from the cells' scales into the global one."""

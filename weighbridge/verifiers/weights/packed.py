@@ -15,7 +15,7 @@ from weighbridge.kernels.codes import band_rows, paired_runs, recode
 from weighbridge.kernels.decode import cell_values, load_band
 from weighbridge.kernels.dense import convert
 from weighbridge.kernels.fields import PackedDownColumns
-from weighbridge.kernels.scales import blank_cells, round_scales, surely_fit
+from weighbridge.kernels.scales import SHORT_FLOATS, blank_cells, deciding_scales, round_scales, surely_fit
 from weighbridge.verifiers.weights.values import identical
 
 _CELLS_AT_ONCE = 1 << 17
@@ -164,8 +164,8 @@ def scale_rounding(found: Weight, wanted: Weight) -> tuple[float, float] | None:
     if ratio is _ONE or (ratio == 1).all():
         if _same_layout(found, wanted) and identical(found.scales, wanted.scales):
             return global_change, 0.0
-        if _repeats_scales(found, wanted):
-            return global_change, 0.0
+        if _repeats_scales(found, wanted) and (short := _short_change(found, wanted)) is not None:
+            return global_change, short
     cell_change, blank = 0.0, blank_cells(wanted) if wanted.scheme.is_microscaled else None
     ours_index, theirs_index = _common_cells(found, wanted)
     for start, stop in spans(0, found.shape[0], _CELLS_AT_ONCE // len(ours_index)):
@@ -200,13 +200,13 @@ def _global_rounding(found: Weight, wanted: Weight) -> tuple[float, Array] | Non
 
 
 def _repeats_scales(found: Weight, wanted: Weight) -> bool:
-    """Whether 16-bit scales are the very same numbers, each over a whole number of smaller cells of a row."""
+    """Whether 16-bit scales are the nearest to the wanted, each over a whole number of cells of a row."""
     ours, theirs, columns = found.scales, wanted.scales, found.used_columns
     width, their_width = (side.scheme.cell_columns or columns for side in (found, wanted))
     repeats = their_width // width
     if (found.scheme.cell_rows, wanted.scheme.cell_rows, their_width % width) != (1, 1, 0):
         return False
-    if ours.shape[1] != theirs.shape[1] * repeats or not surely_fit(theirs, ours.dtype):
+    if ours.shape[1] != theirs.shape[1] * repeats or not {ours.dtype, theirs.dtype} <= SHORT_FLOATS:
         return False
     for run in spans(0, ours.row_count, _SHORT_CELLS_AT_ONCE // ours.shape[1]):
         bits = np.ascontiguousarray(ours.read_rows(*run)).view(np.uint16).reshape(-1)
@@ -217,6 +217,19 @@ def _repeats_scales(found: Weight, wanted: Weight) -> bool:
         ):
             return False
     return True
+
+
+def _short_change(found: Weight, wanted: Weight) -> float | None:
+    """The largest change that rounding made to a 16-bit scale. None if it is more, or one is not finite."""
+    theirs, dtype, largest = wanted.scales, found.scales.dtype, 0.0
+    if surely_fit(theirs, dtype):
+        return 0.0
+    for run in theirs.runs(0, theirs.row_count, max(_CELLS_AT_ONCE // found.scales.shape[1], 1)):
+        exact = deciding_scales(run, theirs.dtype, dtype)
+        if not np.isfinite(exact).all() or (change := round_scales(exact, dtype)[1]) is None:
+            return None
+        largest = max(largest, change)
+    return largest
 
 
 def factor_rounding(found: Factor, wanted: Factor) -> float | None:

@@ -50,7 +50,12 @@ def identical(first: Tensor, second: Tensor) -> bool:
 
 
 def measure(found: Tensor, wanted: Tensor) -> Difference:
-    is_fused = isinstance(found, StoredTensor) and found.row_bytes <= RUN_BYTES and wanted.dtype == "F32"
+    has_runs = isinstance(found, StoredTensor) or (
+        isinstance(found, Decoded) and found.weight.is_plain and found.nbytes > RUN_BYTES
+    )
+    is_fused = (
+        has_runs and found.shape == wanted.shape and found.row_bytes <= RUN_BYTES and wanted.dtype == "F32"
+    )
     if is_fused and isinstance(wanted, Decoded) and wanted.weight.is_plain:
         return compare_decoded(found, wanted.weight)
     total = Difference()
