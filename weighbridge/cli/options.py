@@ -24,10 +24,12 @@ CheckpointPath = Annotated[
     str, Argument(metavar="PATH", help="A folder, a file or a Hub id (org/name[@revision]).")
 ]
 Against = Annotated[str | None, Option(metavar="REF", help="The checkpoint to compare with.")]
-Base = Annotated[str | None, Option(metavar="MODEL", help="Supplies what a state dict or a package lacks.")]
+Base = Annotated[
+    str | None, Option(metavar="MODEL", help="The dense model that supplies what a .pt or GGUF file lacks.")
+]
 BaseBiases = Annotated[
     bool,
-    Option(help="Give an NVFP4 state dict its base's biases. Without them it is the model that WUSH runs."),
+    Option(help="For an NVFP4 state dict: restore the biases that its quantizer dropped, from --base."),
 ]
 Reports = Annotated[
     list[Path] | None,
@@ -73,5 +75,5 @@ TensorParallel = Annotated[
 ]
 KernelSource = Annotated[
     Path | None,
-    Option(metavar="DIR", help="Recompute a TurboQuant manifest's pins from these kernel sources."),
+    Option(metavar="DIR", help="TurboQuant: check the sidecar's kernel hashes against these sources."),
 ]

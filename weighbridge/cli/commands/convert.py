@@ -52,7 +52,7 @@ def command(
     source: Annotated[
         str, Argument(metavar="SRC", help="A folder, a file or a Hub id (org/name[@revision]).")
     ],
-    destination: Annotated[str, Argument(metavar="DST", help="A new folder, or a .pt file.")],
+    destination: Annotated[str, Argument(metavar="DST", help="A new folder, or a .gguf or .pt file.")],
     to: Annotated[
         str | None,
         Option(
@@ -91,7 +91,7 @@ def command(
     ] = False,
     exact: Annotated[bool, Option("--exact", help="Refuse to round anything.")] = False,
     keep_bits: Annotated[
-        bool, Option("--keep-bits", help="Do not narrow codes to the bits really used.")
+        bool, Option("--keep-bits", help="Humming: keep the bit width, even if fewer bits would do.")
     ] = False,
     symmetric: Annotated[
         bool, Option("--symmetric", help="Write no zero points, even if that takes more bits.")
@@ -100,20 +100,21 @@ def command(
     base_biases: BaseBiases = True,
     model_id: Annotated[
         str | None,
-        Option(metavar="ID", help="The original's Hub id, for the lineage, the card and a package."),
+        Option(metavar="ID", help="The original model's Hub id, to record in the output."),
     ] = None,
     splitting_rule: Annotated[
         str | None,
         Option(metavar="NAME", help="For GGUF: llama.cpp's name for how the tokenizer splits text, or none."),
     ] = None,
     calibration: Annotated[
-        Path | None, Option(metavar="FILE", help="Plain text, or JSON Lines with `text` or `messages`.")
+        Path | None,
+        Option(metavar="FILE", help="Text to calibrate on: plain, or JSON Lines with `text` or `messages`."),
     ] = None,
     method: Annotated[
         str | None,
         Option(
             metavar="rtn|gptq",
-            help="Default: gptq with --calibration, else rtn.",
+            help="rtn rounds to nearest. Default: gptq with --calibration, else rtn.",
             autocompletion=completing("rtn", "gptq"),
         ),
     ] = None,
@@ -129,14 +130,14 @@ def command(
         float | None, Option(metavar="Q", help="The quantile of activations that a static scale covers.")
     ] = None,
     calibration_tokens: Annotated[
-        int | None, Option(metavar="N", help="Use at most this many tokens.")
+        int | None, Option(metavar="N", help="Calibrate on at most this many tokens. Default: 131072.")
     ] = None,
     damping: Annotated[
         float | None,
         Option(metavar="SHARE", help="GPTQ: added to the Hessian's diagonal. Default: 0.01 of its mean."),
     ] = None,
     sidecar: Annotated[
-        str | None, Option(metavar="KIND", help="TurboQuant: the kind of sidecar to write.")
+        str | None, Option(metavar="KIND", help="TurboQuant: the settings file to write, fused or turbokv.")
     ] = None,
     kv_bits: Annotated[
         int | None, Option(metavar="N", help="TurboQuant: bits for each cached value.")
@@ -162,16 +163,18 @@ def command(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace DST once the new output is whole.")
     ] = False,
-    max_shard_size: Annotated[str, Option(metavar="SIZE", help="Such as 500MB or 2GiB.")] = "2GB",
+    max_shard_size: Annotated[
+        str, Option(metavar="SIZE", help="The size of a weight file, such as 500MB or 2GiB.")
+    ] = "2GB",
     device: Device = None,
     workers: Workers = None,
     cluster: Cluster = None,
     stream: Annotated[
-        bool, Option("--stream", help="Read a Hub source piece by piece, without storing it.")
+        bool, Option("--stream", help="Read a Hub source piece by piece, with at most 2.4 GB on disk.")
     ] = False,
     report: Reports = None,
 ) -> None:
-    """Convert a checkpoint to another format, and read every weight back before publishing it."""
+    """Convert a checkpoint to another format, and read every weight back before the output gets its name."""
     from weighbridge.converters.convert import convert
 
     result = convert(

@@ -43,7 +43,8 @@ def command(
     policy: Annotated[
         str | None,
         Option(
-            metavar="FILE|quantized", help="A TOML file of demands, or the built-in policy for new codes."
+            metavar="FILE|quantized",
+            help="A TOML file of demands, or the built-in policy for a newly quantized model.",
         ),
     ] = None,
     baseline: Annotated[
@@ -52,7 +53,7 @@ def command(
     ] = None,
     base: Annotated[
         str | None,
-        Option(metavar="MODEL", help="The base of a state dict or a package. Default: the report's."),
+        Option(metavar="MODEL", help="The dense model that a .pt file needs. Default: the report's."),
     ] = None,
     print_policy: Annotated[
         str | None,

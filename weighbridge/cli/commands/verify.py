@@ -44,7 +44,7 @@ def command(
         list[str] | None, Option(metavar="REGEX", help="Check only modules that match. Can be repeated.")
     ] = None,
     allow_lossy: Annotated[
-        bool, Option("--allow-lossy", help="Accept the error that new codes explain.")
+        bool, Option("--allow-lossy", help="Accept differences that quantizing again explains.")
     ] = False,
     backend: Annotated[
         str,
