@@ -109,6 +109,43 @@ def test_a_fault_in_the_writer_ends_those_who_wait_for_it(tmp_path, sources, fol
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("to", "options"),
+    [
+        *(conversion[1:] for conversion in CONVERSIONS if conversion[2]),
+        *(("compressed-tensors", {"scheme": name}) for name in ("w3a16-g32-asym", "fp8", "fp8a16-tensor")),
+        ("gptq", {"scheme": "w4a16-g32", "dtype": "float16"}),
+    ],
+)
+def test_the_read_back_rounds_nothing_again(tmp_path, sources, follow, monkeypatch, to, options):
+    calls, round_band = [], rounded.Bands._round
+    monkeypatch.setattr(rounded, "_BAND_WEIGHTS", 5000)
+    monkeypatch.setattr(rounded.Bands, "_round", lambda *given: calls.append(1) or round_band(*given))
+    weighbridge.convert(sources / "dense", tmp_path / "unchecked", to, verify=False, **options, **SHARDED)
+    of_writer = len(calls)
+    assert weighbridge.convert(sources / "dense", tmp_path / "out", to, **options, **SHARDED).passed
+    assert len(calls) == 2 * of_writer > 0
+
+
+@pytest.mark.parametrize("part", ["weight_packed", "weight_scale", "weight_zero_point"])
+def test_the_checksums_cover_every_part_to_its_last_band(tmp_path, sources, monkeypatch, part):
+    monkeypatch.setattr(rounded, "_BAND_WEIGHTS", 1)
+    options = {"to": "compressed-tensors", "scheme": "w4a16-g32-asym"}
+    weighbridge.convert(sources / "dense", tmp_path / "sound", **options)
+    tensor = open_source(tmp_path / "sound").tensors[f"model.layers.1.mlp.down_proj.{part}"]
+    at, finish = tensor.nbytes - 2, shards.Writing._finish
+
+    def damage_and_finish(writing, shard):
+        with (staging_folder(tmp_path / "out") / "output" / shard).open("r+b") as file:
+            file.seek(tensor.offset + at)
+            file.write(bytes([tensor.read_bytes(at, at + 1)[0] ^ 1]))
+        finish(writing, shard)
+
+    monkeypatch.setattr(shards.Writing, "_finish", damage_and_finish)
+    report = weighbridge.convert(sources / "dense", tmp_path / "out", **options)
+    assert "weight-differs" in codes_of(report) and not (tmp_path / "out").exists()
+
+
 def test_rounded_weights_go_through_no_scratch_file(tmp_path, sources, monkeypatch):
     seen, finish = [], shards.Writing._finish
 

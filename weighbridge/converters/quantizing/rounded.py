@@ -2,22 +2,24 @@
 
 import math
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from weighbridge.ir.dtypes import NUMPY, Array, ceil_div, round_to, round_up, to_float
-from weighbridge.ir.findings import RefusedError
+from weighbridge.ir.dtypes import NUMPY, Array, as_bytes, ceil_div, round_to, round_up, to_float
+from weighbridge.ir.findings import CheckpointError, RefusedError
 from weighbridge.ir.tensor import Tensor, spans
 from weighbridge.ir.weight import Weight
-from weighbridge.kernels.codes import recode
+from weighbridge.kernels.codes import recode, stream_runs
 from weighbridge.kernels.encode import STRIP_ROWS
 from weighbridge.kernels.quantize import RoundedRows, Rounder, fitted_global_scale
 
 _BAND_WEIGHTS = 1 << 22
 # A reader's tile may straddle two bands.
 _BANDS_OF_CODES_KEPT = 2
+_CELLS = ("scales", "zeros", "centers")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class Bands:
     most_multiplier: float | None = None
     # The source's columns, in the order in which the rounder sees them.
     column_order: Array | None = None
+    # Of each band that this process has rounded.
+    checksums: dict[int, int] = field(default_factory=dict)
 
     @property
     def height(self) -> int:
@@ -44,7 +48,7 @@ class Bands:
         cells = self.height // cell_rows if cell_rows else 1
         parts = {
             name: _Part(self, name, cells, tensor)
-            for name in ("scales", "zeros", "centers")
+            for name in _CELLS
             if (tensor := getattr(shell, name)) is not None
         }
         codes = replace(shell.codes, tensor=_Part(self, "stream", self.height, shell.codes.tensor))
@@ -58,10 +62,22 @@ class Bands:
                 del _kept.streams[next(iter(_kept.streams))]
             band = self._round(index)
             _kept.streams[index] = band.stream
-            _kept.cells[index] = {"scales": band.scales, "zeros": band.zeros, "centers": band.centers}
+            _kept.cells[index] = {name: getattr(band, name) for name in _CELLS}
+            self.checksums[index] = _checksum([band.stream, *_kept.cells[index].values()])
         values = _kept.streams[index] if name == "stream" else _kept.cells[index][name]
         assert values is not None
         return values
+
+    def gave(self, found: Weight, cells: list[Tensor]) -> bool:
+        """Whether the codes of `found`, and these tensors of its cells, have the checksum of every band."""
+        codes, height = found.codes, self.rounder.rounding.scheme.cell_rows or found.shape[0]
+        streams = stream_runs(codes, 0, codes.rows, self.height)
+        for index, (rows, stream) in enumerate(zip(spans(0, codes.rows, self.height), streams, strict=True)):
+            parts = [part.read_rows(rows[0] // height, ceil_div(rows[1], height)) for part in cells]
+            # Only after the reads, which wait for the writer.
+            if _checksum([stream[:, : codes.stream_bytes], *parts]) != self.checksums.get(index):
+                return False
+        return True
 
     def _round(self, index: int) -> RoundedRows:
         rounding, order = self.rounder.rounding, self.column_order
@@ -90,6 +106,41 @@ class Bands:
         return fitted_global_scale(rounding.scheme, peak) <= 1.001 * self.most_multiplier
 
 
+def without_rounding_again(planned: Weight, found: Weight) -> Weight:
+    """`planned` with the codes and cells of `found`, if those are the bytes that were rounded for it.
+
+    Otherwise it stays as it is, and a comparison rounds it again and says what differs.
+    """
+    stream = planned.codes.tensor
+    cells = {name: getattr(found, name) for name in _CELLS if getattr(planned, name) is not None}
+    if not isinstance(stream, _Part) or _form(planned, cells) != _form(found, cells):
+        return planned
+    try:
+        is_same = stream.bands.gave(found, list(cells.values()))
+    except CheckpointError:  # the comparison reports it
+        return planned
+    return replace(planned, codes=found.codes, **cells) if is_same else planned
+
+
+def _form(weight: Weight, cells: Iterable[str]) -> list[object]:
+    parts, codes = (getattr(weight, name) for name in cells), weight.codes
+    return [
+        weight.shape,
+        codes.bits,
+        codes.rows,
+        codes.columns,
+        *(part and part.describe() for part in parts),
+    ]
+
+
+def _checksum(parts: Iterable[Array | None]) -> int:
+    checksum = 0
+    for part in parts:
+        if part is not None:
+            checksum = zlib.crc32(as_bytes(part).data, checksum)
+    return checksum
+
+
 class _Kept(threading.local):
     """Of the last matrix that this thread read: all its cells, and a few bands of its codes."""
 
@@ -102,16 +153,16 @@ _kept = _Kept()
 
 
 class _Part(Tensor):
-    __slots__ = ("_band_rows", "_bands", "_name")
+    __slots__ = ("_band_rows", "_name", "bands")
 
     def __init__(self, bands: Bands, name: str, band_rows: int, like: Tensor) -> None:
         super().__init__(like.dtype, like.shape)
-        self._bands, self._name, self._band_rows = bands, name, band_rows
+        self.bands, self._name, self._band_rows = bands, name, band_rows
 
     def read_rows(self, start: int, stop: int) -> Array:
         height = self._band_rows
         runs = [
-            self._bands.part(self._name, index)[max(start - index * height, 0) : stop - index * height]
+            self.bands.part(self._name, index)[max(start - index * height, 0) : stop - index * height]
             for index in range(start // height, ceil_div(stop, height))
         ]
         if len(runs) == 1:

@@ -4,7 +4,9 @@ from dataclasses import replace
 from functools import partial
 
 from weighbridge.converters.planning.plan import Plan
-from weighbridge.execution.runner import Runner
+from weighbridge.converters.quantizing.rounded import without_rounding_again
+from weighbridge.execution.runner import Runner, batches
+from weighbridge.execution.slots import taking_turns
 from weighbridge.formats.adapter import ReadOptions
 from weighbridge.formats.registry import read_checkpoint
 from weighbridge.ir.checkpoint import Checkpoint, Origin
@@ -13,11 +15,13 @@ from weighbridge.ir.scheme import Fidelity
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.decode import Decoded
 from weighbridge.reports.model import Layer
+from weighbridge.storage.containers.stored import reading_ahead
 from weighbridge.storage.source import Source, open_source
 from weighbridge.verifiers.audit.structure import STRUCTURE_CODES, check_structure
 from weighbridge.verifiers.job import CheckOptions, Job, Outcome
 
 READ_BACK = ("audit", "weights")
+_WEIGHTS_A_TASK, _LEAST_COST = 1 << 25, 1 << 18
 
 
 def open_written(output: Origin) -> Source:
@@ -139,7 +143,7 @@ def _with_activations_of(planned: Weight | None, weight: Weight) -> Weight:
 def _compare(plan: Plan, job: Job) -> Outcome:
     from weighbridge.verifiers.weights.check import check_weights, summary_of, worst_figures
 
-    arrived = check_weights(job)
+    arrived = check_weights(_with_rounded_codes_recognized(plan, job))
     layers = {layer.module: layer for layer in arrived.check.layers}
     findings, passed = list(arrived.findings), arrived.check.status == "passed"
     if plan.recipes and passed:
@@ -166,6 +170,24 @@ def _compare(plan: Plan, job: Job) -> Outcome:
     }
     fidelity = Fidelity.LOSSY if plan.fidelity is Fidelity.LOSSY else arrived.fidelity
     return Outcome(arrived.check.model_copy(update=update), findings, fidelity if passed else None)
+
+
+def _with_rounded_codes_recognized(plan: Plan, job: Job) -> Job:
+    """Spares the comparison a second rounding. A cluster's workers keep their checksums to themselves."""
+    expected, found = job.reference, job.checkpoint.weights
+    if expected is None or job.runner.is_remote or not plan.recipes:
+        return job
+    pairs = [(module, expected.weights[module], found[module]) for module in plan.recipes if module in found]
+    tasks = batches(pairs, lambda pair: max(pair[1].size, _LEAST_COST), _WEIGHTS_A_TASK)
+    weights = dict(expected.weights)
+    for recognized in job.runner.map(_recognize, tasks):
+        weights |= recognized
+    return replace(job, reference=replace(expected, weights=weights))
+
+
+def _recognize(pairs: list[tuple[str, Weight, Weight]]) -> dict[str, Weight]:
+    with taking_turns([planned.size for _, planned, _ in pairs]), reading_ahead():
+        return {module: without_rounding_again(planned, found) for module, planned, found in pairs}
 
 
 def _is_worse_than_planned(plan: Plan, layer: Layer) -> bool:
