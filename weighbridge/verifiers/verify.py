@@ -105,7 +105,9 @@ def verify(
     try:
         insist(outcomes, asked or (["weights"] if reference else []), options, obstacles)
     except WeighbridgeError as error:
-        error.report = save(assemble("verify", outcomes, *subjects, fidelity, [*notes, _INCOMPLETE]), reports)
+        if any(outcome.check.status == "passed" for outcome in outcomes):
+            notes.append(_INCOMPLETE)
+            error.report = save(assemble("verify", outcomes, *subjects, fidelity, notes), reports)
         raise
     return save(assemble("verify", outcomes, *subjects, fidelity, notes), reports)
 
