@@ -114,7 +114,7 @@ def test_a_fault_in_the_writer_ends_those_who_wait_for_it(tmp_path, sources, fol
     [
         *(conversion[1:] for conversion in CONVERSIONS if conversion[2]),
         *(("compressed-tensors", {"scheme": name}) for name in ("w3a16-g32-asym", "fp8", "fp8a16-tensor")),
-        ("gptq", {"scheme": "w4a16-g32", "dtype": "float16"}),
+        *((name, {"scheme": "w4a16-g32-asym", "dtype": "float16"}) for name in ("gptq", "awq")),
     ],
 )
 def test_the_read_back_rounds_nothing_again(tmp_path, sources, follow, monkeypatch, to, options):

@@ -85,7 +85,7 @@ def _new_weights(work: Work) -> NewWeights:
 
 def _write_and_read_back(work: Work, files: Files, writing: Writing) -> tuple[list[Finding], list[Outcome]]:
     plan, runner = work.plan, work.runner
-    if not work.verify or runner.is_remote or not _is_worth_following(writing):
+    if not work.verify or runner.is_remote or not _is_worth_following(plan, writing):
         findings = [*writing.run(), *writing.rejected_shards()]
         if not work.verify:
             return findings, [skipped(name, "--no-verify turned it off") for name in READ_BACK]
@@ -100,6 +100,8 @@ def _write_and_read_back(work: Work, files: Files, writing: Writing) -> tuple[li
     return [*findings, *writing.rejected_shards()], checked
 
 
-def _is_worth_following(writing: Writing) -> bool:
+def _is_worth_following(plan: Plan, writing: Writing) -> bool:
+    if any(recipe.scheme.zero and not recipe.scheme.centered for recipe in plan.recipes.values()):
+        return False  # a reader may look at zero points as it opens, which would round all on one thread
     shards = writing.pending.values()
     return len(shards) > 1 and sum(shard.size for shard in shards) >= _LEAST_BYTES_TO_FOLLOW
