@@ -16,12 +16,16 @@ import torch
 import weighbridge
 from tests.support.checkpoints import save_tensors
 from tests.support.fixtures import DATA, writable_copy
+from tests.support.gguf_files import edited_gguf
 from tests.support.mutation import ODD_VALUES, mutate_bytes, mutate_document
-from weighbridge.formats.registry import writable_formats
+from weighbridge.formats.registry import ADAPTERS, writable_formats
 from weighbridge.ir.dtypes import NUMPY
 from weighbridge.ir.tensor import InMemory
 from weighbridge.kernels.decode import Decoded
 from weighbridge.reports.files import RENDERERS
+from weighbridge.runtimes.registry import all_runtimes
+from weighbridge.storage.containers.gguf import read_gguf
+from weighbridge.storage.containers.kinds import CONTAINERS
 from weighbridge.storage.containers.safetensors import parse_header
 from weighbridge.storage.source import open_source
 from weighbridge.verifiers.gate.documents import read_policy, read_report
@@ -29,6 +33,7 @@ from weighbridge.verifiers.gate.documents import read_policy, read_report
 MULTIPLE = int(os.environ.get("WEIGHBRIDGE_FUZZ", 1))
 SECONDS_FOR_AN_INPUT = 120
 RELEASED = DATA / "released" / "v1"
+GGUF = DATA / "gguf-mlx/llama-q4_0.gguf"
 MODELS = [
     "compressed-tensors/fp8-static-kv",
     "compressed-tensors/nvfp4-w4a4",
@@ -42,12 +47,15 @@ MODELS = [
     "nvfp4/modelopt-nvfp4",
     "nvfp4/fpquant-nvfp4-hadamard",
     "vendor/fp8-autofp8-static-kv",
+    "vendor/fp8-block-deepseek-v3-ragged",
     "vendor/fp8-deepseek-v4-published-names",
     "vendor/mxfp4-gpt-oss",
     "vendor/modelopt-mixed-moe",
     "vendor/modelopt-w4a16-awq",
     "vendor/auto-round-gptq-mixed",
     "variants/auto-round-nvfp4",
+    "vendor/auto-round-awq-asym",
+    "vendor/bnb-int8",
     "vendor/bnb-nf4-double-skip",
 ]
 
@@ -86,9 +94,14 @@ def use(path, rng, output):
     """What a user would do with it, down to the native kernels."""
     action = rng.randrange(3)
     if action == 0:
-        weighbridge.audit(path, runtime=rng.choice((None, "vllm", "transformers", "humming")), workers=1)
+        weighbridge.audit(path, runtime=rng.choice((None, *all_runtimes())), workers=1)
     elif action == 1:
-        weighbridge.convert(path, output, rng.choice(writable_formats()), dry_run=True, allow_lossy=True)
+        to = rng.choice(writable_formats())
+        output = output.with_name(
+            CONTAINERS[rng.choice(ADAPTERS[to].destinations)].staged_file or output.name
+        )
+        is_dry = rng.random() < 0.7
+        weighbridge.convert(path, output, to, dry_run=is_dry, allow_lossy=True, overwrite=True, workers=1)
     else:
         for weight in weighbridge.open(path).weights.values():
             assert Decoded(weight).read().shape == weight.shape
@@ -159,6 +172,61 @@ def test_tensor_shapes_dtypes_and_values(fuzz, tmp_path, name):
         use(tmp_path / "in", rng, tmp_path / "out")
 
     fuzz(10, attempt)
+
+
+def test_bitsandbytes_states(fuzz, tmp_path):
+    """The library keeps each layer's settings as JSON in a tensor of bytes."""
+    source = open_source(DATA / "vendor/bnb-nf4-double-skip")
+    keys = sorted(key for key in source.tensors if ".quant_state." in key)
+
+    def attempt(rng):
+        key = rng.choice(keys)
+        damage_json(tmp_path / "state", json.loads(source.tensors[key].read().tobytes()), rng)
+        state = InMemory("U8", np.fromfile(tmp_path / "state", np.uint8))
+        save_tensors(tmp_path / "in", source.tensors | {key: state}, source.config)
+        use(tmp_path / "in", rng, tmp_path / "out")
+
+    fuzz(30, attempt)
+
+
+def test_gguf_keys(fuzz, tmp_path):
+    keys = read_gguf(GGUF).metadata
+    numbers = [
+        *map(np.uint32, (0, 1, 3, 7, 2**31, 2**32 - 1)),
+        *map(np.float32, (0, -1, 0.5, "nan", "inf")),
+        *(np.int32(-1), np.uint64(2**63), np.bool_(True)),
+    ]
+    arrays = [
+        np.zeros(0, np.int32),
+        np.arange(2, dtype=np.int32),
+        np.ones(3, np.float32),
+        [],
+        ["x"],
+        ["", "x y"],
+    ]
+    odd = [*numbers * 2, *arrays, "", "x", "gpt2", "yarn", "linear", "qwen2", "qwen3moe", "gemma3", "gpt-oss"]
+    absent = ["rope.scaling.type", "rope.scaling.factor", "expert_count", "attention.sliding_window"]
+    names = [*keys, *(f"llama.{key}" for key in absent), "split.count", "tokenizer.ggml.merges"]
+
+    def attempt(rng):
+        changes = {rng.choice(names): rng.choice((None,) * 4 + (*odd,)) for _ in range(rng.choice((1, 1, 2)))}
+        use(edited_gguf(GGUF, tmp_path / "in.gguf", keys=changes), rng, tmp_path / "out")
+
+    fuzz(40, attempt)
+
+
+def test_gguf_tensors(fuzz, tmp_path):
+    names = sorted(read_gguf(GGUF).tensors)
+
+    def attempt(rng):
+        def noise(values):
+            return np.frombuffer(rng.randbytes(values.nbytes), values.dtype).reshape(values.shape)
+
+        shapes = (lambda v: v[: len(v) // 2], lambda v: v[1:], lambda v: v[:0], lambda v: v[0:1], np.ravel)
+        change = rng.choice((None, noise, noise, *shapes, lambda v: v[None], lambda v: np.stack([v, v])))
+        use(edited_gguf(GGUF, tmp_path / "in.gguf", {rng.choice(names): change}), rng, tmp_path / "out")
+
+    fuzz(25, attempt)
 
 
 @pytest.mark.parametrize("name", ["era1-labels", "era3-file-hashes", "polarquant"])

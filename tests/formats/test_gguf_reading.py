@@ -197,6 +197,12 @@ def test_a_base_supplies_the_configs_spelling_and_the_tokenizer():
     assert model.side_files["tokenizer.model"].parent == original
 
 
+@pytest.mark.parametrize("key", ["tokenizer.ggml.pre", "tokenizer.ggml.add_bos_token"])
+def test_a_tokenizer_setting_of_another_type_is_named(tmp_path, key):
+    report = weighbridge.audit(edited_gguf(fixture(LLAMA), tmp_path / "m.gguf", keys={key: np.arange(2)}))
+    assert not report.passed and ("tokenizer-invalid", key) in {(f.code, f.tensor) for f in report.findings}
+
+
 def test_a_damaged_header_gives_a_finding_or_a_refusal_and_nothing_else(tmp_path):
     data, path = fixture(LLAMA).read_bytes(), tmp_path / "m.gguf"
     end = min(tensor.offset for tensor in read_gguf(fixture(LLAMA)).tensors.values())

@@ -17,6 +17,7 @@ from weighbridge.formats.gguf.tokenizer.vocabulary import (
     SPACE,
     Metadata,
     Vocabulary,
+    check_single_values,
     rule_name,
     special_tokens,
     token_count,
@@ -34,7 +35,8 @@ def tokenizer_files(metadata: Metadata) -> dict[str, Callable[[], bytes]]:
 
     `tokenizer.json` is left out for a kind or a splitting rule that we cannot describe.
     """
-    kind = str(metadata.get(KEYS.MODEL, ABSENT))
+    check_single_values(metadata)
+    kind = metadata.get(KEYS.MODEL, ABSENT)
     if kind == ABSENT:
         return {}
     origin = {"model": kind, "splitting_rule": rule_name(metadata), "tokens": token_count(metadata)}

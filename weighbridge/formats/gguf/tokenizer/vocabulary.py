@@ -92,6 +92,7 @@ class Vocabulary:
     @staticmethod
     def of(metadata: Metadata) -> "Vocabulary":
         """As llama.cpp reads it, with its defaults."""
+        check_single_values(metadata)
         kind, tokens = metadata[KEYS.MODEL], _texts(metadata, KEYS.LIST)
         is_pieces = kind == SENTENCEPIECE
         result = Vocabulary(
@@ -115,6 +116,15 @@ class Vocabulary:
         if strips_spaces(metadata):
             result.stripping = set(result.added.values()) - _UNSTRIPPED
         return result
+
+
+def check_single_values(metadata: Metadata) -> None:
+    for key in (KEYS.MODEL, KEYS.PRE):
+        if not isinstance(metadata.get(key, ""), str):
+            raise _malformed(key, "a string")
+    for key in (KEYS.ADD_BOS, KEYS.ADD_EOS, KEYS.ADD_PREFIX):
+        if not isinstance(metadata.get(key, False), bool | np.bool_):
+            raise _malformed(key, "true or false")
 
 
 def rule_name(metadata: Metadata) -> str:
