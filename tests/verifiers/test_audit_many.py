@@ -101,3 +101,9 @@ def test_each_gguf_model_beside_a_config_is_audited(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     assert [member.passed for member in weighbridge.audit(tmp_path).members] == [True, True]
     assert not weighbridge.audit(dense_llama(tmp_path, layers=1)).members
+
+
+def test_a_stray_weight_file_hides_no_model(models):
+    shutil.copy(models / "a" / "model.safetensors", models / "org" / "scales.safetensors")
+    paths = [member.checkpoint.path for member in weighbridge.audit(models / "org").members]
+    assert paths == [str(models / "org" / name) for name in ("nested", "scales.safetensors")]

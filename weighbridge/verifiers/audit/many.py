@@ -50,7 +50,7 @@ def _search(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         elif path.suffix.lower() in _SINGLE_FILES:
             splits = [split for split in inventory.split_paths(path) if split in entries]
             yield from [path] if path == splits[0] else []
-        elif not path.exists():  # a link to a model that is gone
+        elif _is_loose(path.name) or not path.exists():  # or a link to a model that is gone
             yield path
 
 
@@ -67,7 +67,16 @@ def _are_one_model(entries: list[Path]) -> bool:
     marks = [path.name.lower() for path in entries if _marks_a_model(path)]
     if len({inventory.split_names(path.name)[0] for path in entries if inventory.is_gguf(path.name)}) > 1:
         return any(name != inventory.CONFIG and not inventory.is_read_by_loaders(name) for name in marks)
+    # A stray weight file must not hide the models beside it.
+    if all(map(_is_loose, marks)) and any(os.path.exists(path / inventory.CONFIG) for path in entries):
+        return False
     return bool(marks)
+
+
+def _is_loose(name: str) -> bool:
+    """Whether a safetensors file is a checkpoint of its own, by its name."""
+    is_part = inventory.stands_for_its_folder(name, [inventory.CONFIG])
+    return name.lower().endswith(".safetensors") and not is_part
 
 
 def _marks_a_model(path: Path) -> bool:
