@@ -17,6 +17,7 @@ from weighbridge.storage.containers.safetensors import Header, read_header
 from weighbridge.storage.hub import snapshots
 from weighbridge.storage.hub.listing import Listing, list_files
 from weighbridge.storage.inventory import find_name
+from weighbridge.storage.own_reports import report_files
 from weighbridge.storage.paths import local_path
 from weighbridge.storage.side_weights import read_side_weights
 from weighbridge.storage.text import is_plain_utf8, read_json, reading
@@ -148,7 +149,9 @@ def read_folder(source: Source, names: list[str], read_shard: HeaderReader = rea
     if weight_map is not None:
         _check_index(source, weight_map, root / str(index_name))
     source.origin = replace(source.origin, weight_files=tuple(root / shard for shard in shards))
-    for name in sorted(set(names) - {config_name, index_name, *shards}):
+    reports = report_files(root, names)
+    source.left_out |= dict.fromkeys(sorted(reports), "a report about the source's files, and no others")
+    for name in sorted(set(names) - {config_name, index_name, *shards, *reports}):
         with source.surviving_damage():
             _sort_other_file(source, name, read_shard)
     return source
