@@ -5,8 +5,11 @@ import shlex
 import shutil
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from safetensors.torch import load_file, save_file
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import weighbridge
 from tests.support.checkpoints import codes_of, dense_llama
@@ -233,3 +236,71 @@ def test_the_card_of_a_quantized_cache_gives_the_kv_checks_figures(release, tmp_
 def test_a_named_base_counts_for_a_dense_model_too(release):
     data = ModelCard(weighbridge.card(weighbridge.audit(release / "dense"), base_model="org/tiny")).data
     assert data.to_dict() == {"base_model": "org/tiny", "tags": ["weighbridge"]}
+
+
+@pytest.mark.parametrize(
+    ("subject", "repo", "command"),
+    [
+        ({"path": "/home/me/m.gguf"}, None, "--model ./m.gguf"),
+        ({"path": "/home/me/m.gguf"}, "me/m", "--hf-repo me/m --hf-file m.gguf"),
+        (
+            {"path": "/home/me/m", "files": {"m-00002-of-00002.gguf": "", "m-00001-of-00002.gguf": ""}},
+            None,
+            "--model ./m/m-00001-of-00002.gguf",
+        ),
+        ({"path": "me/m/a.gguf@refs/pr/1", "hub_commit": "c"}, None, "--hf-repo me/m --hf-file a.gguf"),
+        ({"path": "me/m/q4/a.gguf", "hub_commit": "c"}, None, "--model ./a.gguf"),
+    ],
+)
+def test_llama_cpp_is_given_a_file_and_no_gpu_is_named(release, subject, repo, command):
+    report = saved(release)
+    report.checkpoint = report.checkpoint.model_copy(update={"format": "gguf", "files": {}} | subject)
+    report.check("audit").profile.runtimes = {"llama.cpp": "llama.cpp"}
+    text = weighbridge.card(report, repo=repo)
+    assert f"\nllama-server {command}\n" in text and "GPU" not in text
+
+
+@pytest.mark.parametrize(("path", "place"), [("me/m@v2", "me/m"), ("me/m/w8@v2", "./w8")])
+def test_a_subfolder_is_not_served_as_its_repository(release, path, place):
+    report = saved(release)
+    report.checkpoint.path, report.checkpoint.hub_commit = path, "c"
+    assert f"vllm serve {place}\n" in weighbridge.card(report)
+
+
+def test_an_mxfp4_model_is_not_tagged_nvfp4(release):
+    report = saved(release)
+    report.checkpoint.format = "nvfp4"
+    for scheme in ("mxfp4", "nvfp4"):
+        report.check("audit").figures = {f"share of {scheme}": 1}
+        assert ("nvfp4" in ModelCard(weighbridge.card(report)).data.tags) == (scheme == "nvfp4")
+
+
+def test_gpt2s_masks_are_no_parameters_and_its_warnings_name_their_loader(tmp_path):
+    config = GPT2Config(vocab_size=64, n_embd=64, n_layer=1, n_head=2, n_positions=64)
+    (model := GPT2LMHeadModel(config)).save_pretrained(tmp_path / "dense")
+    file = tmp_path / "dense" / "model.safetensors"
+    save_file(load_file(file) | {"transformer.h.0.attn.bias": torch.ones(1, 1, 64, 64)}, file)
+    report = weighbridge.convert(tmp_path / "dense", tmp_path / "w3", "gptq", scheme="w3a16-g32")
+    text = weighbridge.card(report)
+    assert f"| Parameters | {model.num_parameters():,} |" in text
+    assert "`loader-limit` in vLLM" in text and "`loader-architecture-limit` in transformers" in text
+    # That conversion would be refused.
+    assert not any(f"--to {CT}" in (finding.fix or "") for finding in report.findings)
+
+
+def test_a_conversion_leaves_its_sources_reports_behind(release, tmp_path):
+    source = shutil.copytree(release / "w8", tmp_path / "w8")
+    weighbridge.audit(source, report=[source / f"proof.{suffix}" for suffix in ("json", "html", "md", "xml")])
+    shutil.copy(source / "proof.json", source / "README.json")
+    (source / "eval.json").write_text('{"schema_version": 1, "command": "eval"}')
+    weighbridge.convert(source, tmp_path / "next", "humming")
+    names = {path.name for path in (tmp_path / "next").iterdir()}
+    left_out = json.loads((tmp_path / "next" / "weighbridge.json").read_text())["left_out"]
+    assert len(left_out) == 5 and names.isdisjoint(left_out) and names >= {"README.md", "eval.json"}
+    assert not codes_of(weighbridge.audit(tmp_path / "next", against=source), "warning")
+
+
+def test_the_report_is_found_in_its_release(release, tmp_path):
+    folder = shutil.copytree(release / "w8", tmp_path / "w8")
+    shutil.copy(release / "verify.json", folder)
+    assert weighbridge.card(folder) == weighbridge.card(release / "verify.json")

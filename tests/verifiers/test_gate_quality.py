@@ -7,6 +7,8 @@ import shutil
 import subprocess
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 import weighbridge
 from tests.support.models import save_model
@@ -295,3 +297,19 @@ def test_runs_of_unlike_lengths_are_no_report(work, tmp_path):
     (tmp_path / "last.json").write_text(json.dumps(report))
     with pytest.raises(WeighbridgeError, match="differ in length"):
         gate(work, 4, baseline=tmp_path / "last.json")
+
+
+def test_new_codes_against_a_quantized_reference_are_said_to_measure_nothing(work):
+    report = altered(work, 8, lambda report: setattr(report.reference, "format", "gptq"))
+    assert "quantized too" in only(gate(work, 8, report), "quality-unmeasured").message
+
+
+def test_a_tokenizer_that_cannot_read_the_text_counts_as_none(work, tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    for name in ("dense", "w8"):
+        shutil.copytree(work / name, tmp_path / name, ignore=shutil.ignore_patterns("tokenizer*"))
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / name)
+    blind = weighbridge.verify(tmp_path / "w8", tmp_path / "dense", checks=CHECKS, max_tokens=128)
+    assert "random tokens" in only(weighbridge.gate(blind, policy="quantized"), "quality-unmeasured").message
+    assert "random tokens" in (text := weighbridge.card(blind)) and "Perplexity" not in text

@@ -6,7 +6,8 @@ from pathlib import Path, PurePath
 
 from weighbridge.cards.front_matter import Card
 from weighbridge.cards.metadata import BEGIN, SECTION, Release, describing, is_mended
-from weighbridge.cards.section import passed, profile_of, scheme_shares, section
+from weighbridge.cards.section import Place, passed, profile_of, scheme_shares, section
+from weighbridge.formats.opening import Opener
 from weighbridge.ir.dtypes import ITEM_BYTES
 from weighbridge.ir.findings import RefusedError, WeighbridgeError
 from weighbridge.reports.model import Report, Subject
@@ -14,7 +15,7 @@ from weighbridge.storage import inventory
 from weighbridge.storage.hub.identity import is_hub_id, repository_of
 from weighbridge.storage.paths import check_writable, local_path, replace_file
 from weighbridge.storage.text import read_text
-from weighbridge.verifiers.gate.documents import read_report
+from weighbridge.verifiers.gate.releases import find_report
 
 # The checks that read the checkpoint's own files.
 _EVIDENCE = ("audit", "weights", "forward", "model", "kv", "serve")
@@ -29,6 +30,7 @@ def card(
 ) -> str:
     """A model card with the Hub's metadata and what a report measured. A failed report raises `RefusedError`.
 
+    `report` may be a release that holds one, as for `gate`.
     `repo` is the Hub id that the model will have. `into` is a README to update, whose own text stays.
 
         weighbridge.card("report.json", base_model="org/model", repo="me/model-w4", into="w4/README.md")
@@ -37,14 +39,14 @@ def card(
         if name is not None and not is_hub_id(name):
             raise WeighbridgeError(f"{option} takes a Hub id like org/name, not {name!r}")
     path = None if into is None else _readme(into)
-    report = report if isinstance(report, Report) else read_report(report)
+    report = find_report(Opener(), report).report
     _demand_evidence(report)
     old = Card.parse(read_text(path), path) if path and path.exists() else Card("", {}, "")
     shares = scheme_shares(report)
     schemes = None if shares is None else [name for name in shares if name not in ITEM_BYTES]
     release = Release(report.checkpoint.format or "unknown", schemes, base_model or _base_model(report))
     new = describing(old, release, is_copied=not is_mended(old))
-    text = section(report, release, _hub_id(report.reference), repo or _place(report.checkpoint))
+    text = section(report, release, _hub_id(report.reference), _place(report.checkpoint, repo))
     if SECTION.search(old.body):
         body = SECTION.sub(lambda _: text, old.body, count=1)
     elif BEGIN in old.body.splitlines():
@@ -97,9 +99,16 @@ def _hub_id(subject: Subject | None) -> str | None:
     return repository_of(subject.path) if subject and subject.hub_commit else None
 
 
-def _place(subject: Subject) -> str:
-    """A Hub id, or the last part of a local path, as something that no server takes for an option."""
-    name = PurePath(subject.path).name
-    if inventory.is_gguf(name) or not (hub_id := _hub_id(subject)):
-        return os.path.join(os.curdir, name) if name not in ("", os.pardir) else os.curdir
-    return hub_id
+def _place(subject: Subject, repo: str | None) -> Place:
+    """Of a local path only the last part is given, as something that no server takes for an option."""
+    path = PurePath(subject.path.partition("@")[0] if subject.hub_commit else subject.path)
+    file = None
+    if subject.format == "gguf":
+        names = [*(subject.files or subject.sighting.files), path.name]
+        file = next((inventory.split_names(name)[0] for name in names if inventory.is_gguf(name)), None)
+    is_file = inventory.is_gguf(path.name)
+    folder = path.parent if is_file else path
+    # Servers take a repository, and no subfolder of one.
+    hub_id = _hub_id(subject) if len(folder.parts) == 2 else None
+    parts = ["" if is_file or path.name == os.pardir else path.name, file or ""]
+    return Place(os.path.join(os.curdir, *filter(None, parts)), repo or hub_id, file)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from weighbridge.cards.front_matter import Card
-from weighbridge.formats.registry import ADAPTERS
+from weighbridge.formats.registry import ADAPTERS, is_always_quantized
 from weighbridge.ir.checkpoint import Json
 from weighbridge.runtimes.registry import all_runtimes
 
@@ -43,13 +43,15 @@ class Release:
             return True
         if self.schemes is not None:
             return bool(self.schemes)
-        adapter = ADAPTERS.get(self.format)
-        return adapter is not None and not (adapter.stores_dense_only or adapter.holds_unquantized)
+        return is_always_quantized(self.format)
 
     @property
     def tags(self) -> list[str]:
         widths = [f"{match[1]}-bit" for name in self.schemes or () if (match := _WIDTH.match(name))]
         stored = [self.format] * (self.format in ADAPTERS and self.format != "dense")
+        # On the Hub this tag names a scheme, and the format of that name holds MXFP4 too.
+        if self.format == "nvfp4" and self.schemes and not any("nvfp4" in name for name in self.schemes):
+            stored = []
         return [*stored, *widths[:1], *["quantized"] * self.is_quantized, _OUR_TAG]
 
     def is_read_by(self, library: object) -> bool:

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from weighbridge.cards.metadata import BEGIN, END, Release
 from weighbridge.execution.progress import size_text
@@ -25,6 +26,14 @@ _FIDELITIES = {
 }
 
 
+class Place(NamedTuple):
+    """Where a server finds the model. `file` is set where one file of the repository is the model."""
+
+    path: str
+    repository: str | None
+    file: str | None
+
+
 def passed(report: Report, name: str) -> Check | None:
     check = report.check(name)
     return check if check and check.status == "passed" else None
@@ -42,8 +51,8 @@ def scheme_shares(report: Report) -> dict[str, float] | None:
     return dict(sorted(shares.items(), key=lambda entry: -entry[1]))
 
 
-def section(report: Report, release: Release, reference: str | None, place: str) -> str:
-    """`reference` is the Hub id of what the model was compared with, and `place` what a server is given."""
+def section(report: Report, release: Release, reference: str | None, place: Place) -> str:
+    """`reference` is the Hub id of what the model was compared with."""
     blocks = [
         BEGIN,
         "## Quantization" if release.is_quantized else "## Conversion",
@@ -84,7 +93,7 @@ def _quality(report: Report, hub_id: str | None) -> Iterator[str]:
     other = "its source"
     if reference := report.reference:
         kind = escaped(reference.format or "other")
-        other = f"{_link(hub_id)} ({kind})" if hub_id else f"a {kind} checkpoint"
+        other = f"{_link(hub_id)} ({kind})" if hub_id else f"another checkpoint ({kind})"
         if hub_id and reference.hub_commit:
             other += f" at {quoted(reference.hub_commit[:12])}"
     if (weights := passed(report, "weights")) and report.fidelity:
@@ -127,7 +136,7 @@ def _model_rows(check: Check, with_perplexity: bool) -> Iterator[tuple[str, str]
         yield "Perplexity", f"{figures['perplexity']:.4g}, against {figures['reference_perplexity']:.4g}"
 
 
-def _runtimes(report: Report, release: Release, place: str) -> Iterator[str]:
+def _runtimes(report: Report, release: Release, place: Place) -> Iterator[str]:
     known, profile = all_runtimes(), profile_of(report)
     served, audit = passed(report, "serve"), passed(report, "audit")
     loading = dict(profile.runtimes) if profile else {}
@@ -139,18 +148,22 @@ def _runtimes(report: Report, release: Release, place: str) -> Iterator[str]:
         where = f" on {escaped(served.device)}" if served.device else ""
         yield f"Run in {escaped(name)}{where}, whose logprobs agreed with the stored weights."
     if others := [version for name, version in loading.items() if name != ran]:
-        gpu = f" for the GPU {escaped(profile.gpu)}" if profile else ""
+        heeds_gpu = any(known[name].heeds_gpu for name in loading if name in known)
+        gpu = f" for the GPU {escaped(profile.gpu)}" if profile and heeds_gpu else ""
         names = escaped(", ".join(others))
         yield f"Should load in {names}, by each loader's rules{gpu}. They were not started."
     elif release.has_quantized_cache:
         yield "`weighbridge.load_model` applies the cache that its sidecar describes, and so does:"
-        yield _command_block(["weighbridge", "generate", place, "--prompt", "Hello"])
+        yield _command_block(["weighbridge", "generate", place.repository or place.path, "--prompt", "Hello"])
     elif not ran:
         yield "No runtime that Weighbridge has rules for loads it." if profile else "No runtime was checked."
     chosen = ran or (audit and audit.backend) or next((name for name in _SERVERS if name in loading), None)
     if chosen in known:
         deployment = Deployment(tensor_parallel=profile.tensor_parallel if profile else 1)
-        yield _command_block(known[chosen].serve_command(place, deployment))
+        if place.repository:
+            yield _command_block(known[chosen].hub_command(place.repository, place.file, deployment))
+        else:
+            yield _command_block(known[chosen].serve_command(place.path, deployment))
 
 
 def _command_block(words: Sequence[str]) -> str:
@@ -161,10 +174,17 @@ def _command_block(words: Sequence[str]) -> str:
 
 def _warnings(report: Report) -> Iterator[str]:
     """In the words of the table of codes, since a finding's own may name local files."""
-    codes, known = dict.fromkeys(f.code for f in report.findings if f.severity == "warning"), finding_codes()
-    if codes:
+    warnings, known = [f for f in report.findings if f.severity == "warning"], finding_codes()
+    lines = []
+    for code in dict.fromkeys(finding.code for finding in warnings):
+        messages = " ".join(finding.message for finding in warnings if finding.code == code)
+        # Without its name, a warning of one loader reads as if it were about that of the command.
+        loaders = [runtime.release for runtime in all_runtimes().values() if runtime.release in messages]
+        where = f" in {escaped(', '.join(loaders))}" if loaders else ""
+        lines.append(f"- {quoted(code)}{where}" + (f": {known[code].meaning}" if code in known else ""))
+    if lines:
         yield "### Warnings"
-        yield "\n".join(f"- {quoted(c)}" + (f": {known[c].meaning}" if c in known else "") for c in codes)
+        yield "\n".join(lines)
 
 
 def _evidence(report: Report) -> str:

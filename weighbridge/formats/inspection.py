@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import NamedTuple
 
+from weighbridge.formats.common.naming import is_recomputed
 from weighbridge.formats.opening import Opener
 from weighbridge.formats.registry import Location
 from weighbridge.ir.checkpoint import Checkpoint, Json
@@ -55,7 +56,9 @@ def size_of(source: Source, checkpoint: Checkpoint) -> Size:
         borrowed = sum(tensor.nbytes for tensor in tensors if tensor.file not in own)
     dense = sum(tensor.nbytes for tensor in tensors)
     quantized = sum(weight.size for weight in checkpoint.weights.values())
-    parameters = quantized + sum(tensor.size for tensor in tensors)
+    parameters = quantized + sum(
+        tensor.size for name, tensor in checkpoint.tensors.items() if not is_recomputed(name)
+    )
     whole = stored + borrowed
     return Size(parameters, stored, _bits(whole, parameters), _bits(whole - dense, quantized))
 

@@ -116,3 +116,9 @@ def read_checkpoint(source: Source, options: ReadOptions | None = None) -> Check
             checkpoint.weights[module] = replace(weight, transposed=kind)
     adapter.known_keys.note_others(checkpoint, all_settings(source, adapter.own_files))
     return checkpoint
+
+
+def is_always_quantized(format_name: str | None) -> bool:
+    """Whether the format alone tells that a checkpoint has quantized weights."""
+    adapter = ADAPTERS.get(format_name or "")
+    return adapter is not None and not (adapter.stores_dense_only or adapter.holds_unquantized)

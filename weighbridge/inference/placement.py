@@ -15,14 +15,13 @@ from transformers.pytorch_utils import Conv1D
 
 from weighbridge.families import family_of
 from weighbridge.families.experts import expert_layout
+from weighbridge.formats.common.naming import is_recomputed
 from weighbridge.formats.registry import ADAPTERS
 from weighbridge.inference import experts
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, damaged
 from weighbridge.ir.name_order import natural_key
 
-# Old checkpoints store these buffers, which the model computes from its config.
-_RECOMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
 # Mamba multiplies by this weight itself, and never calls its Linear.
 _READ_DIRECTLY = ".dt_proj.weight"
 _EXPERT_TENSOR = re.compile(r"(?P<block>.+)\.experts\.(?P<within>\d+\.(?P<member>\w+)\.(?:weight|bias))")
@@ -188,9 +187,11 @@ class Placement:
         self.notes.append(Finding("module-held-dense", "info", message, tensor=module))
 
     def _note_unused(self, strangers: dict[str, str]) -> None:
-        expected = [*_RECOMPUTED, *(self._model._keys_to_ignore_on_load_unexpected or ())]
+        expected = self._model._keys_to_ignore_on_load_unexpected or ()
         for name, target in strangers.items():
             if target.endswith(".bias") and target.removesuffix(".bias") in self.packed:
+                continue
+            if is_recomputed(name) or is_recomputed(target):
                 continue
             if not any(re.search(pattern, text) for pattern in expected for text in (name, target)):
                 message = "the config's model has no place for this tensor, so it runs without it"

@@ -45,10 +45,16 @@ class Runtime(ABC):
     cuts_layers: ClassVar[bool] = False
     # Whether it builds the whole model that a config describes, rather than single layers.
     builds_models: ClassVar[bool] = True
+    # Whether what it loads depends on the GPU.
+    heeds_gpu: ClassVar[bool] = True
 
     @abstractmethod
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         """The words of the command that serves the checkpoint at `path`."""
+
+    def hub_command(self, repository: str, file: str | None, deployment: Deployment) -> list[str]:
+        """The same for a repository on the Hub. `file` is the checkpoint, unless the whole folder is."""
+        return self.serve_command(repository, deployment)
 
     def score(self, request: Request) -> Scores:
         """Start the real engine, for the serve check. Raises `EngineError` if it gives no scores."""

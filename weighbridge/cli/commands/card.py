@@ -17,7 +17,7 @@ A report that did not pass gives no card, and exits with 1."""
 
 
 def command(
-    report: Annotated[str, Argument(metavar="REPORT", help="A JSON report of convert, verify or audit.")],
+    report: Annotated[str, Argument(metavar="REPORT", help="A JSON report, or a release that holds one.")],
     base_model: Annotated[
         str | None,
         Option(metavar="ID", help="The original's Hub id. Default: the one that the report knows."),

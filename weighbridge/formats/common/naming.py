@@ -10,6 +10,17 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.dtypes import DENSE_FLOATS
 from weighbridge.ir.name_order import around_indices, natural_key
 
+# Old checkpoints store these buffers, which the model computes from its config.
+_RECOMPUTED = (
+    "rotary_emb.inv_freq",
+    ".position_ids",
+    *(f".{module}.{mask}" for module in ("attn", "attention") for mask in ("bias", "masked_bias")),
+)
+
+
+def is_recomputed(tensor_name: str) -> bool:
+    return f".{tensor_name}".endswith(_RECOMPUTED)
+
 
 def dense_matrices(checkpoint: Checkpoint) -> list[str]:
     """The modules whose weight is a dense matrix."""

@@ -14,6 +14,7 @@ from weighbridge.storage.containers.gguf import TENSOR_TYPES
 class LlamaCpp(Runtime):
     name = "llama.cpp"
     release = "llama.cpp b9222"
+    heeds_gpu = False
     formats: ClassVar = {
         "gguf": Support(
             (rules.own_activations,),
@@ -32,6 +33,9 @@ class LlamaCpp(Runtime):
 
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         return ["llama-server", "--model", path]
+
+    def hub_command(self, repository: str, file: str | None, deployment: Deployment) -> list[str]:
+        return ["llama-server", "--hf-repo", repository, *(["--hf-file", file] if file else [])]
 
     def score(self, request: Request) -> Scores:
         return engine.score(request)

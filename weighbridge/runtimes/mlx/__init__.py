@@ -15,6 +15,7 @@ class Mlx(Runtime):
     common = Support(
         rules=(rules.model_settings, rules.layer_kinds, rules.tensors_have_places, rules.weight_files)
     )
+    heeds_gpu = False
     formats: ClassVar = {
         "mlx": Support(rules=(rules.quantization_key, rules.stacked_codes, rules.one_dtype), is_own=True),
         "dense": Support(rules=(rules.experts_apart,)),

@@ -40,7 +40,8 @@ def quantized_modules(use: Use, deployment: Deployment) -> Iterator[Problem]:
         message = (
             f"transformers cannot load this layer of a {use.family.model_type} model with {storage} codes"
         )
-        yield _limit(message, USE_DENSE if "fp8" in entry else f"{_USE_FP8} {USE_DENSE}")
+        takes_fp8 = "fp8" not in entry and not use.family.is_transposed(use.module)
+        yield _limit(message, f"{_USE_FP8} {USE_DENSE}" if takes_fp8 else USE_DENSE)
 
 
 def short_floats(stored: Stored, deployment: Deployment) -> Iterator[Problem]:

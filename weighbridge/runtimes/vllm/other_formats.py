@@ -6,7 +6,7 @@ from dataclasses import replace
 from weighbridge.formats.gptq.config import Config
 from weighbridge.ir.scheme import FP4, WHOLE
 from weighbridge.runtimes.deployment import AMPERE, Deployment
-from weighbridge.runtimes.problems import Problem, limit
+from weighbridge.runtimes.problems import REQUANTIZE, Problem, limit
 from weighbridge.runtimes.stored import Stored, Use
 from weighbridge.runtimes.vllm.experts import MARLIN_GROUPS, fits_marlin, prefers_humming
 from weighbridge.runtimes.vllm.models import is_merged
@@ -43,13 +43,13 @@ def gptq_settings(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
 
 def gptq(use: Use, deployment: Deployment) -> Iterator[Problem]:
     scheme = use.scheme
+    # No loader reads a transposed layer from compressed-tensors.
+    fix = REQUANTIZE if use.family.is_transposed(use.module) else _USE_COMPRESSED_TENSORS
     if scheme.zero or scheme.element.bits not in (4, 8):
-        yield limit(
-            "the loader runs only symmetric GPTQ of 4 or 8 bits", _USE_COMPRESSED_TENSORS, found=scheme
-        )
+        yield limit("the loader runs only symmetric GPTQ of 4 or 8 bits", fix, found=scheme)
     elif scheme.cell_columns not in MARLIN_GROUPS and not use.is_expert:
         message = "the loader runs GPTQ only in groups of 32, 64 or 128 columns, or with one group a row"
-        yield limit(message, _USE_COMPRESSED_TENSORS, found=scheme)
+        yield limit(message, fix, found=scheme)
     elif (
         use.is_expert
         and scheme.cell_columns == WHOLE

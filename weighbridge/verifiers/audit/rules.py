@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from weighbridge.formats.common.naming import is_recomputed
 from weighbridge.formats.opening import UNKNOWN
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding
@@ -211,8 +212,8 @@ def _shares(checkpoint: Checkpoint) -> list[tuple[str, float]]:
     by_scheme: Counter[Scheme | str] = Counter()
     for weight in checkpoint.weights.values():
         by_scheme[weight.scheme] += weight.size
-    for tensor in checkpoint.tensors.values():
-        by_scheme[tensor.dtype] += tensor.size
+    for name, tensor in checkpoint.tensors.items():
+        by_scheme[tensor.dtype] += 0 if is_recomputed(name) else tensor.size
     by_name: Counter[str] = Counter()
     for scheme, size in by_scheme.items():
         by_name[str(scheme)] += size

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from weighbridge.formats.registry import is_always_quantized
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity, bits_in
 from weighbridge.reports.model import Check, Report
@@ -39,11 +40,10 @@ def doubts_about_quality(report: Report, policy: Policy) -> Iterator[Finding]:
         return
     if _narrowest_bits(report) < _DENSE_BITS and report.fidelity in (Fidelity.EXACT, Fidelity.ROUNDED):
         cause, fix = "the reference has the same codes", "Verify it against the dense original."
+    elif report.reference and is_always_quantized(report.reference.format):
+        cause, fix = "the reference is quantized too", "Verify it against the dense original."
     elif any(finding.code == "tokenizer-absent" for finding in report.findings):
-        cause, fix = (
-            "the models ran on random tokens",
-            "Add the tokenizer, and verify it again.",
-        )
+        cause, fix = "the models ran on random tokens", "Verify it again, with a tokenizer and a --text."
     elif (model.figures.get("tokens") or 0) < _FEWEST_TOKENS:
         cause, fix = f"the models ran on under {_FEWEST_TOKENS} tokens", "Verify it on a longer text."
     else:

@@ -1,6 +1,6 @@
 """The tokens that both models are run on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +50,7 @@ def choose_sample(
                 f"{path} cannot be used: neither checkpoint has a tokenizer. "
                 "Copy the tokenizer's files into one of them, or leave out --text to run on random tokens."
             )
-        return _random_sample(reference, options.max_tokens or _RANDOM_TOKENS, length)
+        return _random_sample(reference, options.max_tokens or _RANDOM_TOKENS, length, "no tokenizer")
     tokens, *others = (encode(each, text, options.max_tokens or _DEFAULT_TOKENS) for each in tokenizers)
     if len(tokens) < _FEWEST_TOKENS:
         raise WeighbridgeError(f"{path} has {len(tokens)} tokens, and the model check needs {_FEWEST_TOKENS}")
@@ -61,19 +61,20 @@ def choose_sample(
         findings.append(Finding("tokenizer-differs", "error", message, checkpoint.origin.label, fix=fix))
     is_unread = options.text is None and len(set(tokens)) < _FEWEST_DISTINCT
     if is_unread and "vocab_size" in text_config(reference.config):
-        windows = _random_sample(reference, options.max_tokens or _RANDOM_TOKENS, length).windows
-        return Sample(windows, "random tokens (the tokenizer cannot read the built-in text)", findings)
+        cause = "the tokenizer cannot read the built-in text"
+        noise = _random_sample(reference, options.max_tokens or _RANDOM_TOKENS, length, cause)
+        return replace(noise, findings=[*findings, *noise.findings])
     kind = f"tokens of {path.name if options.text else 'the built-in text'}"
     return Sample(cut_windows(tokens, length, opening_tokens(tokenizers[0])), kind, findings)
 
 
-def _random_sample(reference: Checkpoint, count: int, length: int) -> Sample:
+def _random_sample(reference: Checkpoint, count: int, length: int, cause: str) -> Sample:
     vocabulary = text_config(reference.config).get("vocab_size")
     if not isinstance(vocabulary, int) or vocabulary < 2:
         raise WeighbridgeError(
             f"{reference.origin.label} has no tokenizer, and no config that gives vocab_size"
         )
     tokens = np.random.default_rng(0).integers(vocabulary, size=count).tolist()
-    message = "neither checkpoint has a tokenizer, so the models ran on seeded random tokens and not on text"
+    message = f"the models ran on seeded random tokens and not on text ({cause})"
     finding = Finding("tokenizer-absent", "info", message, fix="The perplexities mean nothing here.")
-    return Sample(cut_windows(tokens, length), "random tokens (no tokenizer)", [finding])
+    return Sample(cut_windows(tokens, length), f"random tokens ({cause})", [finding])
