@@ -4,7 +4,6 @@ import errno
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +55,7 @@ def fill(file, source, seed):
 @pytest.mark.parametrize("place", ["tmp_path", "in_memory"])
 def test_every_byte_arrives(request, source, place, seed):
     target = empty(request.getfixturevalue(place))
-    with closing(SharedFile(target)) as file:
+    with SharedFile(target) as file:
         fill(file, source, seed)
     assert target.read_bytes() == DATA.tobytes()
 
@@ -69,7 +68,7 @@ def test_a_busy_file_in_memory_is_written_through_its_mapping(source, in_memory,
     )
     if not has_pages:
         monkeypatch.setattr(shared_file, "_MADV_POPULATE_WRITE", -1)
-    with closing(SharedFile(target)) as file, file._busy:
+    with SharedFile(target) as file, file._busy:
         fill(file, source, 0)
     assert mapped and (has_pages or not any(mapped))
     assert target.read_bytes() == DATA.tobytes()
@@ -88,11 +87,11 @@ def test_a_file_system_may_refuse_to_copy_or_stop_halfway(tmp_path, source, monk
         return 0
 
     monkeypatch.setattr(os, "copy_file_range", copy_file_range, raising=False)
-    with closing(SharedFile(target)) as file:
+    with SharedFile(target) as file:
         file.copy(0, source, 0, DATA.size)
     assert len(calls) == 2 and target.read_bytes() == DATA.tobytes()
 
 
 def test_a_source_that_is_too_short_is_named(tmp_path, source):
-    with closing(SharedFile(empty(tmp_path))) as file, pytest.raises(CheckpointError, match="became shorter"):
+    with SharedFile(empty(tmp_path)) as file, pytest.raises(CheckpointError, match="became shorter"):
         file.copy(0, source, 10, DATA.size)

@@ -116,10 +116,9 @@ class Writing:
         return awaited(self._complete[path.name]) if is_shard else str(path)
 
     def _write_locally(self, advance: Callable[[int], object]) -> None:
-        files: dict[str, SharedFile] = {}
+        files = {name: SharedFile(self._folder / name) for name in self.pending}
 
         def tasks(name: str) -> Iterator[tuple[str, list[Piece]]]:
-            files[name] = SharedFile(self._folder / name)
             yield from ((name, pieces) for pieces in _batches(self.pending[name]))
             yield name, []
 
@@ -131,18 +130,13 @@ class Writing:
 
         # A download is read in its order, and loses least to a crash if shards are finished one by one.
         at_once = 1 if self._trust_receipts else ceil_div(self._runner.workers, _THREADS_A_SHARD)
-        try:
-            with closing(self._runner.map(work, _in_turns(map(tasks, self.pending), at_once))) as results:
-                for name, size in results:
-                    if not size:
-                        files.pop(name).close()
-                        self.pending[name].finish(self._folder / name)
-                        self._finish(name)
-                    advance(size or len(self.pending[name].header))
-                    self._receipts.check()
-        finally:
-            for file in files.values():
-                file.close()
+        with closing(self._runner.map(work, _in_turns(map(tasks, self.pending), at_once))) as results:
+            for name, size in results:
+                if not size:
+                    self.pending[name].finish(self._folder / name)
+                    self._finish(name)
+                advance(size or len(self.pending[name].header))
+                self._receipts.check()
 
     def _write_in_sections(self, advance: Callable[[int], object]) -> None:
         """What an earlier run finished of the one file is checked, and rewritten only where it differs."""
@@ -157,10 +151,7 @@ class Writing:
             return sum(piece.nbytes for piece in pieces), is_kept
 
         count = kept = unrecorded = 0
-        with (
-            closing(SharedFile(path)) as file,
-            closing(self._runner.map(work, enumerate(_batches(shard)))) as results,
-        ):
+        with SharedFile(path) as file, closing(self._runner.map(work, enumerate(_batches(shard)))) as results:
             for count, (size, is_kept) in enumerate(results, start=1):
                 advance(size)
                 kept, unrecorded = kept + size * is_kept, unrecorded + size

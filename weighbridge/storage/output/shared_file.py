@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -26,20 +27,31 @@ _LEAST_MAPPED_BYTES = 64 << 10
 
 
 class SharedFile:
-    """An existing file of its final size, open for any number of threads.
+    """An existing file of its final size. It is open while any thread is inside a `with` block on it.
 
     The system lets one thread at a time write to a file. A disk is slower than that thread, but memory is
     not: on a tmpfs, a thread that finds the file busy writes through a mapping instead.
     """
 
     def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDWR)
-        self._busy = threading.Lock()
-        self._mapping = _map_if_in_memory(self._descriptor)
+        self._path, self._users, self._descriptor = path, 0, -1
+        self._mapping: Array | None = None
+        self._counting, self._busy = threading.Lock(), threading.Lock()
 
-    def close(self) -> None:
-        self._mapping = None
-        os.close(self._descriptor)
+    def __enter__(self) -> Self:
+        with self._counting:
+            if not self._users:
+                self._descriptor = os.open(self._path, os.O_RDWR)
+                self._mapping = _map_if_in_memory(self._descriptor)
+            self._users += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._counting:
+            self._users -= 1
+            if not self._users:
+                descriptor, self._descriptor, self._mapping = self._descriptor, -1, None
+                os.close(descriptor)
 
     def write(self, position: int, data: Array) -> None:
         def fill(done: int, target: Array) -> None:
@@ -117,7 +129,7 @@ def _map_if_in_memory(descriptor: int) -> Array | None:
         return None
     try:
         return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
-    except OSError:  # a limit on the address space
+    except OSError:  # a limit on the address space, or on open files
         return None
 
 

@@ -3,7 +3,6 @@
 import errno
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
@@ -131,15 +130,14 @@ class FilePlan:
 
 
 def write_pieces(path: Path, pieces: list[Piece]) -> None:
-    with closing(SharedFile(path)) as file:
-        write_into(file, pieces)
+    write_into(SharedFile(path), pieces)
 
 
 def write_into(file: SharedFile, pieces: list[Piece]) -> None:
     begin = end = 0
     # Small tensors share their system calls, in reading and in writing.
     small: dict[int, bytes] = {}
-    with taking_turns([piece.nbytes for piece in pieces]), reading_ahead():
+    with taking_turns([piece.nbytes for piece in pieces]), reading_ahead(), file:
         for piece in pieces:
             tensor = piece.tensor
             if piece.nbytes <= SMALL_BYTES and piece.nbytes == tensor.nbytes:
@@ -153,7 +151,7 @@ def write_into(file: SharedFile, pieces: list[Piece]) -> None:
                 _write_joined(file, small)
                 file.start_writeback(begin, end)
                 begin = end
-    _write_joined(file, small)
+        _write_joined(file, small)
 
 
 def _write_piece(file: SharedFile, piece: Piece) -> None:
