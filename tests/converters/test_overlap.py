@@ -2,15 +2,17 @@
 
 import hashlib
 import os
+import threading
 
 import pytest
 
 import weighbridge
+from tests.support.adapters import edit_settings, edit_tensors
 from tests.support.checkpoints import codes_of, contents, dense_llama
 from weighbridge.converters import carry_out
 from weighbridge.converters.quantizing import rounded
 from weighbridge.converters.writing import following, shards
-from weighbridge.storage.output import writer
+from weighbridge.storage.output import shared_file, writer
 from weighbridge.storage.output.staging import staging_folder
 from weighbridge.storage.source import open_source
 
@@ -43,6 +45,15 @@ def follow(monkeypatch):
         carry_out, "Follower", lambda *given: followers.append(following.Follower(*given)) or followers[-1]
     )
     return followers
+
+
+@pytest.fixture
+def rounding_threads(monkeypatch):
+    threads, round_band = set(), rounded.Bands._round
+    monkeypatch.setattr(
+        rounded.Bands, "_round", lambda *given: threads.add(threading.current_thread()) or round_band(*given)
+    )
+    return threads
 
 
 def results(report):
@@ -144,6 +155,43 @@ def test_the_checksums_cover_every_part_to_its_last_band(tmp_path, sources, monk
     monkeypatch.setattr(shards.Writing, "_finish", damage_and_finish)
     report = weighbridge.convert(sources / "dense", tmp_path / "out", **options)
     assert "weight-differs" in codes_of(report) and not (tmp_path / "out").exists()
+
+
+def test_laying_out_a_gguf_file_rounds_no_band_and_foresees_its_size(tmp_path, sources, rounding_threads):
+    options = {"to": "gguf", "scheme": "w4a16-g32-asym", "splitting_rule": "none"}
+    report = weighbridge.convert(sources / "dense", tmp_path / "out.gguf", **options)
+    assert report.passed and rounding_threads and threading.main_thread() not in rounding_threads
+    planned = weighbridge.convert(sources / "dense", tmp_path / "dry.gguf", dry_run=True, **options)
+    assert planned.checks[0].figures == report.checks[0].figures
+
+
+def test_a_config_promises_powers_of_two_without_rounding(tmp_path, sources, rounding_threads):
+    weighbridge.convert(sources / "dense", tmp_path / "original", "fp8", scheme="fp8-block")
+    edit_tensors(tmp_path / "original", lambda found: [found[n].fill_(2**-10) for n in found if "_inv" in n])
+    edit_settings(tmp_path / "original", scale_fmt="ue8m0")
+    assert weighbridge.convert(sources / "dense", tmp_path / "out", like=tmp_path / "original").passed
+    assert '"ue8m0"' in (tmp_path / "out/config.json").read_text()
+    assert rounding_threads and threading.main_thread() not in rounding_threads
+
+
+def test_shards_that_wait_for_a_worker_are_not_open(tmp_path, sources, monkeypatch):
+    opened, counts, map_file = set(), [], shared_file._map_if_in_memory
+
+    def is_open(descriptor, inode):
+        try:
+            return os.fstat(descriptor).st_ino == inode
+        except OSError:
+            return False
+
+    def count_and_map(descriptor):
+        opened.add((descriptor, os.fstat(descriptor).st_ino))
+        counts.append(sum(is_open(*each) for each in opened))
+        return map_file(descriptor)
+
+    monkeypatch.setattr(shared_file, "_map_if_in_memory", count_and_map)
+    assert weighbridge.convert(sources / "w4", tmp_path / "out", "dense", workers=1, **SHARDED).passed
+    # The second is a finished one, on its way to the disk.
+    assert len(counts) > 8 and max(counts) <= 2
 
 
 def test_rounded_weights_go_through_no_scratch_file(tmp_path, sources, monkeypatch):

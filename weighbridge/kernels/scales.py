@@ -71,8 +71,16 @@ def _misfits(source: str, target: str) -> Array:
     return np.asarray((to_float(round_to(values, target), target) != values) & ~np.isnan(values))
 
 
+class PowersOfTwo(Tensor):
+    """Scales that are such by the way that they are made, so that nobody need compute them to find out."""
+
+    __slots__ = ()
+
+
 def are_powers_of_two(scales: Tensor) -> bool:
-    return scales.dtype == "F8_E8M0" or bool((np.frexp(scales.read_floats())[0] == 0.5).all())
+    if scales.dtype == "F8_E8M0" or isinstance(scales, PowersOfTwo):
+        return True
+    return bool((np.frexp(scales.read_floats())[0] == 0.5).all())
 
 
 def blank_cells(weight: Weight) -> Array:

@@ -79,9 +79,8 @@ def placeholder(recipe: Recipe, adapter: Adapter, target: Target) -> Weight:
         scheme,
         Codes(constant("U8", (rows, ceil_div(width * bits, 8)), 0), Packing.STREAM, bits, rows, width),
         constant(scheme.scale_dtype, grid, 1),
-        zeros=constant("U8", grid, 0 if scheme.is_affine else scheme.element.midpoint)
-        if scheme.zero
-        else None,
+        # Not the midpoint, which GGUF would store as no zero point, in fewer bytes than the real ones take.
+        zeros=constant("U8", grid, 0) if scheme.zero else None,
         centers=constant(scheme.scale_dtype, grid, 0) if scheme.centered else None,
         codebook=InMemory("F16", np.linspace(-1, 1, 1 << bits))
         if scheme.element.kind == "codebook"

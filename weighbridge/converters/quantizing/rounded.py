@@ -3,7 +3,7 @@
 import math
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from weighbridge.ir.weight import Weight
 from weighbridge.kernels.codes import recode, stream_runs
 from weighbridge.kernels.encode import STRIP_ROWS
 from weighbridge.kernels.quantize import RoundedRows, Rounder, fitted_global_scale
+from weighbridge.kernels.scales import PowersOfTwo
 
 _BAND_WEIGHTS = 1 << 22
 # A reader's tile may straddle two bands.
@@ -51,6 +52,9 @@ class Bands:
             for name in _CELLS
             if (tensor := getattr(shell, name)) is not None
         }
+        # Float16 lacks the smallest of them.
+        if self.rounder.rounding.scheme.scale_dtype == "F8_E8M0" and self.scale_dtype != "F16":
+            parts["scales"] = _Exponents(self, "scales", cells, shell.scales)
         codes = replace(shell.codes, tensor=_Part(self, "stream", self.height, shell.codes.tensor))
         return replace(shell, codes=codes, **parts)  # type: ignore[arg-type]
 
@@ -80,9 +84,11 @@ class Bands:
         return True
 
     def _round(self, index: int) -> RoundedRows:
+        return self.rows(index * self.height, min((index + 1) * self.height, self.rounder.rounding.shape[0]))
+
+    def rows(self, start: int, stop: int) -> RoundedRows:
         rounding, order = self.rounder.rounding, self.column_order
-        scheme, (rows, columns) = rounding.scheme, rounding.shape
-        start, stop = index * self.height, min((index + 1) * self.height, rows)
+        scheme, columns = rounding.scheme, rounding.shape[1]
         band = self.rounder.rows(start, stop, None if order is None else 8)
         if band.saturated and not self._covers(start, stop):
             raise RefusedError(
@@ -169,6 +175,16 @@ class _Part(Tensor):
             return runs[0]
         return np.concatenate(runs) if runs else np.empty((0, *self.shape[1:]), NUMPY[self.dtype])
 
+    def pick_rows(self, rows: Sequence[int]) -> Array:
+        """Rounds these rows and not their bands, if they share no cell with others."""
+        if self.bands.rounder.rounding.scheme.cell_rows != 1:
+            return super().pick_rows(rows)
+        return np.concatenate([getattr(self.bands.rows(row, row + 1), self._name) for row in rows])
+
     def tiles(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         for run in spans(start, self.row_count if stop is None else stop, self._band_rows):
             yield self.read_rows(*run)
+
+
+class _Exponents(_Part, PowersOfTwo):
+    __slots__ = ()

@@ -123,6 +123,8 @@ class Gguf(Adapter):
         if (
             zeros is None
             or scheme.centered
+            # The first row settles nearly every module, and new codes are rounded only as they are read.
+            or (zeros.pick_rows([0]) != scheme.element.midpoint).any()
             or any((tile != scheme.element.midpoint).any() for tile in zeros.tiles())
         ):
             return weight, None
