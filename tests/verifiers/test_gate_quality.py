@@ -313,3 +313,9 @@ def test_a_tokenizer_that_cannot_read_the_text_counts_as_none(work, tmp_path):
     blind = weighbridge.verify(tmp_path / "w8", tmp_path / "dense", checks=CHECKS, max_tokens=128)
     assert "random tokens" in only(weighbridge.gate(blind, policy="quantized"), "quality-unmeasured").message
     assert "random tokens" in (text := weighbridge.card(blind)) and "Perplexity" not in text
+
+
+def test_the_advice_for_a_missing_check_names_it(work, tmp_path):
+    report = weighbridge.convert(work / "w4", tmp_path / "model", "compressed-tensors")
+    fix = only(weighbridge.gate(report, policy="quantized"), "check-missing").fix
+    assert f"--checks {CHECKS} " in fix

@@ -110,7 +110,7 @@ def _judge_check(
         yield from judge_reference(report)
     if not ran:
         reason = check.summary if (check := report.check(name)) else "it is not in the report"
-        fix = if_lossy if name == "model" and report.fidelity == Fidelity.LOSSY else VERIFY_AGAIN
+        fix = if_lossy if name == "model" and report.fidelity == Fidelity.LOSSY else _verify_for(policy)
         yield Finding(
             "check-missing", "error", f"the required {name} check did not run", found=reason, fix=fix
         )
@@ -128,6 +128,15 @@ def _judge_check(
             yield from _judge_figures(check, table.get(name, {}))
         if name == "weights" and check.status == "passed":
             yield from _judge_fidelity(report, check, Fidelity(policy.min_fidelity), if_lossy)
+
+
+def _verify_for(policy: Policy) -> str:
+    """`verify` leaves some checks out unless they are named. A sidecar's checks are part of the audit."""
+    checks = dict.fromkeys(
+        "audit" if name.startswith("sidecar-") else name for name in policy.demanded_checks
+    )
+    options = f"--checks {','.join(checks)}" + " --runtime NAME" * ("serve" in checks)
+    return f"Run `weighbridge verify PATH --against REF {options} --report FILE.json`."
 
 
 def _judge_fidelity(report: Report, check: Check, least: Fidelity, if_lossy: str) -> Iterator[Finding]:
