@@ -1,7 +1,7 @@
 """The few calls of NVIDIA's driver that move bytes and run a compiled Triton program.
 
 Triton launches through torch, whose import takes longer than the conversion of an 8B model. Its compiler
-needs no torch, so we launch what it compiled ourselves. Every call frees the GIL.
+needs no torch, so we launch what it compiled ourselves.
 """
 
 import ctypes
@@ -13,11 +13,14 @@ from typing import Any
 
 from weighbridge.ir.findings import WeighbridgeError
 
+_LIBRARY = "libcuda.so.1"
 _MAJOR, _MINOR, _NON_BLOCKING = 75, 76, 1
 _OLDEST_CAPABILITY, _WARP = 80, 32
 _SCALARS: dict[str, Any] = {"i32": c_int, "fp32": c_float}
 # Triton ends a kernel's parameters with pointers to scratch memory, which ours do not use.
 _SCRATCH_POINTERS = 4
+# These return in microseconds, far sooner than a thread would get the GIL back. The others free it.
+_QUICK_CALLS = ("cuCtxPushCurrent_v2", "cuMemcpyAsync", "cuMemsetD8Async", "cuLaunchKernel")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +48,7 @@ class Driver:
 
     def __init__(self) -> None:
         try:
-            self._library = ctypes.CDLL("libcuda.so.1")
+            self._library, self._with_gil = ctypes.CDLL(_LIBRARY), ctypes.PyDLL(_LIBRARY)
         except OSError as error:
             raise WeighbridgeError(
                 "--device cuda needs an NVIDIA GPU, and no driver for one is installed. Pass --device cpu."
@@ -71,7 +74,7 @@ class Driver:
         try:
             yield
         finally:
-            self._library.cuCtxPopCurrent_v2(byref(c_void_p()))
+            self._with_gil.cuCtxPopCurrent_v2(byref(c_void_p()))
 
     def new_stream(self) -> int:
         return self._create("cuStreamCreate", _NON_BLOCKING)
@@ -121,7 +124,7 @@ class Driver:
         return result.value
 
     def _call(self, name: str, *arguments: object) -> None:
-        if status := getattr(self._library, name)(*arguments):
+        if status := getattr(self._with_gil if name in _QUICK_CALLS else self._library, name)(*arguments):
             text = c_char_p()
             self._library.cuGetErrorString(status, byref(text))
             cause = (text.value or b"unknown error").decode()

@@ -1,7 +1,7 @@
 """A stream for each running task, with buffers that are allocated once and then reused.
 
-A task reads a file into one pinned buffer while its other one is on the bus, and the transfers and kernels
-of different tasks overlap.
+A task reads a file into one half of its pinned buffer while the other is on the bus, and the transfers and
+kernels of different tasks overlap.
 """
 
 import ctypes
@@ -24,7 +24,8 @@ from weighbridge.storage.containers.stored import StoredTensor, read_into
 
 Holder = TypeVar("Holder")
 
-_STAGING_BYTES = 2 << 20
+# Each read and each wait gives up the GIL, and among many threads getting it back takes half a millisecond.
+_STAGING_BYTES = 16 << 20
 _SMALLEST_BLOCK = 1 << 16
 # Programs take narrow floats as their bits, and widen them themselves.
 _POINTERS = {"F32": "*fp32", "I32": "*i32", "BF16": "*u16", "F16": "*u16"}
@@ -75,8 +76,8 @@ class Stream:
         self._card, self._driver = card, card.driver
         self._handle = card.driver.new_stream()
         self._memory = _Pool(card.driver.allocate, card.driver.free)
-        # The one in use is first. The second may still be on the bus.
-        self._staging: list[Array] = []
+        self._staging: Array | None = None
+        # So many bytes of it may still be on the bus.
         self._staged = 0
 
     def empty(self, dtype: str, *shape: int) -> Buffer:
@@ -122,22 +123,18 @@ class Stream:
 
     def release(self) -> None:
         self._driver.wait(self._handle)
-        self._staging = []
+        self._staging = None
         self._memory.release()
 
     def _send(self, target: Buffer, offset: int, size: int, fill: Callable[[int, Array], None]) -> None:
-        self._staging = self._staging or [self._pinned_bytes(_STAGING_BYTES) for _ in range(2)]
-        for begin, end in spans(0, size, _STAGING_BYTES):
-            is_full = self._staged + end - begin > _STAGING_BYTES
-            if is_full:
-                self._staging.reverse()
+        if self._staging is None:
+            self._staging = self._pinned_bytes(_STAGING_BYTES)
+        for begin, end in spans(0, size, _STAGING_BYTES // 2):
+            if self._staged + end - begin > _STAGING_BYTES:
+                self._driver.wait(self._handle)
                 self._staged = 0
-            room = self._staging[0][self._staged : self._staged + end - begin]
-            try:
-                fill(begin, room)
-            finally:
-                if is_full:  # so the buffer that was left is free by the next turn
-                    self._driver.wait(self._handle)
+            room = self._staging[self._staged : self._staged + end - begin]
+            fill(begin, room)
             self._driver.copy(self._handle, target.address + offset + begin, room.ctypes.data, end - begin)
             self._staged += end - begin
 
