@@ -120,6 +120,24 @@ def test_a_fault_in_the_writer_ends_those_who_wait_for_it(tmp_path, sources, fol
     assert not (tmp_path / "out").exists()
 
 
+def test_an_interrupt_just_before_the_writer_ends_those_who_wait(tmp_path, sources, follow, monkeypatch):
+    waiting, rescued, wait_for = threading.Event(), [], shards.Writing.wait_for
+
+    def interrupt(writing):
+        assert waiting.wait(60)
+        rescue.args = [writing]
+        rescue.start()
+        raise KeyboardInterrupt
+
+    rescue = threading.Timer(20, lambda writing: rescued.append(1) or writing.abandon())
+    monkeypatch.setattr(shards.Writing, "wait_for", lambda *given: waiting.set() or wait_for(*given))
+    monkeypatch.setattr(shards.Writing, "run", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        weighbridge.convert(sources / "w4", tmp_path / "out", "dense", **SHARDED)
+    rescue.cancel()
+    assert follow and not rescued
+
+
 @pytest.mark.parametrize(
     ("to", "options"),
     [

@@ -64,8 +64,7 @@ def carry_out(work: Work, files: Files) -> tuple[list[Outcome], tuple[Subject, S
         files.release()
         described = partial(describe, work.output, plan.adapter.name, hash_with, writing.wait_for)
         # Without hashes the description notes the files' times, which are final only once they are written.
-        output = stack.enter_context(runner.beside(described)) if work.hashed else described
-        stack.callback(writing.abandon)
+        output = stack.enter_context(runner.beside(described, writing.abandon)) if work.hashed else described
         findings, checked = _write_and_read_back(work, files, writing)
         planned = replace(planned, findings=[*planned.findings, *new.findings, *notes, *findings])
         return [planned, *map(Outcome, new.checks), *checked], (output(), source())
@@ -94,7 +93,7 @@ def _write_and_read_back(work: Work, files: Files, writing: Writing) -> tuple[li
     follower = Follower(source, writing)
     job = read_written(plan, files.model, source, runner)
     follower.hand_over()
-    with runner.beside(partial(read_back, plan, job)) as outcomes:
+    with runner.beside(partial(read_back, plan, job), writing.abandon) as outcomes:
         findings, checked = [*writing.run(), *follower.late_changes()], outcomes()
     # Only now, since the library needs as much memory for a large header as the read-back does.
     return [*findings, *writing.rejected_shards()], checked

@@ -40,7 +40,9 @@ class Cluster:
             with suppress(Exception):  # a scheduler that is gone has nothing to cancel
                 self._client.cancel(list(pending))
 
-    def beside(self, stage: Callable[[], Result]) -> AbstractContextManager[Callable[[], Result]]:
+    def beside(
+        self, stage: Callable[[], Result], wake: Callable[[], None] | None = None
+    ) -> AbstractContextManager[Callable[[], Result]]:
         """The stage runs when its result is asked for."""
         return nullcontext(stage)
 

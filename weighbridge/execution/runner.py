@@ -26,10 +26,13 @@ class Runner(Protocol):
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Generator[Result, None, None]:
         """The results, in the order of the tasks. The first error stops the rest, and so does `close`."""
 
-    def beside(self, stage: Callable[[], Result]) -> AbstractContextManager[Callable[[], Result]]:
+    def beside(
+        self, stage: Callable[[], Result], wake: Callable[[], None] | None = None
+    ) -> AbstractContextManager[Callable[[], Result]]:
         """Lets `stage` run while the block does, and gives the function that waits for its result.
 
         The stages share the workers. An error in the block stops them, and the runner is then spent.
+        `wake` is then called too, for a stage that may be waiting for something that the block was to do.
         """
 
 
@@ -64,12 +67,16 @@ class Threads:
                 pool.shutdown(cancel_futures=True)
 
     @contextmanager
-    def beside(self, stage: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
+    def beside(
+        self, stage: Callable[[], Result], wake: Callable[[], None] | None = None
+    ) -> Iterator[Callable[[], Result]]:
         with ThreadPoolExecutor(1) as thread:
             try:
                 yield thread.submit(copy_context().run, stage).result
             except BaseException:
                 self._is_stopped = True
+                if wake:
+                    wake()
                 raise
 
 
