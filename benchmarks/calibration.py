@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 from weighbridge.cli.tuning import tune_process
-from weighbridge.execution.runner import usable_cores
+from weighbridge.ir.cores import usable_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 W4 = ["--to", "compressed-tensors", "--scheme", "w4a16-g64"]

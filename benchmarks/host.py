@@ -84,7 +84,7 @@ def rounding(host: Host) -> None:
     unchecked = (*rows["w4a16-g128"]["`--device cpu`"], "--no-verify", "--workers")
     host.bench.compare(
         "bfloat16 to `w4a16-g128`, `--no-verify`",
-        {f"`--device cpu --workers {count}`": (*unchecked, count) for count in (1, 2, 4, 8, 16, 32)},
+        {f"`--device cpu --workers {count}`": (*unchecked, count) for count in (1, 4, 16, 32)},
     )
 
 
@@ -135,7 +135,7 @@ def main() -> None:
         subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], check=True)
     print(f"{os.cpu_count()} cores\n\n{HEADER}", flush=True)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        bench = Bench(Path(folder), 0, arguments.repeats, patience=6, in_memory=True)
+        bench = Bench(Path(folder), 0, arguments.repeats, patience=4, in_memory=True)
         for name in arguments.sections or SECTIONS:
             SECTIONS[name](Host(bench, arguments.layers, arguments.peer_path))
 

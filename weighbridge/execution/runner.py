@@ -1,6 +1,5 @@
 """Runs pure tasks on local threads. The kernels and file calls that they spend their time in free the GIL."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -9,6 +8,7 @@ from contextvars import copy_context
 from typing import Protocol, TypeVar
 
 from weighbridge.execution.slots import Slots, stepping_aside
+from weighbridge.ir.cores import usable_cores
 from weighbridge.ir.findings import WeighbridgeError
 
 Task = TypeVar("Task")
@@ -85,10 +85,6 @@ def awaited(future: Future[Result]) -> Result:
         return future.result()
     with stepping_aside():
         return future.result()
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def batches(items: Iterable[Task], cost: Callable[[Task], int], budget: int) -> Iterator[list[Task]]:

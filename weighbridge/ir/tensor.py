@@ -7,12 +7,14 @@ from functools import partial
 
 import numpy as np
 
+from weighbridge.ir.cores import usable_cores
 from weighbridge.ir.dtypes import ITEM_BYTES, NUMPY, Array, as_bytes, ceil_div, round_to, to_float
 
 # Small enough to stay in cache between a read, a kernel and a write.
 TILE_BYTES = 1 << 20
-# Longer, for work that is one call without temporaries: threads queue for the GIL after each call.
-RUN_BYTES = 2 << 20
+# Longer, for work that is one call without temporaries. Threads queue for the GIL after each call, which
+# on many cores costs more than leaving the cache does.
+RUN_BYTES = (2 if usable_cores() <= 4 else 8) << 20
 
 RangeReader = Callable[[int, int], Array]
 

@@ -14,7 +14,7 @@ from weighbridge.kernels.dense import Difference, convert, difference, native
 from weighbridge.kernels.fields import fit_width
 
 # Loading a band takes a dozen small steps, for each of which threads queue.
-_BAND_WEIGHTS = 1 << 23
+_BAND_WEIGHTS = 4 * RUN_BYTES
 _SHORT_SCALES = ("BF16", "F16", "F8_E4M3", "F8_E5M2", "F8_E5M3", "F8_E8M0")
 
 

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from weighbridge.execution.runner import usable_cores
+from weighbridge.ir.cores import usable_cores
 from weighbridge.ir.dtypes import Array, ceil_div, round_up
 from weighbridge.ir.tensor import spans
 from weighbridge.kernels.fields import fit_width

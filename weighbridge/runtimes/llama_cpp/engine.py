@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from weighbridge.execution.runner import usable_cores
+from weighbridge.ir.cores import usable_cores
 from weighbridge.runtimes.engines.interface import Request, Scores
 from weighbridge.runtimes.engines.process import absent, run_worker
 from weighbridge.runtimes.llama_cpp import worker
