@@ -1,4 +1,4 @@
-"""The tutorial's commands, in a shell, on the real model. Only the Hub that takes the upload is a stand-in."""
+"""The tutorial's commands in a shell, on the real model. The Hub that takes the upload is a stand-in."""
 
 import os
 import subprocess

@@ -86,7 +86,7 @@ def test_a_config_that_no_reader_understands_hides_no_other_finding(tmp_path):
 def test_a_shard_that_changes_before_it_is_hashed_gets_no_report(tmp_path, monkeypatch, command):
     folder = dense_llama(tmp_path / "dense", layers=1)
 
-    def overwrite(root, runner):
+    def overwrite(*arguments):
         with edited_tensors(folder) as tensors:
             tensors["model.norm.weight"][0] = float("nan")
         return {}
