@@ -71,9 +71,7 @@ def rounding(bench: Bench) -> None:
         f"`--scheme {s}`": bench.convert("compressed-tensors", "--scheme", s, "--no-verify") for s in schemes
     }
     checked = {
-        f"`--scheme {schemes[0]}`, with read-back": bench.convert(
-            "compressed-tensors", "--scheme", schemes[0]
-        )
+        f"`--scheme {s}`, with read-back": bench.convert("compressed-tensors", "--scheme", s) for s in schemes
     }
     bench.compare("bfloat16", bench.copy() | unchecked | checked)
 
