@@ -10,7 +10,7 @@ import numpy as np
 
 from weighbridge.ir.dtypes import CONFIG_NAMES, Array, round_up
 from weighbridge.ir.scheme import Scheme
-from weighbridge.ir.tensor import Tensor, spans
+from weighbridge.ir.tensor import RUN_BYTES, Tensor, spans
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.codes import band_rows
 from weighbridge.kernels.decode import load_band
@@ -23,7 +23,7 @@ SLACK = 0.875 * ARITHMETIC
 # Of a cell's squared size. Its error includes what it clips.
 MOST_ERROR = MOST_CLIPPED - 0.01
 
-_BAND_WEIGHTS = 1 << 22
+_BAND_WEIGHTS = 2 * RUN_BYTES
 _NO_FACTORS = np.empty(0, np.float32)
 
 

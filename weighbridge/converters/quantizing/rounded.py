@@ -10,14 +10,14 @@ import numpy as np
 
 from weighbridge.ir.dtypes import NUMPY, Array, as_bytes, ceil_div, round_to, round_up, to_float
 from weighbridge.ir.findings import CheckpointError, RefusedError
-from weighbridge.ir.tensor import Tensor, spans
+from weighbridge.ir.tensor import RUN_BYTES, Tensor, spans
 from weighbridge.ir.weight import Weight
 from weighbridge.kernels.codes import recode, stream_runs
 from weighbridge.kernels.encode import STRIP_ROWS
 from weighbridge.kernels.quantize import RoundedRows, Rounder, fitted_global_scale
 from weighbridge.kernels.scales import PowersOfTwo
 
-_BAND_WEIGHTS = 1 << 22
+_BAND_WEIGHTS = 2 * RUN_BYTES
 # A reader's tile may straddle two bands.
 _BANDS_OF_CODES_KEPT = 2
 _CELLS = ("scales", "zeros", "centers")
