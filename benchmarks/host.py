@@ -84,7 +84,7 @@ def rounding(host: Host) -> None:
     unchecked = (*rows["w4a16-g128"]["`--device cpu`"], "--no-verify", "--workers")
     host.bench.compare(
         "bfloat16 to `w4a16-g128`, `--no-verify`",
-        {f"`--device cpu --workers {count}`": (*unchecked, count) for count in (1, 4, 16, 32)},
+        {f"`--device cpu --workers {count}`": (*unchecked, count) for count in (1, 4, 16)},
     )
 
 

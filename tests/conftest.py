@@ -74,3 +74,9 @@ def cli(capsys):
         return code, captured.out, captured.err
 
     return call
+
+
+@pytest.fixture
+def many_cores(monkeypatch):
+    """Lets a test have more workers than this machine has cores."""
+    monkeypatch.setattr("weighbridge.execution.runner.usable_cores", lambda: 64)

@@ -16,6 +16,7 @@ from weighbridge.storage.output import shared_file, writer
 from weighbridge.storage.output.staging import staging_folder
 from weighbridge.storage.source import open_source
 
+pytestmark = pytest.mark.usefixtures("many_cores")
 SHARDED = {"max_shard_size": "60kB"}
 CONVERSIONS = [
     ("dense", "compressed-tensors", {"scheme": "w4a16-g32"}),

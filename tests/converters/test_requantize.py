@@ -84,6 +84,7 @@ def test_a_hadamard_transform_is_kept_where_it_can_be_and_refused_elsewhere(tmp_
         weighbridge.convert(dense, tmp_path / "other", "modelopt", **options)
 
 
+@pytest.mark.usefixtures("many_cores")
 def test_the_same_input_gives_the_same_bytes(tmp_path, dense):
     for workers in (1, 2):
         weighbridge.convert(dense, tmp_path / str(workers), "humming", scheme="w4a16-g64", workers=workers)

@@ -6,6 +6,7 @@ from concurrent.futures import CancelledError, Future
 
 import pytest
 
+from weighbridge.execution.cluster import open_runner
 from weighbridge.execution.runner import Threads, awaited
 from weighbridge.execution.slots import taking_turns
 
@@ -86,3 +87,12 @@ def test_an_error_stops_the_other_stage():
         started.wait()
         raise KeyboardInterrupt
     assert stopped
+
+
+@pytest.mark.parametrize(
+    ("cores", "asked", "given"), [(2, 16, 2), (16, 3, 3), (200, None, 32), (200, 100, 100)]
+)
+def test_there_are_never_more_threads_than_cores(monkeypatch, cores, asked, given):
+    monkeypatch.setattr("weighbridge.execution.runner.usable_cores", lambda: cores)
+    with open_runner(asked, None) as runner:
+        assert runner.workers == given

@@ -103,6 +103,7 @@ def test_a_report_never_takes_the_place_of_a_config(cli, tmp_path):
     assert weighbridge.audit(folder).passed
 
 
+@pytest.mark.usefixtures("many_cores")
 def test_both_checkpoints_are_hashed_at_once_and_beside_the_checks(monkeypatch, tmp_path):
     own, other = dense_llama(tmp_path / "own", layers=1), dense_llama(tmp_path / "other", layers=2)
     all_three, digest_file, check = (

@@ -46,7 +46,7 @@ Device = Annotated[
     ),
 ]
 Workers = Annotated[
-    int | None, Option(min=1, metavar="N", help="Threads to use. Default: the cores, up to 32.")
+    int | None, Option(min=1, metavar="N", help="The most threads to use. Default: the cores, up to 32.")
 ]
 Cluster = Annotated[
     str | None,

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 from weighbridge._version import __version__
-from weighbridge.execution.runner import Result, Runner, Task, Threads
+from weighbridge.execution.runner import Result, Runner, Task, computing_threads
 from weighbridge.ir.findings import WeighbridgeError
 
 _SECONDS_TO_CONNECT = 20
@@ -50,7 +50,7 @@ class Cluster:
 @contextmanager
 def open_runner(workers: int | None, cluster: str | None) -> Iterator[Runner]:
     """Threads; or the Dask scheduler at an address; or, for `local`, worker processes on this machine."""
-    threads = Threads(workers)
+    threads = computing_threads(workers)
     if cluster is None:
         yield threads
         return
@@ -65,7 +65,7 @@ def open_runner(workers: int | None, cluster: str | None) -> Iterator[Runner]:
         address: Any = cluster
         if cluster == "local":
             local = LocalCluster(
-                n_workers=threads.workers,
+                n_workers=workers or threads.workers,
                 threads_per_worker=1,
                 host="127.0.0.1",
                 dashboard_address=None,

@@ -80,6 +80,11 @@ class Threads:
                 raise
 
 
+def computing_threads(workers: int | None) -> Threads:
+    """At most one for each core: more would only be slower, and take more memory."""
+    return Threads(workers and min(workers, usable_cores()))
+
+
 def awaited(future: Future[Result]) -> Result:
     if future.done():
         return future.result()

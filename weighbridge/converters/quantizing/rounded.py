@@ -18,8 +18,6 @@ from weighbridge.kernels.quantize import RoundedRows, Rounder, fitted_global_sca
 from weighbridge.kernels.scales import PowersOfTwo
 
 _BAND_WEIGHTS = 2 * RUN_BYTES
-# A reader's tile may straddle two bands.
-_BANDS_OF_CODES_KEPT = 2
 _CELLS = ("scales", "zeros", "centers")
 
 
@@ -62,8 +60,7 @@ class Bands:
         if _kept.owner is not self:
             _kept.owner, _kept.cells, _kept.streams = self, {}, {}
         if index not in (_kept.streams if name == "stream" else _kept.cells):
-            if len(_kept.streams) >= _BANDS_OF_CODES_KEPT:
-                del _kept.streams[next(iter(_kept.streams))]
+            _kept.streams.clear()
             band = self._round(index)
             _kept.streams[index] = band.stream
             _kept.cells[index] = {name: getattr(band, name) for name in _CELLS}
@@ -148,7 +145,7 @@ def _checksum(parts: Iterable[Array | None]) -> int:
 
 
 class _Kept(threading.local):
-    """Of the last matrix that this thread read: all its cells, and a few bands of its codes."""
+    """Of the last matrix that this thread read: all its cells, and one band of its codes."""
 
     owner: Bands | None = None
     cells: dict[int, dict[str, Array | None]]

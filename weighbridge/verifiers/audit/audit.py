@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from weighbridge.execution.runner import Threads
+from weighbridge.execution.runner import Threads, computing_threads
 from weighbridge.formats.opening import UNKNOWN, Opener
 from weighbridge.formats.registry import Location
 from weighbridge.ir.checkpoint import Checkpoint, Origin
@@ -42,7 +42,7 @@ def audit(
     what a loader needs. `headers_only` reads no values, and of a Hub model downloads only headers and
     configs. A list of paths, or a folder of models, gives one report with each model's in `members`.
     """
-    paths, runner = report_paths(report), Threads(workers)
+    paths, runner = report_paths(report), computing_threads(workers)
     options = CheckOptions(
         runtime=runtime_name(runtime),
         gpu=gpu,
