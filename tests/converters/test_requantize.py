@@ -188,6 +188,17 @@ def test_without_a_scheme_a_layer_that_fits_none_stays_dense(tmp_path):
     assert len(schemes_of(tmp_path / "out")) == 6
 
 
+@pytest.mark.parametrize("options", [{"scheme": "w4a16-g32"}, {"scheme": "nvfp4a16"}, {"allow_lossy": True}])
+@pytest.mark.parametrize("shape", [(128, 0), (0, 128)])
+def test_an_empty_matrix_is_refused_by_name_and_can_be_left_out(tmp_path, shape, options):
+    shapes = {DOWN: shape, "model.layers.0.self_attn.o_proj": (128, 128)}
+    tensors = {f"{module}.weight": InMemory("BF16", np.ones(shape)) for module, shape in shapes.items()}
+    source = save_tensors(tmp_path / "in", tensors, {"dtype": "bfloat16"})
+    with pytest.raises(weighbridge.RefusedError, match=r"down_proj.*has no weights"):
+        weighbridge.convert(source, tmp_path / "out", "humming", **options)
+    assert weighbridge.convert(source, tmp_path / "out", "humming", exclude=DOWN, **options).passed
+
+
 def test_a_residual_that_is_too_large_is_refused_in_the_plan(tmp_path, dense):
     options = {"scheme": "rotorquant-rank200", "model_id": "org/base", "dry_run": True}
     with pytest.raises(weighbridge.RefusedError, match="rank 200 is larger"):

@@ -43,7 +43,12 @@ def plan_request(plan: Plan, fitter: Fitter, modules: list[str], request: Scheme
 
 
 def _site(plan: Plan, fitter: Fitter, module: str) -> Site:
-    return fitter.site(module, (plan.source.weights.get(module) or _as_linear(plan, module)).shape)
+    shape = (plan.source.weights.get(module) or _as_linear(plan, module)).shape
+    if 0 in shape:
+        raise RefusedError(
+            f"{module}: a matrix of {list(shape)} has no weights. Leave it out with --exclude."
+        )
+    return fitter.site(module, shape)
 
 
 def _fitting_groups(plan: Plan, fitter: Fitter, request: Scheme) -> str | None:
