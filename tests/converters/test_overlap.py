@@ -1,5 +1,6 @@
 """The read-back and the hashes follow the writer, which large outputs alone would otherwise show."""
 
+import fcntl
 import hashlib
 import os
 import threading
@@ -198,7 +199,9 @@ def test_shards_that_wait_for_a_worker_are_not_open(tmp_path, sources, monkeypat
 
     def is_open(descriptor, inode):
         try:
-            return os.fstat(descriptor).st_ino == inode
+            # A thread that reads or flushes a finished shard may get the writer's old descriptor.
+            is_for_writing = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
+            return is_for_writing and os.fstat(descriptor).st_ino == inode
         except OSError:
             return False
 
@@ -209,8 +212,7 @@ def test_shards_that_wait_for_a_worker_are_not_open(tmp_path, sources, monkeypat
 
     monkeypatch.setattr(shared_file, "_map_if_in_memory", count_and_map)
     assert weighbridge.convert(sources / "w4", tmp_path / "out", "dense", workers=1, **SHARDED).passed
-    # The second is a finished one, on its way to the disk.
-    assert len(counts) > 8 and max(counts) <= 2
+    assert len(counts) > 8 and max(counts) == 1
 
 
 def test_rounded_weights_go_through_no_scratch_file(tmp_path, sources, monkeypatch):
