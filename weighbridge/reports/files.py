@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,7 @@ from weighbridge.reports.markdown import render_markdown
 from weighbridge.reports.model import Report
 from weighbridge.reports.wording import subjects_of
 from weighbridge.storage import inventory
-from weighbridge.storage.paths import check_writable, local_path
+from weighbridge.storage.paths import check_writable, local_path, replace_file
 
 ReportPaths = str | Path | Sequence[str | Path] | None
 
@@ -79,13 +78,4 @@ def write_report(report: Report, path: Path) -> None:
     """The file is whole or as it was, so that a gate never reads half a report."""
     _check_suffix(path)
     text = RENDERERS[path.suffix.lower()](report)
-    partial = path.with_name(f".report.{uuid.uuid4().hex}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(text.encode())
-        partial.replace(path)
-    except OSError as error:
-        raise WeighbridgeError(f"{path}: the report cannot be written: {error.strerror}") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    replace_file(path, text.encode(), "the report cannot be written")

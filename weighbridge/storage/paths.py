@@ -53,7 +53,7 @@ def check_writable(path: Path) -> None:
         raise WeighbridgeError(f"{path}: cannot be written: {error.strerror}") from error
 
 
-def replace_file(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes, failure: str = "cannot be written") -> None:
     """The file is whole or as it was. A link is replaced, since it may lead into the Hub's cache."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -61,7 +61,7 @@ def replace_file(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
         partial.replace(path)
     except OSError as error:
-        raise WeighbridgeError(f"{path}: cannot be written: {error.strerror}") from error
+        raise WeighbridgeError(f"{path}: {failure}: {error.strerror}") from error
     finally:
         with suppress(OSError):
             partial.unlink()
