@@ -27,6 +27,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """A test and its fixtures draw the same numbers in every run, whatever ran before them."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def _offline_unless_marked(request, monkeypatch):
     """A package names its base model, and a test that forgets to give one must not go looking for it."""

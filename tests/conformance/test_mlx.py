@@ -25,8 +25,8 @@ pytestmark = [
 ]
 
 TOKENS = np.random.default_rng(0).integers(16, 256, 20).tolist()
-# Relative to the logits' spread. Float32 leaves 1e-5, and a wrong base of RoPE more than 1e-3.
-TOLERANCE = 2e-4
+# Relative to the logits' spread. Float32 leaves 5e-6, and a wrong base of RoPE more than 1e-3.
+TOLERANCE = 5e-5
 SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 128}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
@@ -37,7 +37,9 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_facto
 FACTORS = np.linspace(1, 4, 16).tolist()
 LONG = PLAIN | {"rope_type": "longrope", "short_factor": FACTORS, "long_factor": FACTORS}
 GEMMA3 = WINDOWS | {
-    "rope_parameters": {"full_attention": LINEAR, "sliding_attention": PLAIN | {"rope_theta": 50.0}}
+    # mlx-lm scales the embeddings by this size's root in bfloat16, even in float32. This root is exact there.
+    "hidden_size": 256,
+    "rope_parameters": {"full_attention": LINEAR, "sliding_attention": PLAIN | {"rope_theta": 50.0}},
 }
 PARTIAL = HYBRID | {"rope_parameters": PLAIN | {"partial_rotary_factor": 0.5}}
 # Settings that are not mlx-lm's defaults, as transformers 5 saves them, and the scheme that is tried.
@@ -171,7 +173,7 @@ def test_a_key_that_the_audit_misses_is_one_that_the_loader_needs(model_type, ke
     report = weighbridge.audit(folder, runtime="mlx")
     assert key in {finding.tensor for finding in report.findings if finding.severity == "error"}
     found = mlx_logits(folder)
-    assert isinstance(found, str) or distance(found, transformers_logits(source)) > 5 * TOLERANCE
+    assert isinstance(found, str) or distance(found, transformers_logits(source)) > 20 * TOLERANCE
 
 
 def test_the_serve_check_passes_a_sound_folder_and_fails_another_rope(tmp_path):

@@ -14,7 +14,7 @@ def edit_config(folder, change):
 
 def edit_tensors(folder, change, library="mlx"):
     path = folder / "model.safetensors"
-    tensors = load(path.read_bytes())
+    tensors = dict(sorted(load(path.read_bytes()).items()))  # its own order differs from run to run
     change(tensors)
     (folder / "model.safetensors.index.json").unlink(missing_ok=True)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": library})
