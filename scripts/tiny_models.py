@@ -83,10 +83,17 @@ def model_types() -> list[str]:
     return sorted({name for table in tables for name in table})
 
 
+def encoder_decoder_types() -> list[str]:
+    """Those whose decoder is no model of its own."""
+    return sorted(modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.keys() - set(model_types()))
+
+
 def auto_class(model_type: str) -> Any:
     """The class that loads the whole of such a model, its towers too."""
     if model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return transformers.AutoModelForImageTextToText
+    if model_type in encoder_decoder_types():
+        return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForCausalLM
 
 
@@ -175,7 +182,7 @@ def _unusual(part: Any) -> dict[str, Any]:
 def main(folder: str, *chosen: str) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for model_type in chosen or model_types():
+    for model_type in chosen or (*model_types(), *encoder_decoder_types()):
         try:
             save_tiny_model(model_type, Path(folder) / model_type)
         except Exception as error:  # each architecture fails in its own way

@@ -15,15 +15,24 @@ _SECONDS = 1500
 
 def ask(runtime, folders, *options):
     """The loader's answer for each folder, in their order."""
-    paths = [ROOT] if runtime == "vllm" else [ROOT, LIBRARIES]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1"}
-    environment.pop("TRITON_INTERPRET", None)
     names = [str(folder) for folder in folders]
-    command = [PYTHON, "-m", f"tests.conformance.{_PROGRAMS[runtime]}", *options]
-    lines = "".join(f"{name}\n" for name in names)
-    done = subprocess.run(
-        command, input=lines, capture_output=True, text=True, env=environment, timeout=_SECONDS
-    )
+    done = _run(runtime, _PROGRAMS[runtime], options, "".join(f"{name}\n" for name in names))
     answers = [json.loads(line) for line in done.stdout.splitlines()]
     assert [answer["folder"] for answer in answers] == names, done.stderr[-4000:]
     return answers
+
+
+def models_of(runtime):
+    done = _run(runtime, "server_models", [runtime])
+    assert done.stdout, done.stderr[-4000:]
+    return json.loads(done.stdout)
+
+
+def _run(runtime, program, options, lines=""):
+    paths = [ROOT] if runtime == "vllm" else [ROOT, LIBRARIES]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1"}
+    environment.pop("TRITON_INTERPRET", None)
+    command = [PYTHON, "-m", f"tests.conformance.{program}", *options]
+    return subprocess.run(
+        command, input=lines, capture_output=True, text=True, env=environment, timeout=_SECONDS
+    )

@@ -45,6 +45,7 @@ def row_of(trace):
     parts = next(iter(banks.values()), EXPERT_PARTS)
     row |= {"layers": dict(sorted(layers.items())), "asked_whole": sorted(whole), "banks": sorted(banks)}
     row |= {} if parts == EXPERT_PARTS else {"expert_parts": list(parts)}
+    row |= trace["activations"]
     return {key: value for key, value in row.items() if value != []}
 
 

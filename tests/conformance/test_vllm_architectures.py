@@ -9,7 +9,7 @@ from scripts.tiny_models import model_types, save_tiny_model
 from tests.conformance import corpus, loaders, record_vllm
 from tests.conformance.agreement import assert_agreement
 from tests.conformance.sample import IS_WHOLE, sampled
-from weighbridge.runtimes.vllm.models import NEEDED_SETTINGS
+from weighbridge.runtimes.vllm.model_settings import NEEDED_SETTINGS
 
 pytestmark = pytest.mark.conformance
 

@@ -1,8 +1,9 @@
 """A checkpoint's config as a transformers model that has no weights yet."""
 
+import json
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from weighbridge.ir.checkpoint import Checkpoint, Json
 from weighbridge.ir.findings import UnsupportedError, WeighbridgeError
+from weighbridge.storage.inventory import CONFIG
 
 # Through these keys a config can name code on the Hub.
 _CODE_KEYS = ("attn_implementation", "experts_implementation", "auto_map")
+# Building a config or a model takes a step for each of these.
+_MOST = {"layer": 10_000, "expert": 100_000, "label": 100_000}
 
 
 def model_config(config: Json, label: str) -> Any:
@@ -50,6 +54,37 @@ def model_class(config: Any, label: str) -> Any:
         if type(config) in classes:
             return classes[type(config)]
     raise UnsupportedError(f"{label}: a model of type {config.model_type!r} does not generate text")
+
+
+def build_config(text: str) -> Any:
+    if _is_absurd(config := json.loads(text)):
+        raise WeighbridgeError("the model would be absurdly large")
+    return model_config(config, CONFIG)
+
+
+def _is_absurd(config: Json) -> bool:
+    return any(
+        _is_absurd(value)
+        if isinstance(value, dict)
+        else type(value) is int
+        and "size" not in key
+        and any(word in key and value > most for word, most in _MOST.items())
+        for key, value in config.items()
+    )
+
+
+def build_model(config: Any) -> Any:
+    """Without weights. Building may change the config."""
+    try:
+        with torch.device("meta"):
+            for name in config.architectures or ():
+                if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
+                    return getattr(transformers, name)(config)
+            with suppress(UnsupportedError):
+                return model_class(config, CONFIG)(config)
+            return transformers.AutoModel.from_config(config, trust_remote_code=False)
+    except Exception as error:  # each model class fails in its own way
+        raise WeighbridgeError("the model cannot be built") from error
 
 
 def empty_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

@@ -18,6 +18,7 @@ class Effect(Enum):
     REJECTED = "the checkpoint is flawed, and the loader refuses it"
     MISREAD = "the checkpoint is flawed, and the loader computes garbage without an error"
     CAVEAT = "the loader runs the checkpoint, with something to know"
+    UNKNOWN = "the rules cannot tell what the loader does"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +30,7 @@ class Problem:
 
     @property
     def is_fatal(self) -> bool:
-        return self.effect is not Effect.CAVEAT
+        return self.effect not in (Effect.CAVEAT, Effect.UNKNOWN)
 
     def at(self, modules: Sequence[str]) -> "Problem":
         """The same problem, as one finding for all these modules."""
@@ -47,6 +48,11 @@ def limit(
     """Something that the format allows, and the loader does not do."""
     shown = None if found is None else str(found)
     return Problem(effect, Finding("loader-limit", "warning", message, found=shown, fix=fix))
+
+
+def unknown(message: str, found: object, code: str = "loader-untried") -> Problem:
+    fix = "`verify --checks serve` starts the real loader."
+    return Problem(Effect.UNKNOWN, Finding(code, "warning", message, found=str(found), fix=fix))
 
 
 def rewrite_as(format_name: str) -> str:

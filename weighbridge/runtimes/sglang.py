@@ -39,7 +39,9 @@ from weighbridge.runtimes.common.layers import (
     usual_layer,
 )
 from weighbridge.runtimes.common.parallel import check_parallel
+from weighbridge.runtimes.common.servers import server
 from weighbridge.runtimes.deployment import ADA, AMPERE, BLACKWELL, HOPPER, Deployment
+from weighbridge.runtimes.engines.interface import DryLoad
 from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.runtime import Rule, Runtime, Support
 from weighbridge.runtimes.stored import Stored, Use
@@ -237,12 +239,17 @@ def _gptq_layers(stored: Stored) -> Building:
     return lambda layer: build(Layer(layer.kind, "") if layer.kind is Kind.EXPERTS else layer)
 
 
+def _model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    return server(SGLang.name).class_problems(stored)
+
+
 class SGLang(Runtime):
     name = "sglang"
     release = "SGLang 1.0.1"
     cuts_layers = True
     common = Support(
-        (_dense_places, weights.whole_groups), (files.loads_every_file, spelling.whole_sizes, check_parallel)
+        (_dense_places, weights.whole_groups),
+        (_model_class, files.loads_every_file, spelling.whole_sizes, check_parallel),
     )
     formats: ClassVar = {
         "compressed-tensors": Support(
@@ -284,6 +291,9 @@ class SGLang(Runtime):
             module.rpartition(".experts.")[0] + ".experts" for module in modules if ".experts." in module
         }
         return {bank: bank_layer(bank).parts for bank in banks}
+
+    def dry_load(self, stored: Stored) -> DryLoad | None:
+        return server(self.name).try_config(stored, self.release) if stored.format in self.formats else None
 
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         size = deployment.tensor_parallel

@@ -26,7 +26,8 @@ class Verdicts:
     @property
     def loading(self) -> list[str]:
         """The runtimes that should load the checkpoint, and compute what it stands for."""
-        return [name for name, found in self.problems.items() if not any(each.is_fatal for each in found)]
+        sound = {Effect.CAVEAT}
+        return [name for name, found in self.problems.items() if {each.effect for each in found} <= sound]
 
     def audit_findings(self, chosen: str | None) -> list[Finding]:
         """What is fatal to the chosen runtime is an error. The flaws and silent faults of others warn."""
@@ -47,6 +48,7 @@ class Verdicts:
             is_told = runtime.is_made_for(self.format) or _concerns_everyone(problem)
             # A caveat about a format that the runtime does not read says how it fails unnoticed.
             is_told |= self.format not in runtime.formats and not problem.is_fatal
+            is_told &= problem.effect is not Effect.UNKNOWN
             return "warning" if is_told and problem.finding.severity != "info" else None
 
         return self.audit_findings(chosen) if chosen else list(self._findings(grade))
@@ -100,4 +102,4 @@ def looked_up_names(model: Checkpoint) -> dict[str, set[str]]:
 
 
 def _concerns_everyone(problem: Problem) -> bool:
-    return problem.effect not in (Effect.UNSUPPORTED, Effect.CAVEAT)
+    return problem.effect not in (Effect.UNSUPPORTED, Effect.CAVEAT, Effect.UNKNOWN)

@@ -62,11 +62,14 @@ def pretend(gpu):
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.models import registry
     from vllm.multimodal import MULTIMODAL_REGISTRY
+    from vllm.transformers_utils import repo_utils
     from vllm.v1.attention.backend import AttentionBackend
     from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
     # vLLM inspects a model class in a new process, which would lack all of the above.
     registry._run_in_subprocess = lambda inspect: inspect()
+    # It waits two seconds before it tries a rejected config again.
+    repo_utils.time = MagicMock()
     # Attention holds no quantized weights, and its kernels take none of a tiny model's head sizes.
     MLAPrefillBackend.validate_configuration = always([])
     AttentionBackend.supports_head_size = always(True)

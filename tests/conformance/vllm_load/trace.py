@@ -12,6 +12,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
+from tests.conformance.vllm_load.activations import activations_of
 from tests.conformance.vllm_load.load import configured
 from tests.conformance.workers import describe
 
@@ -59,6 +60,7 @@ def trace(folder):
             holders = _load_marks(model, loader, config.model_config)
     except Exception as error:
         return result | {"error": describe(error)}
+    result["activations"] = activations_of(folder)
     return result | {
         "matrices": {name: [asked.get(layer) for layer in layers] for name, layers in holders.items()}
     }

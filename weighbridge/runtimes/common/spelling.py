@@ -12,7 +12,7 @@ from weighbridge.runtimes.stored import Stored
 
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "head_dim"),
-    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_nextn_predict_layers"),
 )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.dtypes import Array
 from weighbridge.ir.findings import Finding, WeighbridgeError
 from weighbridge.runtimes.stored import Stored
@@ -87,6 +88,10 @@ class DryLoad:
     findings: list[Finding] = field(default_factory=list)
     # The codes of written rules that only predict what this load has shown.
     settles: tuple[str, ...] = ()
+    # What was done, in the words of the audit's summary.
+    trial: str = "dry load"
+    # The config with the loader's defaults, where the trial did not hold those against the tensors.
+    config: Json | None = None
 
     @staticmethod
     def untried(reason: str) -> "DryLoad":

@@ -80,7 +80,13 @@ class Transformers(Runtime):
     release = "transformers 5.27.1 with compressed-tensors 0.21.0"
     common = Support(
         (architectures.split_expert,),
-        (_other_weights, _method_name, spelling.whole_sizes, architectures.short_floats),
+        (
+            _other_weights,
+            _method_name,
+            spelling.whole_sizes,
+            architectures.short_floats,
+            architectures.unknown_type,
+        ),
     )
     foreign_rules = (_unknown_method,)
     formats: ClassVar = {

@@ -16,7 +16,7 @@ from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Scheme
 from weighbridge.runtimes.deployment import Deployment
-from weighbridge.runtimes.problems import Effect, Problem, limit
+from weighbridge.runtimes.problems import Effect, Problem, limit, unknown
 from weighbridge.runtimes.stored import Stored, Use
 
 TABLE = "architectures.json"
@@ -42,6 +42,12 @@ def quantized_modules(use: Use, deployment: Deployment) -> Iterator[Problem]:
         )
         takes_fp8 = "fp8" not in entry and not use.family.is_transposed(use.module)
         yield _limit(message, f"{_USE_FP8} {USE_DENSE}" if takes_fp8 else USE_DENSE)
+
+
+def unknown_type(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    if stored.uses and not stored.family.is_known:
+        message = "the rules do not know whether transformers runs a quantized model of this type"
+        yield unknown(message, stored.family.model_type or "no type", CODE)
 
 
 def short_floats(stored: Stored, deployment: Deployment) -> Iterator[Problem]:

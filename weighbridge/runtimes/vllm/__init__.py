@@ -16,8 +16,9 @@ from weighbridge.runtimes.common import (
     weights,
 )
 from weighbridge.runtimes.common.parallel import check_parallel
+from weighbridge.runtimes.common.servers import server
 from weighbridge.runtimes.deployment import Deployment
-from weighbridge.runtimes.engines.interface import Request, Scores
+from weighbridge.runtimes.engines.interface import DryLoad, Request, Scores
 from weighbridge.runtimes.problems import Effect, Problem
 from weighbridge.runtimes.runtime import Runtime, Support
 from weighbridge.runtimes.stored import Stored
@@ -27,6 +28,7 @@ from weighbridge.runtimes.vllm import (
     engine,
     fp8,
     lookups,
+    model_settings,
     modelopt,
     models,
     other_formats,
@@ -48,7 +50,12 @@ class Vllm(Runtime):
         (models.quantizable, models.shared_mixer, other_formats.mxfp4_kernels, weights.whole_groups),
         (
             models.model_class,
+            models.unrecorded_class,
             models.own_head,
+            model_settings.needed_settings,
+            model_settings.class_name,
+            model_settings.activation,
+            model_settings.routing,
             _prefers_consolidated,
             files.loads_every_file,
             spelling.whole_sizes,
@@ -120,6 +127,9 @@ class Vllm(Runtime):
 
     def looked_up_names(self, model: Checkpoint) -> Mapping[str, Iterable[str]]:
         return lookups.looked_up_names(model)
+
+    def dry_load(self, stored: Stored) -> DryLoad | None:
+        return server(self.name).try_config(stored, self.release) if stored.format in self.formats else None
 
     def serve_command(self, path: str, deployment: Deployment) -> list[str]:
         size = deployment.tensor_parallel

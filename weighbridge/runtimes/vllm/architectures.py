@@ -15,6 +15,7 @@ from weighbridge.families.sizes import count
 from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.ir.name_order import first_of_its_kind, indices_of
 from weighbridge.runtimes.common.layers import EXPERT_PARTS, Kind, Layer, bank_layer, usual_layer
+from weighbridge.runtimes.common.servers import class_of
 from weighbridge.runtimes.vllm.renames import Mapper, renamed, touched_names
 
 SKIPPED = "skipped"
@@ -33,6 +34,10 @@ class Architecture:
     # The banks of experts, and the matrices of one expert.
     banks: list[str] = field(default_factory=list)
     expert_parts: tuple[str, ...] = EXPERT_PARTS
+    # Of the common activations, those that the class raises on, and those in whose place it computes SiLU.
+    activation_key: str = ""
+    refused_activations: list[str] = field(default_factory=list)
+    ignored_activations: list[str] = field(default_factory=list)
     is_refused: bool = False
     # The number of blocks. In a name, `+` stands for a block's index plus this.
     depth: int = 0
@@ -102,10 +107,8 @@ def _ends_alike(blocks: str, name: str) -> bool:
 
 def architecture_of(config: Json) -> Architecture:
     """vLLM goes by the class that a config names. Of one that was not recorded, the usual is assumed."""
-    named = config.get("architectures")
-    name = str(named[0]) if isinstance(named, list) and named else None
     depth = count(text_config(config), "num_hidden_layers")
-    return _architecture(name, family_of(config).model_type, depth)
+    return _architecture(class_of(config), family_of(config).model_type, depth)
 
 
 @lru_cache(maxsize=64)

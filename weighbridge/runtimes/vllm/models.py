@@ -12,36 +12,12 @@ from weighbridge.formats.compressed_tensors.arguments import storage_format
 from weighbridge.ir.checkpoint import Json, text_config
 from weighbridge.ir.scheme import FP8
 from weighbridge.runtimes.common.layers import Kind
+from weighbridge.runtimes.common.servers import class_of, server
 from weighbridge.runtimes.deployment import Deployment
-from weighbridge.runtimes.problems import Effect, Problem, limit
+from weighbridge.runtimes.problems import Effect, Problem, limit, unknown
 from weighbridge.runtimes.stored import Stored, Use
 from weighbridge.runtimes.vllm.architectures import architecture_of
 
-# vLLM reads these as publishers write them. transformers has no default for them, and saves none.
-NEEDED_SETTINGS = {
-    "afmoe": "score_func",
-    "deepseek_v2": "n_group",
-    "deepseek_v3": "topk_method",
-    "deepseek_v4": "topk_method",
-    "ernie4_5_vl_moe": "embed_dim",
-    "glm4_moe": "head_dim",
-    "glm4_moe_lite": "first_k_dense_replace",
-    "glm4v_moe": "head_dim",
-    "glm5_next": "mhc",
-    "hy_v3": "first_k_dense_replace",
-    "inkling_text": "use_embed_norm",
-    "lfm2": "block_dim",
-    "lfm2_vl": "block_dim",
-    "longcat_flash": "mla_scale_q_lora",
-    "mimo_v2_flash": "hybrid_layer_pattern",
-    "molmo2": "vit_config",
-    "moss_transcribe_diarize": "scale_embedding",
-    "qianfan_ocr": "force_image_size",
-    "qwen3_omni_moe_thinker": "image_size",
-    "qwen3_vl_moe": "norm_topk_prob",
-    "qwen4_exp": "deepstack_visual_indexes",
-    "step3p7": "output_dim",
-}
 # Decoders that are published with stacked experts, and whose class also takes one module for each expert.
 _TAKE_SPLIT_EXPERTS = (
     *("aria_text", "gemma4_text", "llama4_text", "minimax_m3_vl_text", "mistral4", "qwen3_vl_moe_text"),
@@ -159,10 +135,6 @@ def model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     architecture, decoder = architecture_of(config), text_config(config)
     if architecture.is_refused and not stored.uses:
         yield _no_class()
-    needed = NEEDED_SETTINGS.get(stored.family.model_type)
-    sections = (config, *(value for value in config.values() if isinstance(value, dict)))
-    if needed and all(section.get(needed) is None for section in sections):
-        yield _lacks_setting(needed)
     widths = (None, 4 * count(decoder, "hidden_size"))
     if stored.family.model_type == "falcon" and decoder.get("ffn_hidden_size") not in widths:
         message = "the loader's class for this model builds every MLP four times as wide as the model"
@@ -187,12 +159,17 @@ def model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
         yield limit(message, "Quantize the experts of every layer, or of none.")
 
 
+def unrecorded_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    config = stored.checkpoint.config
+    architecture, name = architecture_of(config), class_of(config)
+    if architecture.layers or architecture.is_refused:
+        return
+    yield from server("vllm").class_problems(stored)
+    if name in server("vllm").classes:
+        yield unknown("the rules were not held against the loader's class for this model", name)
+
+
 def _no_class() -> Problem:
     return limit(
         "the loader cannot build this architecture, even through transformers", "Serve it with transformers."
     )
-
-
-def _lacks_setting(key: str) -> Problem:
-    message = "the loader's class for this model reads a setting that the config lacks"
-    return limit(message, "Copy it from the config that the model was published with.").at([key])

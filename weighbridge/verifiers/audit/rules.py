@@ -26,7 +26,7 @@ from weighbridge.verifiers.audit.files import check_files
 from weighbridge.verifiers.audit.narrowed import check_narrowed
 from weighbridge.verifiers.audit.profile import check_provenance, profile_of
 from weighbridge.verifiers.audit.side_weights import check_side_weights
-from weighbridge.verifiers.audit.structure import check_names, check_structure
+from weighbridge.verifiers.audit.structure import check_names, check_structure, check_under_defaults
 from weighbridge.verifiers.audit.values import scan_values
 from weighbridge.verifiers.audit.zero_points import check_wrapped_zeros
 from weighbridge.verifiers.job import Job, Outcome
@@ -72,6 +72,8 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
             findings.append(error.finding)
     if dry_load := _dry_load(job):
         findings = [each for each in findings if each.code not in dry_load.settles] + dry_load.findings
+        if dry_load.config and not any(finding.severity == "error" for finding in findings):
+            findings += check_under_defaults(checkpoint, dry_load.config)
     findings = list(dict.fromkeys(_with_relative_files(findings, source)))
     counts: Counter[str] = Counter()
     for finding in findings:
@@ -81,7 +83,7 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
     summary = f"{_counted(tensors, 'tensor')}{', headers only' if source.headers_only else ''}: "
     summary += f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}"
     if dry_load:
-        summary += f"; dry load in {dry_load.release}" if dry_load.release else "; written rules only"
+        summary += f"; {dry_load.trial} in {dry_load.release}" if dry_load.release else "; written rules only"
     if shares:
         summary += "; " + ", ".join(
             f"{share:.1%} {name.partition(' ')[0]}" for name, share in shares[:_SHARES_SHOWN]

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 from weighbridge.families.experts import expert_layout
@@ -76,6 +77,7 @@ def check_structure(checkpoint: Checkpoint, unread: Iterable[str], is_whole: boo
             yield from parts.check_layer(stack, index, layer) if parts else ()
             own = [dense for key, dense in stacked.items() if key.startswith(f"{stack.key}.{index}.")]
             yield from _check_experts(modules, config, layer, own)
+        yield from _check_dense_start(config, stack.name, main)
         yield from _check_kv_scales(checkpoint, stack.name, main)
     if parts is not None and any(depths.values()) and any(stack.by_index for stack in stacks):
         yield from parts.check_ends()
@@ -85,6 +87,14 @@ def check_structure(checkpoint: Checkpoint, unread: Iterable[str], is_whole: boo
     yield from check_towers(modules)
     for stack in tower_layers(modules):
         yield from _check_against_peers({}, stack.name, stack.by_index)
+
+
+def check_under_defaults(checkpoint: Checkpoint, completed: Json) -> Iterator[Finding]:
+    """For a checkpoint that fits what its config states. `completed` also has the loader's defaults."""
+    for finding in check_structure(replace(checkpoint, config=completed), (), is_whole=True):
+        if finding.severity == "error":
+            message = f"{finding.message}, once the loader fills in the sizes that the config lacks"
+            yield replace(finding, message=message, fix="Restore the original model's config.")
 
 
 def _unknown_family(modules: Modules) -> Finding:
@@ -214,6 +224,17 @@ def _check_experts(
             yield module_missing(
                 f"{name}.0.{member}" if name in layer.banks else f"{name}.{member}", severity
             )
+
+
+def _check_dense_start(config: Json, prefix: str, layers: dict[int, Layer]) -> Iterator[Finding]:
+    dense = config.get("first_k_dense_replace")
+    first = next((n for n, layer in layers.items() if layer.banks or "experts" in str(layer.modules)), None)
+    if type(dense) is not int or first is None or "mlp_layer_types" in config:
+        return
+    if first < dense or (first > dense and config.get("moe_layer_freq", 1) == 1):
+        message = "this is the first layer with experts, and first_k_dense_replace names another"
+        name, fix = f"{prefix}.{first}", "Correct it in the config."
+        yield Finding("layer-unexpected", "error", message, None, name, f"layer {dense}", str(first), fix)
 
 
 def _check_kv_scales(checkpoint: Checkpoint, prefix: str, layers: dict[int, Layer]) -> Iterator[Finding]:

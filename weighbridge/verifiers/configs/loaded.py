@@ -7,14 +7,12 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-import torch
 import transformers
 
-from weighbridge.inference.architecture import model_class, model_config
+from weighbridge.inference.architecture import build_config, build_model
 from weighbridge.ir.checkpoint import Json
-from weighbridge.ir.findings import UnsupportedError, WeighbridgeError
+from weighbridge.ir.findings import WeighbridgeError
 from weighbridge.runtimes.transformers.worker import silenced
-from weighbridge.storage.inventory import CONFIG
 from weighbridge.verifiers.configs.settings import (
     ABSENT,
     ROPE_KEYS,
@@ -35,8 +33,6 @@ _READ_BY_SERVERS = (
     "topk_group",
 )
 _CONTEXT = "max_position_embeddings"
-# Building a config or a model takes a step for each of these.
-_MOST = {"layer": 10_000, "expert": 100_000, "label": 100_000}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -81,35 +77,6 @@ def _without_late_defaults(changes: list[Change], found: Any, wanted: Any) -> li
             late = unset - {change.key for change in _changes(ours, theirs, None)}
             return [change for change in changes if change.key not in late]
     return changes
-
-
-def build_config(text: str) -> Any:
-    if _is_absurd(config := json.loads(text)):
-        raise WeighbridgeError("the model would be absurdly large")
-    return model_config(config, CONFIG)
-
-
-def _is_absurd(config: Json) -> bool:
-    return any(
-        _is_absurd(value)
-        if isinstance(value, dict)
-        else type(value) is int and any(word in key and value > most for word, most in _MOST.items())
-        for key, value in config.items()
-    )
-
-
-def build_model(config: Any) -> Any:
-    """Without weights. Building may change the config."""
-    try:
-        with torch.device("meta"):
-            for name in config.architectures or ():
-                if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
-                    return getattr(transformers, name)(config)
-            with suppress(UnsupportedError):
-                return model_class(config, CONFIG)(config)
-            return transformers.AutoModel.from_config(config, trust_remote_code=False)
-    except Exception as error:  # each model class fails in its own way
-        raise WeighbridgeError("the model cannot be built") from error
 
 
 def _shape_changes(found: Any, wanted: Any) -> list[Change]:

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import activations
 
 from weighbridge.families import Family, family_of
+from weighbridge.inference.architecture import build_config, build_model
 from weighbridge.runtimes.transformers.worker import silenced
-from weighbridge.verifiers.configs.loaded import build_config, build_model
 
 # Stands among a module's readers where its output meets a sum or a curve, which no factor passes.
 ELSEWHERE = "the residual stream, or another sum or curve"
