@@ -28,6 +28,7 @@ STRICTER = {
     "is_causal": "it has no effect on an encoder, which the config alone does not show",
     "num_experts_per_tok": "transformers' PhiMoE always takes two experts, and vLLM reads the key",
     "reorder_and_upcast_attn": "GPT-2 reads it in eager attention only",
+    "config.json:eos_token_id": "SGLang stops at this token too, beside those of generation_config.json",
     "weights.type": "the label contradicts the tensors",
 }
 REAL_TOKENIZERS = (

@@ -115,7 +115,7 @@ def resharded(reference):
 
 
 def observe_model(folder):
-    """Logits, tensors that were not loaded, and whether generation still stops at token 2."""
+    """Logits, tensors that were not loaded, and the tokens at which generation stops."""
     config = transformers.AutoConfig.from_pretrained(folder)
     # A lost size falls back on that of a full model, which transformers would fill with random numbers.
     with torch.device("meta"):
@@ -130,7 +130,7 @@ def observe_model(folder):
         logits = model(input_ids=tokens).logits
     stops = model.generation_config.eos_token_id
     unloaded = sorted({*loading["missing_keys"], *loading["unexpected_keys"]})
-    return logits.numpy().tobytes(), unloaded, 2 in (stops if isinstance(stops, list) else [stops])
+    return logits.numpy().tobytes(), unloaded, set(stops if isinstance(stops, list) else [stops])
 
 
 # Written apart from the product's own texts and chats, so that each can show what the other lacks.

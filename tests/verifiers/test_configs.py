@@ -160,6 +160,26 @@ def test_generation_must_stop_where_it_did(tmp_path, stops, errors):
     assert codes_of(weighbridge.verify(copy, reference)) == errors
 
 
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize(("token", "severity"), [(1, "warning"), (40, "error")])
+def test_an_ordinary_token_must_not_stop_generation(tmp_path, file, token, severity):
+    reference = save_model(tmp_path / "reference", eos_token_id=2)
+    save_tokenizer(reference)
+    copy = changed(reference)
+    with edited_json(copy, file) as config:
+        config["eos_token_id"] = [2, token]
+    report = weighbridge.verify(copy, reference)
+    finding = only(report, "stop-token-added")
+    assert (finding.file, finding.severity, report.passed) == (file, severity, severity == "warning")
+
+
+def test_a_config_may_name_any_of_the_tokens_that_stop_generation(tmp_path):
+    reference = save_model(tmp_path / "reference", eos_token_id=[2, 40])
+    save_tokenizer(reference)
+    report = weighbridge.verify(changed(reference, eos_token_id=40), reference)
+    assert report.passed and "stop-token-added" not in codes_of(report, "warning")
+
+
 @pytest.mark.parametrize(("section", "errors"), [("image_processor", set()), ("other", {"side-file-lost"})])
 def test_an_image_processor_may_move_into_the_processors_config(tmp_path, section, errors):
     reference = dense_llama(tmp_path / "reference", layers=1)

@@ -1,35 +1,65 @@
-"""Whether a checkpoint still stops generating where its reference stops."""
+"""Whether a checkpoint still stops generating where its reference stops, and nowhere else."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
+from weighbridge.formats.common.tokenizer_files import FAST, GENERATION, TokenizerFiles
 from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.findings import CheckpointError, Finding
 from weighbridge.storage.inventory import CONFIG
 from weighbridge.storage.text import read_json
 
-_GENERATION_CONFIG = "generation_config.json"
+_KEY = "eos_token_id"
+_FIX = f"Restore {_KEY}."
+# The ids by the file that states them, with the one that transformers takes first. None: not known.
+_Stops = dict[str, list[int] | None]
 
 
 def check_stop_tokens(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:
     with suppress(CheckpointError):  # other rules report a file that cannot be parsed
-        (file, found), (_, wanted) = map(_stop_tokens, (checkpoint, reference))
+        ours, theirs = _stop_tokens(checkpoint), _stop_tokens(reference)
+        (file, found), (_, wanted) = (next(iter(stops.items())) for stops in (ours, theirs))
         if found is not None and wanted and set(wanted) - set(found):
             message = "a token that ends the reference's answers no longer stops generation"
-            fix = "Restore eos_token_id."
-            yield Finding("stop-token-lost", "error", message, file, None, str(wanted), str(found), fix)
+            yield Finding("stop-token-lost", "error", message, file, None, str(wanted), str(found), _FIX)
+        elif wanted is not None:
+            yield from _check_added(checkpoint, ours, theirs)
 
 
-def _stop_tokens(checkpoint: Checkpoint) -> tuple[str, list[int] | None]:
-    """The file that names them, and their ids. None if it cannot be known."""
-    config, path = checkpoint.config, checkpoint.side_files.get(_GENERATION_CONFIG)
+def _check_added(checkpoint: Checkpoint, ours: _Stops, theirs: _Stops) -> Iterator[Finding]:
+    """SGLang stops at the tokens of both files. One more special token is a common mend, and only warns."""
+    known = sorted({token for tokens in theirs.values() for token in tokens or ()})
+    tokenizer = TokenizerFiles(checkpoint.side_files, checkpoint.config)
+    for file, tokens in ours.items():
+        # An id that a config now spells out may be its class's default.
+        if (file == CONFIG and theirs[CONFIG] is None) or not (added := set(tokens or ()) - set(known)):
+            continue
+        shown = str(known), str(tokens)
+        if added & _ordinary_tokens(tokenizer):
+            message = "an ordinary token now stops generation, so answers are cut short"
+            yield Finding("stop-token-added", "error", message, file, None, *shown, _FIX)
+        elif not tokenizer.rebuilt:  # llama.cpp adds special tokens by their names
+            message = "a token that does not end the reference's answers now stops generation"
+            yield Finding("stop-token-added", "warning", message, file, None, *shown, _FIX)
+
+
+def _ordinary_tokens(tokenizer: TokenizerFiles) -> set[int]:
+    match tokenizer.document(FAST):
+        case {"model": {"vocab": dict(vocabulary) | list(vocabulary)}} as document:
+            marked = document.get("added_tokens") or ()
+            return set(range(len(vocabulary))) - {each.get("id") for each in marked if isinstance(each, dict)}
+    return set()
+
+
+def _stop_tokens(checkpoint: Checkpoint) -> _Stops:
+    config, path = checkpoint.config, checkpoint.side_files.get(GENERATION)
     if not config or (path and not path.is_file()):
-        return CONFIG, None
-    if path:  # transformers then takes nothing from the model's config
-        file, stated = _GENERATION_CONFIG, read_json(path).get("eos_token_id")
-    else:
-        values = [part["eos_token_id"] for part in (config, text_config(config)) if "eos_token_id" in part]
-        if not values:  # the class of the model may have a default
-            return CONFIG, None
-        file, stated = CONFIG, next((value for value in values if value is not None), None)
-    return file, [each for each in (stated if isinstance(stated, list) else [stated]) if type(each) is int]
+        return {CONFIG: None}
+    values = [part[_KEY] for part in (config, text_config(config)) if _KEY in part]
+    # Without the key, the class of the model may have a default.
+    of_config = _ids(next((value for value in values if value is not None), None)) if values else None
+    return ({GENERATION: _ids(read_json(path).get(_KEY))} if path else {}) | {CONFIG: of_config}
+
+
+def _ids(stated: object) -> list[int]:
+    return [each for each in (stated if isinstance(stated, list) else [stated]) if type(each) is int]
