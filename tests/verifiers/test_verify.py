@@ -127,3 +127,15 @@ def test_both_checkpoints_are_hashed_at_once_and_beside_the_checks(monkeypatch, 
     for subject, folder in ((report.checkpoint, own), (report.reference, other)):
         wanted = hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
         assert subject.files["model.safetensors"] == wanted
+
+
+@pytest.mark.parametrize("given", ["changed", "changed/", "changed/config.json"])
+def test_a_report_names_files_by_the_path_that_was_given(tmp_path, monkeypatch, given):
+    monkeypatch.chdir(tmp_path)
+    for name in ("reference", "changed"):
+        dense_llama(tmp_path / name, layers=1)
+    with edited_tensors(tmp_path / "changed") as tensors:
+        tensors["model.norm.weight"] += 1
+    report = weighbridge.verify(given, "reference", checks="weights", report="report.json")
+    assert {finding.file for finding in report.findings} - {None} == {"changed/model.safetensors"}
+    assert str(tmp_path) not in (tmp_path / "report.json").read_text()

@@ -156,7 +156,7 @@ def _runtimes(report: Report, release: Release, place: Place) -> Iterator[str]:
         yield "`weighbridge.load_model` applies the cache that its sidecar describes, and so does:"
         yield _command_block(["weighbridge", "generate", place.repository or place.path, "--prompt", "Hello"])
     elif not ran:
-        yield "No runtime that Weighbridge has rules for loads it." if profile else "No runtime was checked."
+        yield "No runtime is known to load it." if profile else "No runtime was checked."
     chosen = ran or (audit and audit.backend) or next((name for name in _SERVERS if name in loading), None)
     if chosen in known:
         deployment = Deployment(tensor_parallel=profile.tensor_parallel if profile else 1)

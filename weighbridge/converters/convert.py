@@ -35,7 +35,7 @@ from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.ir.patterns import Patterns, Texts
 from weighbridge.kernels.gpu.device import parse_device, start_device
-from weighbridge.reports.assembly import as_published, assemble, describe
+from weighbridge.reports.assembly import as_named, assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report, Subject
 from weighbridge.runtimes.deployment import Deployment
@@ -251,7 +251,7 @@ def _report(
     weights = outcomes[-1]
     return assemble(
         "convert",
-        [as_published(outcome, output) for outcome in outcomes],
+        as_named(outcomes, output),
         *subjects,
         plan.fidelity if weights.check.status == "skipped" else weights.fidelity,
         notes,

@@ -81,12 +81,19 @@ def _versions() -> dict[str, str]:
     return {"weighbridge": __version__, "python": platform.python_version(), **libraries}
 
 
-def as_published(outcome: Outcome, output: Origin) -> Outcome:
-    """Files are checked in the staging folder, which is gone by the time that anyone reads of it."""
+def as_named(outcomes: Iterable[Outcome], *origins: Origin | None) -> list[Outcome]:
+    """With files under the paths that the user gave, and not in a staging folder, a cache or a home."""
+    folders = {}
+    for origin in filter(None, origins):
+        stands_for_folder = origin.root.is_dir() and os.path.isfile(origin.label)
+        folders[str(origin.root)] = os.path.dirname(origin.label) if stands_for_folder else origin.label
 
     def renamed(finding: Finding) -> Finding:
-        if finding.file is None or not (finding.file + os.sep).startswith(f"{output.root}{os.sep}"):
-            return finding
-        return replace(finding, file=output.label + finding.file.removeprefix(str(output.root)))
+        for root, given in folders.items():
+            if finding.file == root:
+                return replace(finding, file=given or os.curdir)
+            if finding.file and finding.file.startswith(root + os.sep):
+                return replace(finding, file=os.path.join(given, finding.file[len(root) + 1 :]))
+        return finding
 
-    return replace(outcome, findings=list(map(renamed, outcome.findings)))
+    return [replace(outcome, findings=list(map(renamed, outcome.findings))) for outcome in outcomes]

@@ -14,7 +14,7 @@ from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError
 from weighbridge.ir.patterns import Patterns, Texts
 from weighbridge.kernels.gpu.device import parse_device, start_device
-from weighbridge.reports.assembly import assemble, describe
+from weighbridge.reports.assembly import as_named, assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Check, Report, Subject
 from weighbridge.runtimes.registry import runtime_name
@@ -100,6 +100,7 @@ def verify(
             outcomes = _run_all(job, wanted, obstacles)
             subjects = describe_own(), describe_reference()
     opener.confirm_unchanged()
+    outcomes = as_named(outcomes, source.origin, reference and reference.origin)
     fidelity = next((outcome.fidelity for outcome in outcomes if outcome.check.name == "weights"), None)
     notes = [*opener.notes, *([options.device.account()] if options.device else [])]
     try:

@@ -11,7 +11,7 @@ from weighbridge.formats.opening import UNKNOWN, Opener
 from weighbridge.formats.registry import Location
 from weighbridge.ir.checkpoint import Checkpoint, Origin
 from weighbridge.ir.findings import WeighbridgeError
-from weighbridge.reports.assembly import assemble, describe
+from weighbridge.reports.assembly import as_named, assemble, describe
 from weighbridge.reports.files import ReportPaths, report_paths, save
 from weighbridge.reports.model import Report
 from weighbridge.runtimes.registry import runtime_name
@@ -88,7 +88,9 @@ def _audit_one(
         compared = describe(reference.origin, reference.format, hash_with) if reference else None
         opener.confirm_unchanged()
     insist(outcomes, [], options)
-    return assemble("audit", outcomes, subject, compared, notes=opener.notes)
+    return assemble(
+        "audit", as_named(outcomes, reference and reference.origin), subject, compared, notes=opener.notes
+    )
 
 
 def audit_checks(job: Job) -> list[Outcome]:
