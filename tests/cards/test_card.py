@@ -233,6 +233,13 @@ def test_the_card_of_a_quantized_cache_gives_the_kv_checks_figures(release, tmp_
     assert ModelCard(text).data.base_model_relation == "quantized" and "weighbridge generate ./tq" in text
 
 
+def test_an_unquantized_copy_is_not_listed_as_a_fine_tune_of_its_source(release):
+    report = weighbridge.audit(release / "dense")
+    report.check("audit").profile.base_model = "org/tiny"
+    card = ModelCard(weighbridge.card(report))
+    assert card.data.base_model is None and "org/tiny" in card.text
+
+
 def test_a_named_base_counts_for_a_dense_model_too(release):
     data = ModelCard(weighbridge.card(weighbridge.audit(release / "dense"), base_model="org/tiny")).data
     assert data.to_dict() == {"base_model": "org/tiny", "tags": ["weighbridge"]}

@@ -17,7 +17,16 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://bucket/m", "gs://bucket/m", "file:///m", "hf://org/m", "./s3://bucket/m"]
+    "url",
+    [
+        "s3://bucket/m",
+        "gs://bucket/m",
+        "file:///m",
+        "hf://org/m",
+        "./s3://bucket/m",
+        "r2:bucket/m",
+        "me@host:m",
+    ],
 )
 def test_a_url_is_no_destination(cli, url):
     code, _, errors = cli("convert", MODEL, url, "--to=humming")
@@ -63,3 +72,20 @@ def test_a_report_that_cannot_be_written_stops_the_conversion_first(cli, tmp_pat
 def test_a_report_cannot_lie_inside_a_file_that_is_yet_to_be_written(cli):
     code, _, errors = cli("convert", MODEL, "m.gguf", "--report", "m.gguf/r.json")
     assert code == 2 and "m.gguf/r.json: cannot be written" in errors and not os.listdir()
+
+
+@pytest.mark.parametrize("name", ["llama3:8b", "run-10:30/model"])
+def test_a_colon_alone_makes_no_remote_place(name):
+    assert weighbridge.convert(MODEL, name, "humming").passed and os.path.isdir(name)
+
+
+@pytest.mark.parametrize("name", ["README.md", "NOTICE.md", "modules.json", "index.html"])
+def test_a_report_replaces_a_report_and_no_other_file_of_a_model(cli, tmp_path, name):
+    weighbridge.convert(MODEL, "out", "humming")
+    path = tmp_path / "out" / name
+    path.unlink(missing_ok=True)
+    for _ in range(2):
+        assert cli("audit", "out", "--report", path)[0] == 0
+    path.write_text("[]")
+    code, _, errors = cli("audit", "out", "--report", path)
+    assert code == 2 and "the model has a file of this name" in errors and path.read_text() == "[]"

@@ -274,9 +274,9 @@ def test_a_fused_member_absent_by_design_is_no_fault(copy):
     folder = copy(ASYMMETRIC)
     with edited_tensors(folder) as tensors, edited_json(folder) as config:
         remove(tensors, "model.layers.1.self_attn.v_proj")
-        config |= {"model_type": "novel", "attention_k_eq_v": True}
+        config |= {"model_type": "novel", "architectures": ["NovelForCausalLM"], "attention_k_eq_v": True}
     report = audit(folder, runtime="vllm")
-    assert not codes_of(report) | codes_of(report, "warning")
+    assert not codes_of(report) and codes_of(report, "warning") == {"loader-untried"}
 
 
 def test_groups_do_not_divide_the_tensor_parallel_slice():

@@ -8,9 +8,10 @@ import subprocess
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModel, PreTrainedTokenizerFast
 
 import weighbridge
+from scripts.tiny_models import save_tiny_model
 from tests.support.models import save_model
 from tests.support.planting import codes_of, edited_json, only
 from weighbridge.ir.findings import WeighbridgeError
@@ -319,3 +320,56 @@ def test_the_advice_for_a_missing_check_names_it(work, tmp_path):
     report = weighbridge.convert(work / "w4", tmp_path / "model", "compressed-tensors")
     fix = only(weighbridge.gate(report, policy="quantized"), "check-missing").fix
     assert f"--checks {CHECKS} " in fix
+
+
+def test_a_reference_in_a_format_that_may_be_dense_is_judged_by_its_codes(work, tmp_path):
+    for name, scheme in (("dense", None), ("codes", "w4a16-g32")):
+        reference, model = tmp_path / name, tmp_path / f"{name}-w8"
+        weighbridge.convert(work / "dense", reference, "mlx", scheme=scheme)
+        weighbridge.convert(reference, model, "humming", scheme="w8a16-g128", allow_lossy=True)
+        report = weighbridge.verify(model, reference, checks=CHECKS, max_tokens=128, allow_lossy=True)
+        warnings = codes_of(weighbridge.gate(report, policy="quantized"), "warning")
+        assert warnings == ({"quality-unmeasured"} if scheme else set())
+
+
+def test_a_kv_cache_that_was_not_measured_is_not_called_lossless(work, tmp_path):
+    weighbridge.convert(work / "dense", tmp_path / "model", "turboquant", kv_bits=2)
+    for checks, is_measured in ((CHECKS, False), (f"{CHECKS},kv", True)):
+        saved = tmp_path / "model" / "report.json"
+        weighbridge.verify(tmp_path / "model", work / "dense", checks=checks, max_tokens=128, report=saved)
+        findings = weighbridge.gate(tmp_path / "model", policy="quantized").findings
+        assert any("KV cache was not measured" in finding.message for finding in findings) != is_measured
+        assert ("costs was not measured" in weighbridge.card(saved)) != is_measured
+
+
+@pytest.mark.parametrize("scheme", ["w3a16-g32", "w3a16-g32-asym"])
+def test_codes_that_are_stored_wider_keep_their_limit(work, tmp_path, scheme):
+    weighbridge.convert(work / "dense", tmp_path / "w3", "compressed-tensors", scheme=scheme)
+    assert weighbridge.convert(tmp_path / "w3", tmp_path / "wide", "awq").fidelity == "exact"
+    report = weighbridge.verify(tmp_path / "wide", work / "dense", checks=CHECKS, max_tokens=128)
+    new = [layer for layer in report.check("weights").layers if layer.fidelity == "lossy"]
+    assert {(layer.scheme[:4], layer.figures["chosen_bits"]) for layer in new} == {("int4", 3)}
+    assert not any("chosen_bits" in layer.figures for layer in altered(work, 4, id).check("weights").layers)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "t5"])
+def test_a_model_that_generates_no_text_gets_advice_that_leads_somewhere(tmp_path, model_type):
+    source, model, saved = tmp_path / "source", tmp_path / "model", tmp_path / "report.json"
+    save_tiny_model(model_type, source)
+    if model_type == "bert":
+        AutoModel.from_pretrained(source).save_pretrained(source)
+    report = weighbridge.convert(source, model, "compressed-tensors", scheme="w8a16-g32")
+    assert "weights.relative_error" in only(report, "quality-unmeasured").fix
+    with pytest.raises(WeighbridgeError, match="only decoder-only models"):
+        weighbridge.verify(model, source, checks=CHECKS, report=saved)
+    assert "relative_error" in only(weighbridge.gate(saved, model, policy="quantized"), "check-missing").fix
+    policy = {"min_fidelity": "lossy", "limits": {"weights": {"relative_error": {"max": 0.02}}}}
+    assert weighbridge.gate(weighbridge.verify(model, source), policy=policy).passed
+
+
+def test_a_known_limit_of_transformers_fails_only_those_who_serve_with_it(tmp_path):
+    source, model = save_tiny_model("qwen3_moe", tmp_path / "source"), tmp_path / "model"
+    weighbridge.convert(source, model, runtime="vllm", scheme=["w4a16-g64", r"layers\.[01]\.=w8a16-g64"])
+    for runtime in ("vllm", "transformers"):
+        report = weighbridge.verify(model, source, checks=CHECKS, runtime=runtime, max_tokens=64)
+        assert (report.check("model").status == "passed") == (runtime == "vllm"), report.findings

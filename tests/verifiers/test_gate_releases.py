@@ -256,3 +256,20 @@ def test_names_that_are_not_utf8(cli, tmp_path):
     (model / one).write_text("changed")
     code, out, _ = cli("gate", model)
     assert code == 1 and r"[file-changed] caf\udce9.txt" in out
+
+
+@pytest.mark.parametrize("revision", ["", "@main"])
+def test_a_report_that_is_named_on_the_hub_is_the_one_that_counts(model, hub, revision):
+    verify(model, "partial.json", layers=r"layers\.0\.")
+    verify(model, "report.json")
+    assert weighbridge.gate(f"{REPOSITORY}/report.json{revision}").passed
+    assert "coverage-too-low" in codes_of(weighbridge.gate(f"{REPOSITORY}/partial.json{revision}"))
+    with pytest.raises(WeighbridgeError, match=r"no JSON report of Weighbridge named other\.json"):
+        weighbridge.gate(f"{REPOSITORY}/other.json{revision}")
+
+
+def test_another_programs_json_is_not_blamed_for_a_missing_report(model):
+    (model / "report.json").unlink()
+    (model / "modules.json").write_text("[]")
+    with pytest.raises(WeighbridgeError, match="holds no JSON report"):
+        weighbridge.gate(model)

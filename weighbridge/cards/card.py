@@ -45,7 +45,9 @@ def card(
     shares = scheme_shares(report)
     schemes = None if shares is None else [name for name in shares if name not in ITEM_BYTES]
     release = Release(report.checkpoint.format or "unknown", schemes, base_model or _base_model(report))
-    new = describing(old, release, is_copied=not is_mended(old))
+    # The Hub would list an unquantized copy as a fine-tune of its source.
+    listed = release if release.is_quantized else replace(release, base_model=base_model)
+    new = describing(old, listed, is_copied=not is_mended(old))
     text = section(report, release, _hub_id(report.reference), _place(report.checkpoint, repo))
     if SECTION.search(old.body):
         body = SECTION.sub(lambda _: text, old.body, count=1)

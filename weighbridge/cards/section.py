@@ -58,7 +58,7 @@ def section(report: Report, release: Release, reference: str | None, place: Plac
         "## Quantization" if release.is_quantized else "## Conversion",
         markdown_table(("Property", "Value"), _facts(report, release)),
         "### Quality",
-        *_quality(report, reference),
+        *_quality(report, release, reference),
         "### Runtimes",
         *_runtimes(report, release, place),
         *_warnings(report),
@@ -89,7 +89,7 @@ def _facts(report: Report, release: Release) -> Iterator[tuple[str, str]]:
         yield "Size of all files", size_text(int(size))
 
 
-def _quality(report: Report, hub_id: str | None) -> Iterator[str]:
+def _quality(report: Report, release: Release, hub_id: str | None) -> Iterator[str]:
     other = "its source"
     if reference := report.reference:
         kind = escaped(reference.format or "other")
@@ -119,6 +119,8 @@ def _quality(report: Report, hub_id: str | None) -> Iterator[str]:
         if times := kv.figures.get("compression"):
             rows.append(("Size of the cache", f"{times:.2f} times smaller"))
         yield markdown_table(("Measure", "Value"), rows)
+    elif model and release.has_quantized_cache:
+        yield "These figures are with an exact KV cache. What the quantized one costs was not measured."
     elif not model:
         yield "The quality of the model's predictions was not measured."
     if model and report.reference and report.reference.format != "dense":

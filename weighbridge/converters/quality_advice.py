@@ -4,9 +4,10 @@ import statistics
 from collections.abc import Iterator
 
 from weighbridge.converters.planning.plan import Plan
+from weighbridge.families import is_text_generator
 from weighbridge.ir.findings import Finding
 from weighbridge.ir.scheme import Fidelity, bits_in
-from weighbridge.reports.commands import measuring_advice
+from weighbridge.reports.commands import WITHOUT_MODEL_CHECK, measuring_advice
 from weighbridge.reports.model import Report
 from weighbridge.reports.wording import layer_error
 
@@ -28,6 +29,8 @@ def quality_findings(plan: Plan, report: Report, was_written: bool) -> Iterator[
     if was_written:
         message = "the codes are new, and the quality of the model was not measured"
         fix = measuring_advice(report, base=plan.source.base and plan.source.base.label)
+        if not is_text_generator(plan.source.config):
+            fix = WITHOUT_MODEL_CHECK
         yield Finding("quality-unmeasured", "info", message, fix=fix)
 
 

@@ -17,6 +17,7 @@ from weighbridge.ir.remembered import remembered
 _TIE = "tie_word_embeddings"
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
 _ONE_EXPERT, _FIRST_EXPERT = re.compile(r"experts\.\d+\."), "experts.0."
+_HEADLESS_CLASS = re.compile(r"(?<!LMHead)Model'|Classification|Masked|QuestionAnswering|ForCTC")
 _USUAL_MEMBERS = ("gate_proj", "up_proj", "down_proj")
 _for_each_layer = lru_cache(maxsize=2**15)
 T = TypeVar("T")
@@ -232,6 +233,12 @@ class Family:
 
 
 _family = lru_cache(maxsize=16)(Family)
+
+
+def is_text_generator(config: Json) -> bool:
+    """Whether it describes a decoder-only model with a head for tokens, as far as its class's name says."""
+    classes = config.get("architectures")
+    return not config.get("is_encoder_decoder") and not (classes and _HEADLESS_CLASS.search(str(classes)))
 
 
 def family_of(config: Json) -> Family:

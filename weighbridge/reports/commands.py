@@ -6,6 +6,11 @@ from pathlib import Path
 
 from weighbridge.reports.model import Report, Subject
 
+WITHOUT_MODEL_CHECK = (
+    "The model check runs only decoders that generate text. Test any other model in its own task, "
+    'and gate it with a policy that has min_fidelity = "lossy" and a limit on weights.relative_error.'
+)
+
 
 def measuring_advice(report: Report, saved_as: Path | None = None, base: object = None) -> str:
     """The commands that measure a lossy checkpoint's quality and gate it. `saved_as` may be overwritten."""

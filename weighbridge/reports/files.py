@@ -14,6 +14,7 @@ from weighbridge.reports.markdown import render_markdown
 from weighbridge.reports.model import Report
 from weighbridge.reports.wording import subjects_of
 from weighbridge.storage import inventory
+from weighbridge.storage.own_reports import is_report_file
 from weighbridge.storage.paths import check_writable, local_path, replace_file
 
 ReportPaths = str | Path | Sequence[str | Path] | None
@@ -54,6 +55,9 @@ def report_paths(given: ReportPaths, taken: Iterable[Path] = ()) -> list[Path]:
             raise WeighbridgeError(
                 f"{path}: this is the name of a model's own file. Give the report another."
             )
+        is_in_a_model = os.path.isfile(path) and path.with_name(inventory.CONFIG).exists()
+        if is_in_a_model and path.stat().st_size and not is_report_file(path):
+            raise WeighbridgeError(f"{path}: the model has a file of this name. Give the report another.")
         if path.resolve() in written:
             raise WeighbridgeError(
                 f"{path}: the conversion writes this file itself. Give the report another name."

@@ -6,8 +6,12 @@ from pathlib import Path
 
 from weighbridge.storage import inventory
 
-_START = re.compile(rb'\{\s*"schema_version":\s*\d+,\s*"command":\s*"\w+",\s*"verdict":')
-_START_BYTES = 256
+# How each form begins: JSON, Markdown, and HTML or JUnit.
+_START = re.compile(
+    rb'\{\s*"schema_version":\s*\d+,\s*"command":\s*"\w+",\s*"verdict":'
+    rb"|## Weighbridge \w+: |<(?is:.*weighbridge)"
+)
+_START_BYTES = 8192
 _RENDERINGS = (".html", ".md", ".xml")
 
 
@@ -16,13 +20,13 @@ def report_files(root: Path, names: list[str]) -> set[str]:
     reports = {
         name
         for name in names
-        if name.lower().endswith(".json") and not inventory.is_loaded(name) and _is_report(root / name)
+        if name.lower().endswith(".json") and not inventory.is_loaded(name) and is_report_file(root / name)
     }
     renderings = {name.rpartition(".")[0] + suffix for name in reports for suffix in _RENDERINGS}
     return reports | (renderings.intersection(names) - {"README.md"})
 
 
-def _is_report(path: Path) -> bool:
+def is_report_file(path: Path) -> bool:
     with suppress(OSError):  # whoever needs the file says what is wrong with it
         if path.is_file():
             with path.open("rb") as file:

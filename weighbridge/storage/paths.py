@@ -10,6 +10,8 @@ from pathlib import Path
 from weighbridge.ir.findings import WeighbridgeError
 
 _HUB_PAGE = re.compile(r"(?:https?:/+(?:www\.)?(?:huggingface|hf)\.co/|hf:/+)([\w.-]+/[\w.-]+)")
+# As scp, rsync and rclone name another machine's folder.
+_REMOTE = re.compile(r"[\w.-]+@[\w.-]+:|[A-Za-z][\w.-]*:[A-Za-z~][^/]*/")
 
 
 def local_path(given: str | os.PathLike[str]) -> Path:
@@ -21,9 +23,9 @@ def local_path(given: str | os.PathLike[str]) -> Path:
             f"{text}: this is a URL. To read a Hub model, name it by its id, {page[1]}. "
             "To publish one, write it to a local folder and run `hf upload`."
         )
-    if _is_url(path):
+    if _is_url(path) or (_REMOTE.match(text) and not os.path.lexists(path.parts[0])):
         raise WeighbridgeError(
-            f"{text}: this is a URL, and only local paths are read or written. "
+            f"{text}: this is a URL or a remote place, and only local paths are read or written. "
             "Copy the files with the storage's own tool, or mount it."
         )
     return path

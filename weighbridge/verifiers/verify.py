@@ -100,7 +100,7 @@ def verify(
             outcomes = _run_all(job, wanted, obstacles)
             subjects = describe_own(), describe_reference()
     opener.confirm_unchanged()
-    outcomes = as_named(outcomes, source.origin, reference and reference.origin)
+    outcomes = as_named(outcomes, source.origin, reference.origin if reference else None)
     fidelity = next((outcome.fidelity for outcome in outcomes if outcome.check.name == "weights"), None)
     notes = [*opener.notes, *([options.device.account()] if options.device else [])]
     try:

@@ -88,9 +88,8 @@ def _audit_one(
         compared = describe(reference.origin, reference.format, hash_with) if reference else None
         opener.confirm_unchanged()
     insist(outcomes, [], options)
-    return assemble(
-        "audit", as_named(outcomes, reference and reference.origin), subject, compared, notes=opener.notes
-    )
+    outcomes = as_named(outcomes, reference.origin if reference else None)
+    return assemble("audit", outcomes, subject, compared, notes=opener.notes)
 
 
 def audit_checks(job: Job) -> list[Outcome]:

@@ -78,7 +78,7 @@ def compare_with_baseline(report: Report, baseline: Report) -> Comparison:
             findings.append(Finding("baseline-approximate", "warning", message, fix=fix))
     findings += (_regression(move) for move in moves if move.verdict == "worse")
     is_same = model_digests(report.checkpoint) == model_digests(baseline.checkpoint)
-    if is_same and _cache_digests(report) == _cache_digests(baseline):
+    if is_same and cache_digests(report) == cache_digests(baseline):
         message = "the baseline has the very weights of this release"
         fix = "Check that it is the last release's report."
         findings.append(Finding("baseline-is-checkpoint", "warning", message, fix=fix))
@@ -151,10 +151,10 @@ def _kept_its_codes(report: Report, baseline: Report) -> bool:
 
 def _has_another_cache(report: Report, baseline: Report) -> bool:
     """The weights and the model check show nothing of what a packed KV cache costs."""
-    return _cache_digests(report) not in ([], _cache_digests(baseline))
+    return cache_digests(report) not in ([], cache_digests(baseline))
 
 
-def _cache_digests(report: Report) -> list[str]:
+def cache_digests(report: Report) -> list[str]:
     files = report.checkpoint.files
     return [files[name] for name in cache_sidecar_names({name: Path(name) for name in files}).values()]
 

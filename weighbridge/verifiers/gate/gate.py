@@ -6,7 +6,7 @@ from pathlib import Path
 
 from weighbridge.formats.opening import Opener
 from weighbridge.ir.findings import Finding, WeighbridgeError, fold_findings
-from weighbridge.reports.commands import gating_command, measuring_advice
+from weighbridge.reports.commands import WITHOUT_MODEL_CHECK, gating_command, measuring_advice
 from weighbridge.reports.model import Report
 from weighbridge.storage import inventory
 from weighbridge.storage.paths import local_path
@@ -123,6 +123,8 @@ def _if_lossy(found: FoundReport, release: Release, checkpoint: str | Path | Non
     is_inside = path and release.root and path.resolve().is_relative_to(release.root.resolve())
     here = report.checkpoint.model_copy(update={"path": release.label, "hub_commit": release.commit})
     advice = measuring_advice(report.model_copy(update={"checkpoint": here}), path if is_inside else None)
+    if any(finding.code == "check-not-run" for finding in report.findings):
+        advice += f" {WITHOUT_MODEL_CHECK}"
     return f"New codes need their quality measured. {advice}"
 
 

@@ -123,9 +123,13 @@ def find_report(opener: Opener, given: str | Path | Report) -> FoundReport:
     """`given` is a report, its file, or a checkpoint that has one inside or beside it."""
     if isinstance(given, Report):
         return FoundReport(given)
-    path, suffix = find_local(given), Path(given).suffix.lower()
+    path = find_local(given)
     if path is None:
-        is_file = suffix in RENDERERS
+        name, at, revision = str(given).partition("@")
+        folder, _, leaf = name.rpartition("/")
+        is_file = Path(leaf).suffix.lower() in RENDERERS
+        if is_file and "/" in folder and (at or not Path(folder.partition("/")[0] or "/").is_dir()):
+            return _named_in(open_release(opener, folder + at + revision), leaf)
     else:
         is_file = not (path.is_dir() or inventory.is_weight_file(path.name) or inventory.is_gguf(path.name))
     if not is_file:
@@ -134,9 +138,16 @@ def find_report(opener: Opener, given: str | Path | Report) -> FoundReport:
     return FoundReport(report, str(path), path.name, digest_file(path))
 
 
+def _named_in(release: Release, name: str) -> FoundReport:
+    found = _reports_in(release, [name] if name in release.neighbours() else [])
+    if not found:
+        raise WeighbridgeError(f"{release.label}: it holds no JSON report of Weighbridge named {name}")
+    return found[0]
+
+
 def _latest_in(release: Release) -> FoundReport:
     """A report hashes the earlier ones. No report is chosen for its verdict."""
-    found = _reports_in(release)
+    found = _reports_in(release, _candidates(release.neighbours()))
     hashed = {digest for each in found for digest in each.report.checkpoint.files.values()}
     latest = list({each.digest: each for each in found if each.digest not in hashed}.values())
     if len(latest) == 1:
@@ -153,17 +164,18 @@ def _latest_in(release: Release) -> FoundReport:
     )
 
 
-def _reports_in(release: Release) -> list[FoundReport]:
+def _reports_in(release: Release, names: list[str]) -> list[FoundReport]:
     found, damaged = [], []
     with tempfile.TemporaryDirectory(prefix="weighbridge-") as scratch:
-        for name in _candidates(release.neighbours()):
+        for name in names:
             location, leaf = release.location_of(name), PurePosixPath(name).name
             if (path := release.local_copy(name, Path(scratch))) is None:
                 continue
             try:
                 document = read_json(path, holds_file_names=True)
             except CheckpointError as error:  # it may be some other program's, and must still match its hash
-                damaged.append(f"{location}: {error.finding.message}")
+                if not path.read_bytes().lstrip().startswith(b"["):
+                    damaged.append(f"{location}: {error.finding.message}")
                 continue
             if is_report(document) and "checkpoint" in document:
                 report = parse_report(document, location)

@@ -9,6 +9,7 @@ from weighbridge.ir.scheme import Fidelity, bits_in
 from weighbridge.reports.model import Check, Report
 from weighbridge.reports.wording import figure_text
 from weighbridge.verifiers.audit.structure import STRUCTURE_CODES
+from weighbridge.verifiers.gate.baseline import cache_digests
 from weighbridge.verifiers.gate.file_hashes import VERIFY_AGAIN
 from weighbridge.verifiers.gate.policy import CheckName, Limit, Limits, Policy
 from weighbridge.verifiers.gate.reference import judge_reference
@@ -38,9 +39,12 @@ def doubts_about_quality(report: Report, policy: Policy) -> Iterator[Finding]:
     model = report.check("model")
     if not policy.limits_by_bits or model is None or model.status != "passed":
         return
-    if _narrowest_bits(report) < _DENSE_BITS and report.fidelity in (Fidelity.EXACT, Fidelity.ROUNDED):
+    kv = report.check("kv")
+    if cache_digests(report) and (kv is None or kv.status == "skipped"):
+        cause, fix = "the sidecar's KV cache was not measured", "Verify it again, with kv among the --checks."
+    elif _narrowest_bits(report) < _DENSE_BITS and report.fidelity in (Fidelity.EXACT, Fidelity.ROUNDED):
         cause, fix = "the reference has the same codes", "Verify it against the dense original."
-    elif report.reference and is_always_quantized(report.reference.format):
+    elif _has_quantized_reference(report):
         cause, fix = "the reference is quantized too", "Verify it against the dense original."
     elif any(finding.code == "tokenizer-absent" for finding in report.findings):
         cause, fix = "the models ran on random tokens", "Verify it again, with a tokenizer and a --text."
@@ -50,6 +54,14 @@ def doubts_about_quality(report: Report, policy: Policy) -> Iterator[Finding]:
         return
     message = f"{cause}, so the figures do not show what quantizing cost"
     yield Finding("quality-unmeasured", "warning", message, fix=fix)
+
+
+def _has_quantized_reference(report: Report) -> bool:
+    """A report of 0.1.0 has only the format to go by."""
+    weights = report.check("weights")
+    if weights and weights.figures.get("quantized_reference_layers"):
+        return True
+    return report.reference is not None and is_always_quantized(report.reference.format)
 
 
 def _narrowest_bits(report: Report) -> int:

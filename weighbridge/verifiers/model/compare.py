@@ -2,11 +2,12 @@
 
 import math
 
+from weighbridge.families import is_text_generator
 from weighbridge.inference.assembly import choose_device, describe_device
 from weighbridge.inference.blocks import BlockRunner
 from weighbridge.inference.loading import unapplied_settings
 from weighbridge.ir.checkpoint import Checkpoint
-from weighbridge.ir.findings import CheckpointError, Finding, WeighbridgeError, damaged
+from weighbridge.ir.findings import CheckpointError, Finding, UnsupportedError, WeighbridgeError, damaged
 from weighbridge.reports.model import Check
 from weighbridge.verifiers.job import Job, Outcome
 from weighbridge.verifiers.model.divergence import Divergence, exceeds, kl_limit
@@ -21,7 +22,13 @@ def compare_models(job: Job, reference: Checkpoint) -> Outcome:
     checkpoint = job.checkpoint
     device = choose_device("cpu" if job.options.backend == "cpu" else None)
     sample = choose_sample(checkpoint, reference, job.options)
-    original = BlockRunner(reference, sample.windows, device=device)
+    try:
+        original = BlockRunner(reference, sample.windows, device=device)
+    except CheckpointError as error:
+        if is_text_generator(reference.config):
+            raise
+        message = f"{reference.origin.label}: only decoder-only models that generate text can be run"
+        raise UnsupportedError(message) from error
     try:
         tested = BlockRunner(checkpoint, sample.windows, device=device)
     except CheckpointError as error:

@@ -62,7 +62,8 @@ def try_real_loader(job: Job, window: torch.Tensor, device: torch.device) -> Tri
     else:
         message = "transformers gives other logits than these weights stand for"
         fix = "`weighbridge audit --runtime transformers` may name the cause."
-        fault = Finding("loader-disagrees", "error", message, label, None, *agreement.excess, fix)
+        severity = limit if _known_limits(job, Effect.UNSUPPORTED) else "error"
+        fault = Finding("loader-disagrees", severity, message, label, None, *agreement.excess, fix)
     summary = "transformers gives other logits" if fault.severity == "error" else ""
     return Trial(summary, [*scores.findings, fault], figures)
 
@@ -77,18 +78,18 @@ def _obstacle(job: Job, device: torch.device) -> str | None:
     if not checkpoint.origin.root.is_dir():
         return "transformers loads only folders"
     # The audit reports a known limit to whoever serves with transformers. It is no fault of the checkpoint.
-    for problem in RUNTIME.problems(Stored(job.source, checkpoint), Deployment()):
-        if (
-            problem.effect is Effect.UNAPPLIED
-            and problem.finding.code == "loader-limit"
-            and job.options.runtime != RUNTIME.name
-        ):
-            return problem.finding.message
+    if job.options.runtime != RUNTIME.name and (limits := _known_limits(job, Effect.UNAPPLIED)):
+        return limits[0].message
     parameters = sum(weight.size for weight in checkpoint.weights.values())
     parameters += sum(tensor.size for tensor in checkpoint.tensors.values())
     if parameters * _BYTES_A_PARAMETER > _free_memory(device):
         return "it holds the whole model, which does not fit in memory"
     return None
+
+
+def _known_limits(job: Job, effect: Effect) -> list[Finding]:
+    problems = RUNTIME.problems(Stored(job.source, job.checkpoint), Deployment())
+    return [each.finding for each in problems if (each.effect, each.finding.code) == (effect, "loader-limit")]
 
 
 def _free_memory(device: torch.device) -> int:

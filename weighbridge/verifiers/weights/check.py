@@ -81,7 +81,10 @@ def check_weights(job: Job) -> Outcome:
     layers, findings = layers + unjudged, findings + of_borrowed
     check = _summarize(layers, len(names) - len(layers), list(verdicts.values()), settings)
     check.layers_total = len(layers) + len(matrices - verdicts.keys())
-    return Outcome(check, findings, _fidelity(everything))
+    fidelity = _fidelity(everything)
+    if fidelity is Fidelity.LOSSY and reference.weights:
+        check.figures["quantized_reference_layers"] = len(reference.weights)
+    return Outcome(check, findings, fidelity)
 
 
 def _pairs(job: Job, reference: Checkpoint, ours: Items, theirs: Items) -> tuple[dict[str, Pair], bool]:

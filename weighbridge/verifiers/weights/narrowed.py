@@ -13,7 +13,7 @@ from weighbridge.ir.dtypes import Array, ceil_div
 from weighbridge.ir.scheme import Scheme, integer
 from weighbridge.ir.tensor import Computed, InMemory, spans
 from weighbridge.ir.weight import Codes, Packing, Weight
-from weighbridge.kernels.codes import band_rows, read_stream
+from weighbridge.kernels.codes import band_rows, code_range, read_stream
 from weighbridge.kernels.fields import pack_fields, unpack_fields
 
 _BLOCK, _LEAST_BITS = 32, 2
@@ -48,6 +48,17 @@ def narrowed(weight: Weight) -> Weight:
         scales=InMemory("F16", np.ascontiguousarray(scales[:, ::repeats])),
         zeros=InMemory("U8", element.midpoint - lowest),
     )
+
+
+def chosen_bits(weight: Weight) -> int:
+    """Fewer than are stored, where the codes span just the whole range of a narrower integer."""
+    element = weight.scheme.element
+    if element.kind != "int":
+        return element.bits
+    low, high = code_range(weight.codes, enough=element.midpoint)
+    bits = (high - low).bit_length()
+    # A symmetric quantizer may leave the lowest code unused.
+    return bits if bits >= _LEAST_BITS and high - low >= (1 << bits) - 2 else element.bits
 
 
 def _ranges(weight: Weight, width: int) -> tuple[Array, Array]:

@@ -20,7 +20,7 @@ from weighbridge.verifiers.weights.copies import (
     is_rounded_twice,
 )
 from weighbridge.verifiers.weights.lossy import Kind, Objection, Straying, assess
-from weighbridge.verifiers.weights.narrowed import narrowed
+from weighbridge.verifiers.weights.narrowed import chosen_bits, narrowed
 from weighbridge.verifiers.weights.packed import affine_rounding, comparable, same_levels, scale_rounding
 from weighbridge.verifiers.weights.values import Place, as_values, identical, locate, measure
 
@@ -197,8 +197,8 @@ def judge_new_codes(pair: Pair, found: Weight, wanted: Tensor) -> Verdict:
     chosen = narrowed(found)
     assessment = assess(chosen, wanted, pair.doubt + _VECTOR_DOUBT * found.vector_coded, pair.gpu)
     figures = _figures(assessment.difference) | {"error_limit": assessment.limit}
-    if chosen is not found:
-        figures["chosen_bits"] = chosen.scheme.element.bits
+    if (bits := chosen_bits(chosen)) < found.scheme.element.bits:
+        figures["chosen_bits"] = bits
     verdict, objection = Verdict(Fidelity.LOSSY, figures, straying=assessment.straying), assessment.objection
     if objection and objection.kind is Kind.OTHER_WEIGHTS and (pair.allow_lossy or found.vector_coded):
         objection = replace(objection, is_certain=False)
