@@ -149,7 +149,13 @@ def test_a_tokenizer_may_gain_tokens_but_not_move_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("stops", "errors"), [([9, 2, 7], set()), (2, {"stop-token-lost"}), (None, {"stop-token-lost"})]
+    ("stops", "errors"),
+    [
+        ([9, 2], set()),
+        ([9, 2, 7], {"stop-token-added"}),
+        (2, {"stop-token-lost"}),
+        (None, {"stop-token-lost"}),
+    ],
 )
 def test_generation_must_stop_where_it_did(tmp_path, stops, errors):
     reference = save_model(tmp_path / "reference")

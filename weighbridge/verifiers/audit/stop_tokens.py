@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from weighbridge.formats.common.tokenizer_files import FAST, GENERATION, TokenizerFiles
 from weighbridge.ir.checkpoint import Checkpoint, text_config
-from weighbridge.ir.findings import CheckpointError, Finding
+from weighbridge.ir.findings import CheckpointError, Finding, Severity
 from weighbridge.storage.inventory import CONFIG
 from weighbridge.storage.text import read_json
 
@@ -28,27 +28,32 @@ def check_stop_tokens(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator
 
 def _check_added(checkpoint: Checkpoint, ours: _Stops, theirs: _Stops) -> Iterator[Finding]:
     """SGLang stops at the tokens of both files. One more special token is a common mend, and only warns."""
-    known = sorted({token for tokens in theirs.values() for token in tokens or ()})
     tokenizer = TokenizerFiles(checkpoint.side_files, checkpoint.config)
+    known = {token for tokens in theirs.values() for token in tokens or ()}
     for file, tokens in ours.items():
-        # An id that a config now spells out may be its class's default.
-        if (file == CONFIG and theirs[CONFIG] is None) or not (added := set(tokens or ()) - set(known)):
+        added = set(tokens or ()) - known
+        # A config may now spell out its class's default, and llama.cpp adds tokens by their names.
+        if not added or (file == CONFIG and theirs[CONFIG] is None) or tokenizer.rebuilt:
             continue
-        shown = str(known), str(tokens)
-        if added & _ordinary_tokens(tokenizer):
-            message = "an ordinary token now stops generation, so answers are cut short"
-            yield Finding("stop-token-added", "error", message, file, None, *shown, _FIX)
-        elif not tokenizer.rebuilt:  # llama.cpp adds special tokens by their names
-            message = "a token that does not end the reference's answers now stops generation"
-            yield Finding("stop-token-added", "warning", message, file, None, *shown, _FIX)
+        is_special = not tokenizer.is_at_hand or set(map(str, added)) <= _added_token_ids(tokenizer)
+        severity: Severity = "warning" if is_special else "error"
+        message = "a token that does not end the reference's answers now stops generation"
+        yield Finding(
+            "stop-token-added", severity, message, file, None, str(sorted(known)), str(tokens), _FIX
+        )
 
 
-def _ordinary_tokens(tokenizer: TokenizerFiles) -> set[int]:
-    match tokenizer.document(FAST):
-        case {"model": {"vocab": dict(vocabulary) | list(vocabulary)}} as document:
-            marked = document.get("added_tokens") or ()
-            return set(range(len(vocabulary))) - {each.get("id") for each in marked if isinstance(each, dict)}
-    return set()
+def _added_token_ids(tokenizer: TokenizerFiles) -> set[str]:
+    listed, by_id = (
+        tokenizer.document(FAST).get("added_tokens"),
+        tokenizer.settings.get("added_tokens_decoder"),
+    )
+    ids = (
+        {str(each.get("id")) for each in listed if isinstance(each, dict)}
+        if isinstance(listed, list)
+        else set()
+    )
+    return ids.union(by_id if isinstance(by_id, dict) else ())
 
 
 def _stop_tokens(checkpoint: Checkpoint) -> _Stops:
