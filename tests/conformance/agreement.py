@@ -33,11 +33,7 @@ EXPECTED_ALARMS = {
     },
 }
 # The false passes that the manual admits to.
-KNOWN_GAPS = (
-    r"deepseek_v3\+config.json:q_lora_rank=null",
-    r"gpt_oss\+config.json:rope_parameters.(beta_fast|beta_slow|factor)=(lost|null)",
-    r"qwen2_5_vl\+config.json:(text_config.model_type=null|vision_config.(depth=lost|hidden_act=relu))",
-)
+KNOWN_GAPS = (r"qwen2_5_vl\+config.json:(text_config.model_type=null|vision_config.hidden_act=relu)",)
 
 
 def assert_agreement(runtime, gpu, folders):

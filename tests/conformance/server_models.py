@@ -15,6 +15,9 @@ def of_vllm():
     patched = (config._THINKER_MODEL_TYPES, config._PATCH_HF_NESTED_ROPE_VALIDATION)
     return {
         "classes": registry._VLLM_MODELS,
+        "borrowed_classes": [
+            name for name, (module, _) in registry._VLLM_MODELS.items() if module == "transformers"
+        ],
         "dropped_classes": registry._PREVIOUSLY_SUPPORTED_MODELS,
         # Its parser names the last three in its code.
         "config_types": set(config._CONFIG_REGISTRY).union(

@@ -10,6 +10,7 @@ from tests.support.models import save_model
 from tests.support.planting import codes_of, edited_json, edited_tensors, remove
 from weighbridge.formats.common.experts import dense_stacks, split_stacks
 from weighbridge.ir.tensor import Computed
+from weighbridge.verifiers.audit.structure import check_structure
 
 TYPES = (
     "llama qwen3_next deepseek_v3 gpt2 opt falcon gpt_oss gemma3 llava granitemoe nemotron_h ernie4_5_vl_moe"
@@ -118,6 +119,38 @@ def test_a_lost_bias_of_a_split_expert_is_named():
 def test_a_lost_layer_of_a_tower_is_an_error():
     damaged = without(as_saved(meta_model("qwen2_vl")), "visual.blocks.0.")
     assert structure_faults(damaged) == {("layer-missing", "visual.blocks.0")}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "depth_key", "change", "picked", "code", "severity"),
+    [
+        ("qwen2_vl", "depth", 1, None, "layer-missing", "error"),
+        ("qwen2_vl", "depth", -1, None, "layer-unexpected", "error"),
+        ("llava", "num_hidden_layers", 1, -1, "layer-missing", "error"),
+        ("llava", "num_hidden_layers", 1, -2, "layer-missing", "warning"),
+        ("llava", "num_hidden_layers", 2, [0, -2], "layer-missing", "error"),
+        ("llava", "num_hidden_layers", -1, -1, "layer-unexpected", "warning"),
+    ],
+)
+def test_a_tower_may_lack_only_layers_whose_outputs_are_not_used(
+    model_type, depth_key, change, picked, code, severity
+):
+    saved = as_saved(meta_model(model_type))
+    saved.config["vision_config"][depth_key] += change
+    if picked:
+        saved.config["vision_feature_layer"] = picked
+    assert [(each.code, each.severity) for each in check_structure(saved, (), True)] == [(code, severity)]
+
+
+@pytest.mark.parametrize("off", [None, 0])
+@pytest.mark.parametrize(
+    ("key", "module"),
+    [("q_lora_rank", "self_attn.q_a_proj"), ("n_shared_experts", "mlp.shared_experts.up_proj")],
+)
+def test_a_module_that_the_config_switches_off_is_unexpected(key, module, off):
+    saved = as_saved(meta_model("deepseek_v3"))
+    saved.config[key] = off
+    assert ("layer-unexpected", f"model.layers.1.{module}") in structure_faults(saved, ["error"])
 
 
 def test_a_module_that_one_layer_of_a_tower_lacks_is_a_warning():

@@ -114,6 +114,17 @@ def test_what_only_vllm_cannot_take_is_named(edited, model_type, key, value):
     assert weighbridge.audit(folder).passed
 
 
+@pytest.mark.parametrize(("model_type", "key"), [("gpt_oss", "beta_fast"), ("deepseek_v3", "factor")])
+def test_vllm_works_out_no_parameter_of_yarn(edited, model_type, key):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "original_max_position_embeddings": 64}
+    rope |= {"factor": 4.0, "beta_fast": 32.0, "beta_slow": 1.0}
+    assert weighbridge.audit(edited(model_type, rope_parameters=rope), runtime="vllm").passed
+    report = weighbridge.audit(edited(model_type, rope_parameters=rope | {key: None}), runtime="vllm")
+    assert not report.passed and only(report, "loader-limit").tensor == key
+    # vLLM runs this model in transformers' class.
+    assert weighbridge.audit(edited("llama", rope_parameters=rope | {key: None}), runtime="vllm").passed
+
+
 @pytest.mark.parametrize("dense", [0, 2])
 def test_experts_start_where_the_config_says(edited, dense):
     report = weighbridge.audit(edited("deepseek_v3", first_k_dense_replace=dense))

@@ -20,7 +20,12 @@ class Server:
     classes: list[str]
     # The model types whose configs it does not leave to transformers alone.
     config_types: list[str]
+    # Those of its classes for which it runs transformers' code.
+    borrowed_classes: list[str] = field(default_factory=list)
     dropped_classes: list[str] = field(default_factory=list)
+
+    def has_own_code(self, config: Json) -> bool:
+        return class_of(config) in set(self.classes).difference(self.borrowed_classes)
 
     def class_problems(self, stored: Stored) -> Iterator[Problem]:
         """For an architecture whose load was not recorded."""

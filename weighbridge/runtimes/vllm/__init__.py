@@ -55,6 +55,7 @@ class Vllm(Runtime):
             model_settings.needed_settings,
             model_settings.class_name,
             model_settings.activation,
+            model_settings.yarn,
             model_settings.routing,
             _prefers_consolidated,
             files.loads_every_file,

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 
 from weighbridge.ir.checkpoint import text_config
+from weighbridge.runtimes.common.servers import server
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.stored import Stored
@@ -65,6 +66,18 @@ def activation(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     elif name in architecture.ignored_activations:
         message = "the loader's class for this model computes SiLU, whatever the config says"
         yield limit(message, fix, Effect.UNAPPLIED, name).at([key])
+
+
+def yarn(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    """transformers works out what is not stated, and vLLM's own classes do not."""
+    decoder = text_config(stored.checkpoint.config)
+    rope = decoder.get("rope_scaling") or decoder.get("rope_parameters")
+    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) != "yarn":
+        return
+    needed = ("factor", "beta_fast", "beta_slow") if stored.family.model_type == "gpt_oss" else ("factor",)
+    lacking = [key for key in needed if rope.get(key) is None]
+    if lacking and server("vllm").has_own_code(stored.checkpoint.config):
+        yield limit("the loader reads a parameter of YaRN that the config lacks", _AS_PUBLISHED).at(lacking)
 
 
 def routing(stored: Stored, deployment: Deployment) -> Iterator[Problem]:

@@ -15,6 +15,8 @@ from weighbridge.ir.name_order import template
 from weighbridge.verifiers.audit.layers import Layer, Layers, Modules
 
 RESTORE = "Export the model again, or correct the config if it is the one at fault."
+# Null or 0 here means a model without the part. In other sizes it may ask for a default.
+_SWITCHES = ("q_lora_rank", "n_shared_experts")
 _GENERATES = re.compile(r"ForCausalLM|LMHeadModel|ForConditionalGeneration")
 
 
@@ -58,6 +60,7 @@ class Parts:
 
     def check_shapes(self, depths: dict[str, int]) -> Iterator[Finding]:
         lengths = {part.shape: self._sizes.shape(part.shape) for part in self._decoder.parts.values()}
+        switched_off = [key for key in _SWITCHES if self._text.get(key, 1) in (0, None)]
         for key, name in self._modules.names.items():
             part, shape = self._decoder.parts.get(template(key)), self._modules.shapes.get(name)
             if (
@@ -67,6 +70,10 @@ class Parts:
                 or (len(shape) == 3 and self._layout.either_way)
             ):
                 continue
+            switch = next((each for each in switched_off if each in part.shape), None)
+            if switch and all(shape) and self._sizes.is_empty(part.shape):
+                message = f"the config's {switch} says that the model has no such module"
+                yield Finding("layer-unexpected", self._severity, message, tensor=name, fix=RESTORE)
             axes = lengths[part.shape]
             fits = len(shape) == len(axes) and all(
                 n in axis or not axis for n, axis in zip(shape, axes, strict=True)

@@ -1,12 +1,16 @@
 """The vision and audio towers that a config describes. Text alone never shows that one is lost."""
 
+import re
 from collections.abc import Iterator
 
 from weighbridge.families import Role
 from weighbridge.families.sizes import count
+from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import Finding, Severity
 from weighbridge.verifiers.audit.layers import Layers, Modules
+from weighbridge.verifiers.audit.parts import RESTORE
 
+_PICKS_A_LAYER = re.compile(r"(feature|select)_layers?$")
 _FIX = "Copy it from the original model; the class that saved this one may never have built it."
 
 
@@ -56,18 +60,37 @@ def _lost(tower: str, severity: Severity) -> Finding:
     return Finding("module-missing", severity, message, tensor=tower, fix=_FIX)
 
 
-def _check_depth(modules: Modules, tower: str, settings: dict[str, object]) -> Iterator[Finding]:
+def _check_depth(modules: Modules, tower: str, settings: Json) -> Iterator[Finding]:
     stacks = [stack for stack in tower_layers(modules) if stack.key.startswith(f"{tower}.")]
     depth = count(settings, "depth", "num_hidden_layers", "encoder_layers")
     if len(stacks) != 1 or not depth:
         return
     stack = stacks[0]
     first = next(index for index in range(len(stack.by_index) + 1) if index not in stack.by_index)
+    expected, found = f"{depth} layers", str(len(stack.by_index))
     if first < depth:
-        # Some releases leave out the last layers, whose outputs they do not use.
-        severity: Severity = "error" if first < len(stack.by_index) else "warning"
+        is_needed = first < max(len(stack.by_index), _layers_used(modules.checkpoint.config, settings, depth))
+        severity: Severity = "error" if is_needed else "warning"
         message = "the config promises this layer, but it has no tensors"
-        expected, found = f"{depth} layers", str(len(stack.by_index))
         yield Finding(
             "layer-missing", severity, message, None, f"{stack.name}.{first}", expected, found, _FIX
         )
+    elif first > depth:
+        message = "the config has fewer layers, so loaders drop this one or fail on it"
+        severity = "warning" if _picked_layers(modules.checkpoint.config, settings) else "error"
+        yield Finding(
+            "layer-unexpected", severity, message, None, f"{stack.name}.{depth}", expected, found, RESTORE
+        )
+
+
+def _layers_used(config: Json, settings: Json, depth: int) -> int:
+    """Some releases leave out the layers after the last one whose output they take."""
+    picked = _picked_layers(config, settings) or [0 if "auto_map" in config else depth]
+    return max(index if index >= 0 else depth + 1 + index for index in picked)
+
+
+def _picked_layers(config: Json, settings: Json) -> list[int]:
+    """Indices into a tower's outputs, of which the first is its embedding's."""
+    stated = [value for key, value in (config | settings).items() if _PICKS_A_LAYER.search(key)]
+    listed = [each for value in stated for each in (value if isinstance(value, list) else [value])]
+    return [each for each in listed if type(each) is int]
