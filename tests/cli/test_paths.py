@@ -79,13 +79,17 @@ def test_a_colon_alone_makes_no_remote_place(name):
     assert weighbridge.convert(MODEL, name, "humming").passed and os.path.isdir(name)
 
 
-@pytest.mark.parametrize("name", ["README.md", "NOTICE.md", "modules.json", "index.html"])
-def test_a_report_replaces_a_report_and_no_other_file_of_a_model(cli, tmp_path, name):
+@pytest.mark.parametrize("name", ["README.md", "NOTICE.md", "modules.json", "index.html", "tests.xml"])
+@pytest.mark.parametrize("has_config", [True, False])
+def test_a_report_replaces_a_report_and_no_other_file_of_a_model(cli, tmp_path, name, has_config):
     weighbridge.convert(MODEL, "out", "humming")
+    if not has_config:
+        os.remove("out/config.json")
     path = tmp_path / "out" / name
     path.unlink(missing_ok=True)
     for _ in range(2):
-        assert cli("audit", "out", "--report", path)[0] == 0
-    path.write_text("[]")
-    code, _, errors = cli("audit", "out", "--report", path)
-    assert code == 2 and "the model has a file of this name" in errors and path.read_text() == "[]"
+        assert cli("audit", MODEL, "--report", path)[0] == 0
+    for text in ("[]", '<div align="center">Quantized with Weighbridge</div>'):
+        path.write_text(text)
+        code, _, errors = cli("audit", MODEL, "--report", path)
+        assert code == 2 and "the model has a file of this name" in errors and path.read_text() == text

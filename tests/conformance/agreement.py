@@ -36,10 +36,10 @@ EXPECTED_ALARMS = {
 KNOWN_GAPS = (r"qwen2_5_vl\+config.json:(text_config.model_type=null|vision_config.hidden_act=relu)",)
 
 
-def assert_agreement(runtime, gpu, folders):
+def assert_agreement(runtime, gpu, folders, *options):
     """No new false pass, and no false alarm without its reason. Prints the counts that the manual gives."""
     counts, wrong = Counter(), []
-    for answer in loaders.ask(runtime, folders, "--gpu", gpu):
+    for answer in loaders.ask(runtime, folders, "--gpu", gpu, *options):
         name = Path(answer["folder"]).name
         report = weighbridge.audit(answer["folder"], runtime=runtime, gpu=gpu, headers_only=True, workers=1)
         if report.passed == answer["loads"]:

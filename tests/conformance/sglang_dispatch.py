@@ -169,14 +169,26 @@ def dispatch(folder):
     return result | ({"error": reason} if reason else {"loads": True})
 
 
+def choose_class(folder):
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.model_loader.utils import get_model_architecture
+
+    try:
+        get_model_architecture(ModelConfig(folder, trust_remote_code=False))
+    except Exception as error:
+        return {"folder": folder, "loads": False, "error": workers.describe(error)}
+    return {"folder": folder, "loads": True}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     workers.add_common_arguments(parser)
+    parser.add_argument("--class-only", action="store_true", help="only read the config and choose a class")
     arguments, results = parser.parse_args(), workers.claim_output()
     workers.stay_local()
     logging.disable(logging.WARNING)
     pretend(arguments.gpu)
-    workers.answer_each(arguments.folders, dispatch, results)
+    workers.answer_each(arguments.folders, choose_class if arguments.class_only else dispatch, results)
 
 
 if __name__ == "__main__":

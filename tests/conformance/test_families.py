@@ -11,6 +11,8 @@ from tests.conformance.loaders import PYTHON
 from tests.conformance.sample import sampled
 from tests.support.meta_models import as_saved, needs_the_recorded_release, structure_faults, variants
 from weighbridge.families.entries import entry_of
+from weighbridge.runtimes.engines.interface import BuiltModel
+from weighbridge.verifiers.audit.built_model import check_built_model
 
 pytestmark = pytest.mark.conformance
 WITH_A_CLASS = sorted(path.stem for path in DATA.glob("*.toml") if entry_of(path.stem).architecture)
@@ -32,7 +34,9 @@ def test_an_entry_is_what_the_script_writes(model_type):
 @pytest.mark.parametrize("model_type", sampled(WITH_A_CLASS))
 def test_no_false_alarm_with_several_switches_flipped(model_type):
     for model in variants(model_type, 2):
-        assert not structure_faults(as_saved(model))
+        assert not structure_faults(saved := as_saved(model))
+        shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        assert not check_built_model(saved, BuiltModel(saved.config, shapes, is_binding=True))
 
 
 def test_the_fused_sets_and_dense_layers_are_those_of_vllms_source():

@@ -73,11 +73,87 @@ def test_a_size_that_is_named_after_layers_is_no_count_of_them(edited):
     assert report.passed and "config tried" in report.check("audit").summary
 
 
-def test_a_config_that_its_own_code_may_take_is_only_warned_of(edited):
-    folder = edited("llama", hidden_act="swiglu", auto_map=OWN_CODE)
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [({"hidden_act": "swiglu"}, "config-rejected"), ({"num_key_value_heads": LOST}, "shape-mismatch")],
+)
+def test_a_config_that_its_own_code_may_take_is_only_warned_of(edited, change, code):
+    folder = edited("llama", auto_map=OWN_CODE, **change)
+    assert codes_of(weighbridge.audit(folder, runtime="vllm")) == {code}
     (folder / "configuration_x.py").write_text("raise SystemExit('never run')")
     report = weighbridge.audit(folder, runtime="vllm")
-    assert report.passed and "config-rejected" in codes_of(report, "warning")
+    assert report.passed and code in codes_of(report, "warning")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change"),
+    [
+        ("qwen3_next", {"layer_types": ["full_attention"] * 4}),
+        ("qwen2_moe", {"mlp_only_layers": [0]}),
+        ("qwen2_moe", {"decoder_sparse_step": 2}),
+    ],
+)
+def test_each_layer_is_of_the_kind_that_the_config_says(edited, model_type, change):
+    for runtime in SERVERS:
+        report = weighbridge.audit(edited(model_type, **change), runtime=runtime)
+        assert not report.passed and only(report, "layer-unexpected").tensor == "model.layers.0"
+
+
+@pytest.mark.parametrize("width", [LOST, 24])
+def test_a_tower_has_the_sizes_that_the_config_says(edited, width):
+    folder = edited("gemma3")
+    Edit("config.json", ("vision_config", "intermediate_size"), width).apply(folder)
+    for runtime in SERVERS:
+        assert codes_of(weighbridge.audit(folder, runtime=runtime)) == {"shape-mismatch"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "classes", "refusing"),
+    [
+        ("mixtral", ["MistralForCausalLM"], SERVERS),
+        ("gemma3", ["Gemma3ForCausalLM"], SERVERS),
+        ("llama", "LlamaForCausalLM", SERVERS),
+        ("llama", LOST, SERVERS),
+        ("qwen3", ["Qwen3ForSequenceClassification"], SERVERS),
+        ("llama", ["MistralForCausalLM"], []),
+        # For these vLLM builds transformers' class of the model type.
+        ("qwen3", ["Qwen2ForCausalLM"], ["sglang"]),
+        ("llama", ["GemmaForCausalLM"], ["sglang"]),
+        ("llama", ["FSDPLlamaForCausalLM"], ["sglang"]),
+        ("bloom", ["BloomForCausalLM"], ["sglang"]),
+    ],
+)
+def test_a_server_builds_the_class_that_the_config_names(edited, model_type, classes, refusing):
+    folder = edited(model_type, architectures=classes)
+    assert [each for each in SERVERS if not weighbridge.audit(folder, runtime=each).passed] == refusing
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key", "value"),
+    [
+        ("llama", "hidden_act", "gelu"),
+        ("gemma2", "hidden_act", None),
+        ("deepseek_v2", "topk_method", "noaux_tc"),
+        ("deepseek_v2", "moe_layer_freq", 2),
+    ],
+)
+def test_what_sglangs_own_classes_cannot_take_is_named(edited, model_type, key, value):
+    report = weighbridge.audit(edited(model_type, **{key: value}), runtime="sglang")
+    assert not report.passed and only(report, "loader-limit").tensor == key
+
+
+def test_only_transformers_own_embedding_minds_a_padding_token_past_the_vocabulary(edited):
+    assert weighbridge.audit(edited("qwen3", pad_token_id=10**6), runtime="vllm").passed
+    assert codes_of(weighbridge.audit(edited("llama", pad_token_id=10**6), runtime="vllm")) == {
+        "config-rejected"
+    }
+
+
+def test_vllm_wants_one_type_of_rope(edited):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+    for older, passes in (("linear", True), ("dynamic", False)):
+        folder = edited("qwen3", rope_parameters=rope | {"type": older})
+        assert weighbridge.audit(folder, runtime="vllm").passed == passes
 
 
 @pytest.mark.parametrize(
@@ -145,7 +221,7 @@ def test_an_encoder_decoder_is_promised_to_no_runtime_that_cannot_run_it(tmp_pat
 
 @pytest.mark.parametrize("runtime", SERVERS)
 def test_a_class_that_the_rules_have_not_met_is_warned_of_and_not_promised(edited, runtime):
-    folder = edited("llama", architectures=["UnheardOfForCausalLM"])
+    folder = edited("llama", architectures=["UnheardOfForCausalLM"], auto_map={"AutoModel": "a/b--c.Model"})
     assert codes_of(weighbridge.audit(folder, runtime=runtime), "warning") == {"loader-untried"}
     report = weighbridge.audit(folder)
     assert not codes_of(report, "warning") and runtime not in report.check("audit").profile.runtimes

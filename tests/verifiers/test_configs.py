@@ -179,6 +179,49 @@ def test_an_ordinary_token_must_not_stop_generation(tmp_path, file, token, sever
     assert (finding.file, finding.severity, report.passed) == (file, severity, severity == "warning")
 
 
+@pytest.mark.parametrize(("stops", "errors"), [([2], set()), ([2, 40], {"stop-token-added"})])
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_a_reference_that_names_no_stop_token_excuses_only_defaults(tmp_path, file, stops, errors):
+    reference = save_model(tmp_path / "reference")
+    save_tokenizer(reference)
+    (reference / "generation_config.json").unlink()
+    with edited_json(reference) as config:
+        del config["eos_token_id"]
+    copy = changed(reference)
+    stated = config if file == "config.json" else {}
+    (copy / file).write_text(json.dumps(stated | {"eos_token_id": stops}))
+    assert codes_of(weighbridge.verify(copy, reference)) == errors
+
+
+@pytest.mark.parametrize(
+    ("settings", "severity"),
+    [
+        ({"eos_token_id": [2, 259]}, "error"),
+        ({"stop_strings": ["\n"]}, "error"),
+        ({"stop_strings": "</think>"}, "error"),
+        ({"stop_strings": ["<s>"]}, "warning"),
+    ],
+)
+def test_only_special_tokens_may_come_to_stop_generation(tmp_path, settings, severity):
+    reference = save_model(tmp_path / "reference", eos_token_id=2)
+    save_tokenizer(reference)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(reference)
+    tokenizer.add_tokens(["</think>"])
+    assert tokenizer.convert_tokens_to_ids("</think>") == 259
+    tokenizer.save_pretrained(reference)
+    copy = changed(reference)
+    with edited_json(copy, "generation_config.json") as config:
+        config |= settings
+    assert only(weighbridge.audit(copy, against=reference), "stop-token-added").severity == severity
+
+
+def test_a_new_stop_token_only_warns_where_the_tokenizer_lists_no_special_ones(tmp_path):
+    reference = save_model(tmp_path / "reference", eos_token_id=2)
+    (reference / "vocab.json").write_text("{}")
+    report = weighbridge.audit(changed(reference, eos_token_id=[2, 40]), against=reference)
+    assert only(report, "stop-token-added").severity == "warning"
+
+
 def test_a_config_may_name_any_of_the_tokens_that_stop_generation(tmp_path):
     reference = save_model(tmp_path / "reference", eos_token_id=[2, 40])
     save_tokenizer(reference)

@@ -86,6 +86,17 @@ class Family:
         """What the entries say of the module, if they list it."""
         return self._part(module)
 
+    def may_be_built_like(self, other: "Family") -> bool:
+        """False if the entries show other modules, norms, fixed biases or towers."""
+        ours, theirs = (
+            (
+                {key: (part.kind, part.offset, part.bias == "always") for key, part in each._parts.items()},
+                each.entry.towers.keys(),
+            )
+            for each in (self, other)
+        )
+        return ours == theirs or not (self.is_known and other.is_known)
+
     def tower(self, tensor_name: str) -> str | None:
         key = f"{self.key(tensor_name)}."
         return next((tower for tower in self.entry.towers if key.startswith(f"{tower}.")), None)

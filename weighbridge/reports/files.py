@@ -55,8 +55,7 @@ def report_paths(given: ReportPaths, taken: Iterable[Path] = ()) -> list[Path]:
             raise WeighbridgeError(
                 f"{path}: this is the name of a model's own file. Give the report another."
             )
-        is_in_a_model = os.path.isfile(path) and path.with_name(inventory.CONFIG).exists()
-        if is_in_a_model and path.stat().st_size and not is_report_file(path):
+        if _belongs_to_a_model(path):
             raise WeighbridgeError(f"{path}: the model has a file of this name. Give the report another.")
         if path.resolve() in written:
             raise WeighbridgeError(
@@ -65,6 +64,13 @@ def report_paths(given: ReportPaths, taken: Iterable[Path] = ()) -> list[Path]:
         if clash := written.union(map(Path.resolve, paths)).intersection(path.resolve().parents):
             raise WeighbridgeError(f"{path}: cannot be written, since {min(clash)} will be a file")
     return paths
+
+
+def _belongs_to_a_model(path: Path) -> bool:
+    if not (os.path.isfile(path) and path.stat().st_size) or is_report_file(path):
+        return False
+    neighbours = (each.name for each in path.parent.glob("*"))
+    return any(inventory.is_model_file(name) or inventory.is_gguf(name) for name in neighbours)
 
 
 def save(report: Report, paths: Iterable[Path]) -> Report:

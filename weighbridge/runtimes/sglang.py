@@ -14,11 +14,12 @@ from weighbridge.formats.compressed_tensors.arguments import storage_format
 from weighbridge.formats.compressed_tensors.config import parse_config
 from weighbridge.formats.modelopt.algorithms import written_as
 from weighbridge.formats.modelopt.config import Config as ModelOptConfig
-from weighbridge.ir.checkpoint import Checkpoint
+from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.scheme import FP4, FP8, WHOLE, Scheme, integer
 from weighbridge.runtimes.common import (
     builders,
     config_groups,
+    deepseek,
     files,
     fp8_format,
     fused,
@@ -39,7 +40,7 @@ from weighbridge.runtimes.common.layers import (
     usual_layer,
 )
 from weighbridge.runtimes.common.parallel import check_parallel
-from weighbridge.runtimes.common.servers import server
+from weighbridge.runtimes.common.servers import AS_PUBLISHED, class_list, class_of, server
 from weighbridge.runtimes.deployment import ADA, AMPERE, BLACKWELL, HOPPER, Deployment
 from weighbridge.runtimes.engines.interface import DryLoad
 from weighbridge.runtimes.problems import Effect, Problem, limit
@@ -50,6 +51,7 @@ _NO_METHOD = "the loader has no method for these weights with these activations"
 _MARLIN_GROUPS = (WHOLE, 32, 64, 128)
 _AUTO_ROUND_PACKINGS = ("auto_round:auto_gptq", "auto_round:auto_awq", "auto_round:llm_compressor")
 _MARLIN_ROWS, _MARLIN_COLUMNS = 64, 128
+_GEMMA_ACTIVATION = "gelu_pytorch_tanh"
 
 
 def _dense_places(use: Use, deployment: Deployment) -> Iterator[Problem]:
@@ -240,7 +242,17 @@ def _gptq_layers(stored: Stored) -> Building:
 
 
 def _model_class(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
-    return server(SGLang.name).class_problems(stored)
+    config, known = stored.checkpoint.config, server(SGLang.name)
+    yield from known.class_problems(stored)
+    name, activation = class_of(config), text_config(config).get("hidden_act")
+    if stored.family.is_known and not config.get("architectures"):
+        yield limit("the config names no class, and the loader needs one", AS_PUBLISHED).at(["architectures"])
+    elif name in known.silu_classes and activation not in (None, "silu"):
+        message = "the loader's class for this model lacks this activation"
+        yield limit(message, "Serve it with transformers.", found=activation).at(["hidden_act"])
+    elif name == "Gemma2ForCausalLM" and activation != _GEMMA_ACTIVATION:
+        message = f"the loader's class for this model needs this setting to be {_GEMMA_ACTIVATION}"
+        yield limit(message, AS_PUBLISHED, found=activation).at(["hidden_act"])
 
 
 class SGLang(Runtime):
@@ -249,7 +261,14 @@ class SGLang(Runtime):
     cuts_layers = True
     common = Support(
         (_dense_places, weights.whole_groups),
-        (_model_class, files.loads_every_file, spelling.whole_sizes, check_parallel),
+        (
+            class_list,
+            _model_class,
+            deepseek.routers,
+            files.loads_every_file,
+            spelling.whole_sizes,
+            check_parallel,
+        ),
     )
     formats: ClassVar = {
         "compressed-tensors": Support(

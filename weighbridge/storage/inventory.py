@@ -106,6 +106,11 @@ def is_loaded(name: str) -> bool:
     return shapes_the_model(PurePosixPath(name).name) or is_loaders_json(name) or is_gguf(name)
 
 
+def code_file(target: str) -> str | None:
+    """Of a class in an `auto_map`. None for `org/name--module.Class`, which is in another repository."""
+    return None if "--" in target else target.rpartition(".")[0] + ".py"
+
+
 def is_duplicate_weights(name: str) -> bool:
     """Whether a file holds the model once more, for another runtime."""
     return _OTHER_RUNTIME.fullmatch(name) is not None

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from weighbridge.storage import inventory
 
-# How each form begins: JSON, Markdown, and HTML or JUnit.
+# How each form begins: JSON, Markdown, JUnit and HTML.
 _START = re.compile(
     rb'\{\s*"schema_version":\s*\d+,\s*"command":\s*"\w+",\s*"verdict":'
-    rb"|## Weighbridge \w+: |<(?is:.*weighbridge)"
+    rb"|## Weighbridge \w+: (PASS|FAIL)"
+    rb'|(<\?xml[^>]*>\s*)?<testsuites name="weighbridge '
+    rb"|<!doctype html>(?s:.*)script-src 'sha256-[^>]*>\s*<title>(PASS|FAIL): "
 )
-_START_BYTES = 8192
+_START_BYTES = 512
 _RENDERINGS = (".html", ".md", ".xml")
 
 

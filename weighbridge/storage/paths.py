@@ -26,7 +26,7 @@ def local_path(given: str | os.PathLike[str]) -> Path:
     if _is_url(path) or (_REMOTE.match(text) and not os.path.lexists(path.parts[0])):
         raise WeighbridgeError(
             f"{text}: this is a URL or a remote place, and only local paths are read or written. "
-            "Copy the files with the storage's own tool, or mount it."
+            "Copy the files with the storage's own tool, or mount it. If it is local, start it with ./"
         )
     return path
 

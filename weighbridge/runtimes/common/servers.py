@@ -10,9 +10,12 @@ from functools import cache
 from importlib.resources import files
 
 from weighbridge.ir.checkpoint import Json
+from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.engines.interface import DryLoad
 from weighbridge.runtimes.problems import Problem, limit, unknown
 from weighbridge.runtimes.stored import Stored
+
+AS_PUBLISHED = "Copy it from the config that the model was published with."
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Server:
     # Those of its classes for which it runs transformers' code.
     borrowed_classes: list[str] = field(default_factory=list)
     dropped_classes: list[str] = field(default_factory=list)
+    # The classes that raise on any other activation. vLLM's are in its record of architectures.
+    silu_classes: list[str] = field(default_factory=list)
+    # For a class that it lacks, it takes transformers' class of that name, and not the model type's.
+    falls_back_by_class: bool = False
 
     def has_own_code(self, config: Json) -> bool:
         return class_of(config) in set(self.classes).difference(self.borrowed_classes)
@@ -46,7 +53,15 @@ class Server:
     def try_config(self, stored: Stored, release: str) -> DryLoad:
         from weighbridge.runtimes.transformers.config_trial import try_config  # it imports torch
 
-        return try_config(stored, release, self.config_types)
+        return try_config(stored, self, release)
+
+
+def class_list(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
+    named = stored.checkpoint.config.get("architectures") or []
+    if not (isinstance(named, list) and all(isinstance(name, str) for name in named)):
+        yield limit("the loader wants a list of class names", AS_PUBLISHED, found=json.dumps(named)).at(
+            ["architectures"]
+        )
 
 
 def class_of(config: Json) -> str | None:

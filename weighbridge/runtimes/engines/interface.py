@@ -80,6 +80,16 @@ class EngineError(WeighbridgeError):
         self.finding, self.answer = finding, answer or {}
 
 
+@dataclass(frozen=True, slots=True)
+class BuiltModel:
+    # With the loader's defaults.
+    config: Json
+    # Of each parameter, by its name in memory.
+    shapes: dict[str, tuple[int, ...]]
+    # False if the server may use other code for this config.
+    is_binding: bool
+
+
 @dataclass(frozen=True)
 class DryLoad:
     """What the installed loader made of a checkpoint's headers. `release` is None if it was not asked."""
@@ -90,8 +100,8 @@ class DryLoad:
     settles: tuple[str, ...] = ()
     # What was done, in the words of the audit's summary.
     trial: str = "dry load"
-    # The config with the loader's defaults, where the trial did not hold those against the tensors.
-    config: Json | None = None
+    # Where the trial did not hold the model against the tensors.
+    model: BuiltModel | None = None
 
     @staticmethod
     def untried(reason: str) -> "DryLoad":

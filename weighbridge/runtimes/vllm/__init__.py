@@ -8,6 +8,7 @@ from typing import ClassVar
 from weighbridge.ir.checkpoint import Checkpoint
 from weighbridge.runtimes.common import (
     config_groups,
+    deepseek,
     files,
     fp8_format,
     fused,
@@ -16,7 +17,7 @@ from weighbridge.runtimes.common import (
     weights,
 )
 from weighbridge.runtimes.common.parallel import check_parallel
-from weighbridge.runtimes.common.servers import server
+from weighbridge.runtimes.common.servers import class_list, server
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.engines.interface import DryLoad, Request, Scores
 from weighbridge.runtimes.problems import Effect, Problem
@@ -53,10 +54,12 @@ class Vllm(Runtime):
             models.unrecorded_class,
             models.own_head,
             model_settings.needed_settings,
+            class_list,
             model_settings.class_name,
             model_settings.activation,
-            model_settings.yarn,
+            model_settings.rope_parameters,
             model_settings.routing,
+            deepseek.routers,
             _prefers_consolidated,
             files.loads_every_file,
             spelling.whole_sizes,

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 
 from weighbridge.ir.checkpoint import text_config
-from weighbridge.runtimes.common.servers import server
+from weighbridge.runtimes.common.deepseek import DEEPSEEK_TYPES
+from weighbridge.runtimes.common.servers import AS_PUBLISHED, server
 from weighbridge.runtimes.deployment import Deployment
 from weighbridge.runtimes.problems import Effect, Problem, limit
 from weighbridge.runtimes.stored import Stored
@@ -36,10 +37,10 @@ NEEDED_SETTINGS = {
     "qwen4_exp": "deepstack_visual_indexes",
     "step3p7": "output_dim",
 }
+_RENAMED_ROPE = (("su", "longrope"), ("mrope", "default"))
 _SCORING = ("sigmoid", "softmax", "sqrtsoftplus")
-# transformers fixes how these route. DeepSeek's class builds a router's bias only under the method noaux_tc.
-_ROUTED_BY_CONFIG = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k2", "minimax_m2")
-_AS_PUBLISHED = "Copy it from the config that the model was published with."
+# transformers fixes how these route.
+_ROUTED_BY_CONFIG = (*DEEPSEEK_TYPES, "minimax_m2")
 
 
 def needed_settings(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -47,13 +48,13 @@ def needed_settings(stored: Stored, deployment: Deployment) -> Iterator[Problem]
     sections = (config, *(value for value in config.values() if isinstance(value, dict)))
     if lacking := [key for key in needed if all(section.get(key) is None for section in sections)]:
         message = "the loader's class for this model reads a setting that the config lacks"
-        yield limit(message, _AS_PUBLISHED).at(lacking)
+        yield limit(message, AS_PUBLISHED).at(lacking)
 
 
 def class_name(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     if stored.family.is_known and not stored.checkpoint.config.get("architectures"):
         message = "the config names no class, so the loader builds an embedding model, which writes no text"
-        yield limit(message, _AS_PUBLISHED).at(["architectures"])
+        yield limit(message, AS_PUBLISHED).at(["architectures"])
 
 
 def activation(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -68,16 +69,20 @@ def activation(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
         yield limit(message, fix, Effect.UNAPPLIED, name).at([key])
 
 
-def yarn(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
-    """transformers works out what is not stated, and vLLM's own classes do not."""
+def rope_parameters(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     decoder = text_config(stored.checkpoint.config)
     rope = decoder.get("rope_scaling") or decoder.get("rope_parameters")
-    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) != "yarn":
+    if not isinstance(rope, dict):
         return
+    kind = rope.get("rope_type", rope.get("type"))
+    if (older := rope.get("type", kind)) != kind and (older, kind) not in _RENAMED_ROPE:
+        message = "the loader refuses RoPE parameters whose type is not their rope_type"
+        yield limit(message, "Remove one of the two.", found=older).at(["type"])
+    # transformers works out what is not stated, and vLLM's own classes do not.
     needed = ("factor", "beta_fast", "beta_slow") if stored.family.model_type == "gpt_oss" else ("factor",)
-    lacking = [key for key in needed if rope.get(key) is None]
+    lacking = [key for key in needed if kind == "yarn" and rope.get(key) is None]
     if lacking and server("vllm").has_own_code(stored.checkpoint.config):
-        yield limit("the loader reads a parameter of YaRN that the config lacks", _AS_PUBLISHED).at(lacking)
+        yield limit("the loader reads a parameter of YaRN that the config lacks", AS_PUBLISHED).at(lacking)
 
 
 def routing(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
@@ -87,10 +92,6 @@ def routing(stored: Stored, deployment: Deployment) -> Iterator[Problem]:
     wrong = [key for key in ("n_group", "topk_group") if decoder.get(key, 1) is None]
     if decoder.get("scoring_func", "softmax") not in _SCORING:
         wrong.append("scoring_func")
-    if decoder.get("topk_method") not in (None, "noaux_tc") and any(
-        name.endswith(".e_score_correction_bias") for name in stored.source.tensors
-    ):
-        wrong.append("topk_method")
     for key in wrong:
         message = "the loader cannot build this model's routers with this setting"
-        yield limit(message, _AS_PUBLISHED, found=json.dumps(decoder[key])).at([key])
+        yield limit(message, AS_PUBLISHED, found=json.dumps(decoder[key])).at([key])

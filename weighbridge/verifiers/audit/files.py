@@ -58,10 +58,7 @@ def _check_config(source: Source, runtime: str | None) -> Iterator[Finding]:
         yield replace(finding, severity="error") if runtime else finding
     classes = source.config.get("auto_map")
     for target in classes.values() if isinstance(classes, dict) else ():
-        # `org/name--module.Class` lives in another repository.
-        if isinstance(target, str) and "--" not in target:
-            file = target.rpartition(".")[0] + ".py"
-            if file not in source.files:
-                message = "the config's auto_map names a code file that is not here"
-                fix = "Copy it from the original model, or remove the entry."
-                yield Finding("code-file-missing", "warning", message, file, fix=fix)
+        if isinstance(target, str) and (file := inventory.code_file(target)) and file not in source.files:
+            message = "the config's auto_map names a code file that is not here"
+            fix = "Copy it from the original model, or remove the entry."
+            yield Finding("code-file-missing", "warning", message, file, fix=fix)

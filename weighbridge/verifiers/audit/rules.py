@@ -20,13 +20,14 @@ from weighbridge.runtimes.verdicts import audit_runtimes, judge
 from weighbridge.storage.source import Source
 from weighbridge.verifiers.audit.against import check_against, with_new_shadows_failing
 from weighbridge.verifiers.audit.biases import check_biases
+from weighbridge.verifiers.audit.built_model import check_built_model
 from weighbridge.verifiers.audit.config_labels import check_config_labels
 from weighbridge.verifiers.audit.converter_mistakes import check_misreadings
 from weighbridge.verifiers.audit.files import check_files
 from weighbridge.verifiers.audit.narrowed import check_narrowed
 from weighbridge.verifiers.audit.profile import check_provenance, profile_of
 from weighbridge.verifiers.audit.side_weights import check_side_weights
-from weighbridge.verifiers.audit.structure import check_names, check_structure, check_under_defaults
+from weighbridge.verifiers.audit.structure import check_names, check_structure
 from weighbridge.verifiers.audit.values import scan_values
 from weighbridge.verifiers.audit.zero_points import check_wrapped_zeros
 from weighbridge.verifiers.job import Job, Outcome
@@ -72,8 +73,8 @@ def run_rules(job: Job, compare_values: bool = False) -> Outcome:
             findings.append(error.finding)
     if dry_load := _dry_load(job):
         findings = [each for each in findings if each.code not in dry_load.settles] + dry_load.findings
-        if dry_load.config and not any(finding.severity == "error" for finding in findings):
-            findings += check_under_defaults(checkpoint, dry_load.config)
+        if dry_load.model and not any(finding.severity == "error" for finding in findings):
+            findings += check_built_model(checkpoint, dry_load.model)
     findings = list(dict.fromkeys(_with_relative_files(findings, source)))
     counts: Counter[str] = Counter()
     for finding in findings:

@@ -11,6 +11,7 @@ from weighbridge.storage.text import read_json
 
 _KEY = "eos_token_id"
 _FIX = f"Restore {_KEY}."
+_USUAL_DEFAULTS = (0, 1, 2, 50256)
 # The ids by the file that states them, with the one that transformers takes first. None: not known.
 _Stops = dict[str, list[int] | None]
 
@@ -22,8 +23,9 @@ def check_stop_tokens(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator
         if found is not None and wanted and set(wanted) - set(found):
             message = "a token that ends the reference's answers no longer stops generation"
             yield Finding("stop-token-lost", "error", message, file, None, str(wanted), str(found), _FIX)
-        elif wanted is not None:
+        elif wanted is not None or (reference.config and GENERATION not in reference.side_files):
             yield from _check_added(checkpoint, ours, theirs)
+            yield from _check_strings(checkpoint, reference)
 
 
 def _check_added(checkpoint: Checkpoint, ours: _Stops, theirs: _Stops) -> Iterator[Finding]:
@@ -31,29 +33,48 @@ def _check_added(checkpoint: Checkpoint, ours: _Stops, theirs: _Stops) -> Iterat
     tokenizer = TokenizerFiles(checkpoint.side_files, checkpoint.config)
     known = {token for tokens in theirs.values() for token in tokens or ()}
     for file, tokens in ours.items():
-        added = set(tokens or ()) - known
-        # A config may now spell out its class's default, and llama.cpp adds tokens by their names.
-        if not added or (file == CONFIG and theirs[CONFIG] is None) or tokenizer.rebuilt:
+        # A file may now spell out the default of the model's class.
+        may_be_default = theirs.get(file, theirs[CONFIG]) is None
+        added = set(tokens or ()).difference(known, _USUAL_DEFAULTS if may_be_default else ())
+        if not added or tokenizer.rebuilt:  # llama.cpp adds tokens by their names
             continue
-        is_special = not tokenizer.is_at_hand or set(map(str, added)) <= _added_token_ids(tokenizer)
-        severity: Severity = "warning" if is_special else "error"
-        message = "a token that does not end the reference's answers now stops generation"
-        yield Finding(
-            "stop-token-added", severity, message, file, None, str(sorted(known)), str(tokens), _FIX
-        )
+        special = _special_tokens(tokenizer)
+        is_special = special is None or set(map(str, added)) <= special.keys()
+        if not (is_special and may_be_default):
+            yield _added(file, is_special, sorted(known), tokens)
 
 
-def _added_token_ids(tokenizer: TokenizerFiles) -> set[str]:
-    listed, by_id = (
-        tokenizer.document(FAST).get("added_tokens"),
-        tokenizer.settings.get("added_tokens_decoder"),
-    )
-    ids = (
-        {str(each.get("id")) for each in listed if isinstance(each, dict)}
-        if isinstance(listed, list)
-        else set()
-    )
-    return ids.union(by_id if isinstance(by_id, dict) else ())
+def _check_strings(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:
+    sides = [TokenizerFiles(side.side_files, side.config) for side in (checkpoint, reference)]
+    found, wanted = (list(map(str, _listed(side.generation.get("stop_strings") or []))) for side in sides)
+    if added := set(found) - set(wanted):
+        special = _special_tokens(sides[0])
+        yield _added(GENERATION, special is None or added <= set(special.values()), wanted, found)
+
+
+def _added(file: str, is_special: bool, wanted: object, found: object) -> Finding:
+    message = "a token that does not end the reference's answers now stops generation"
+    severity: Severity = "warning" if is_special else "error"
+    fix = "Restore the reference's setting."
+    return Finding("stop-token-added", severity, message, file, None, str(wanted), str(found), fix)
+
+
+def _special_tokens(tokenizer: TokenizerFiles) -> dict[str, str] | None:
+    """Their texts by their ids. None if the tokenizer's files do not tell."""
+    listed = tokenizer.document(FAST).get("added_tokens")
+    by_id = tokenizer.settings.get("added_tokens_decoder")
+    if isinstance(listed, list):
+        by_id = {
+            each.get("id"): each for each in listed if isinstance(each, dict) and type(each.get("id")) is int
+        }
+    if not isinstance(by_id, dict):
+        return None if tokenizer.vocabularies else {}
+    end = tokenizer.stated_tokens().get("eos_token")
+    return {
+        str(number): str(each.get("content"))
+        for number, each in by_id.items()
+        if isinstance(each, dict) and (each.get("special") or each.get("content") == end)
+    }
 
 
 def _stop_tokens(checkpoint: Checkpoint) -> _Stops:
@@ -67,4 +88,8 @@ def _stop_tokens(checkpoint: Checkpoint) -> _Stops:
 
 
 def _ids(stated: object) -> list[int]:
-    return [each for each in (stated if isinstance(stated, list) else [stated]) if type(each) is int]
+    return [each for each in _listed(stated) if type(each) is int]
+
+
+def _listed(stated: object) -> list[object]:
+    return stated if isinstance(stated, list) else [stated]

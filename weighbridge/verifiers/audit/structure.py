@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import islice
 
 from weighbridge.families.experts import expert_layout
@@ -53,7 +52,7 @@ def check_names(names: Iterable[str]) -> Iterator[Finding]:
 
 def check_structure(checkpoint: Checkpoint, unread: Iterable[str], is_whole: bool) -> Iterator[Finding]:
     """`unread` names tensors that exist but are damaged. With files lost, nothing is called missing."""
-    if _DRAFT_CLASS.search(str(checkpoint.config.get("architectures"))):
+    if is_draft(checkpoint.config):
         return
     config, modules = text_config(checkpoint.config), Modules(checkpoint, unread)
     parts = Parts(modules) if modules.is_known else None
@@ -89,12 +88,8 @@ def check_structure(checkpoint: Checkpoint, unread: Iterable[str], is_whole: boo
         yield from _check_against_peers({}, stack.name, stack.by_index)
 
 
-def check_under_defaults(checkpoint: Checkpoint, completed: Json) -> Iterator[Finding]:
-    """For a checkpoint that fits what its config states. `completed` also has the loader's defaults."""
-    for finding in check_structure(replace(checkpoint, config=completed), (), is_whole=True):
-        if finding.severity == "error":
-            message = f"{finding.message}, once the loader fills in the sizes that the config lacks"
-            yield replace(finding, message=message, fix="Restore the original model's config.")
+def is_draft(config: Json) -> bool:
+    return _DRAFT_CLASS.search(str(config.get("architectures"))) is not None
 
 
 def _unknown_family(modules: Modules) -> Finding:

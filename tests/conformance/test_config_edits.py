@@ -1,4 +1,4 @@
-"""Configs with one setting lost or retyped: in the audit and in vLLM. `-s` prints the counts."""
+"""Configs with one setting lost or retyped: in the audit and in the servers. `-s` prints the counts."""
 
 import json
 import os
@@ -55,6 +55,16 @@ def test_the_audit_agrees_on_each_edit(tmp_path):
             folders.append(tmp_path / re.sub(r'[]["]', "", f"{model}+{edit}"))  # vLLM globs in it
             edit.apply(shutil.copytree(source, folders[-1], copy_function=os.link))
     assert_agreement("vllm", "h100", folders)
+
+
+def test_the_audit_agrees_with_sglang_on_the_class(tmp_path):
+    folders = [
+        corpus.source_of(model, tmp_path) for model in ("qwen3", "mixtral", "gpt_neox", "bloom", "falcon")
+    ]
+    for index, classes in enumerate([LOST, "Qwen3ForCausalLM", ["FSDPQwen3ForCausalLM"], ["Qwen3Model"]]):
+        folders.append(shutil.copytree(folders[0], tmp_path / f"classes-{index}", copy_function=os.link))
+        Edit("config.json", ("architectures",), classes).apply(folders[-1])
+    assert_agreement("sglang", "h100", folders, "--class-only")
 
 
 def test_the_recorded_models_are_those_of_the_real_servers():
