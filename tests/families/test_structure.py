@@ -12,9 +12,8 @@ from weighbridge.formats.common.experts import dense_stacks, split_stacks
 from weighbridge.ir.tensor import Computed
 from weighbridge.verifiers.audit.structure import check_structure
 
-TYPES = (
-    "llama qwen3_next deepseek_v3 gpt2 opt falcon gpt_oss gemma3 llava granitemoe nemotron_h ernie4_5_vl_moe"
-)
+TYPES = """llama qwen3_next deepseek_v3 gpt2 opt falcon gpt_oss gemma3 llava granitemoe nemotron_h janus
+    ernie4_5_vl_moe"""
 
 
 def without(checkpoint, text):

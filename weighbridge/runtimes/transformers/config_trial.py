@@ -68,6 +68,7 @@ def try_config(stored: Stored, server: Server, server_release: str) -> DryLoad:
 def _class_faults(stored: Stored, config: Json, server: Server) -> Iterator[tuple[Severity, str, str]]:
     """A server chooses its code by `architectures`, where transformers goes by `model_type`."""
     name, named, model_type = class_of(config), _named_class(config), config["model_type"]
+    family = family_of(config)
     if name is None:
         return
     if name not in server.classes and server.falls_back_by_class and not _brings(stored, "AutoModel"):
@@ -76,8 +77,10 @@ def _class_faults(stored: Stored, config: Json, server: Server) -> Iterator[tupl
         elif named is not None and not named.is_backend_compatible():
             message = f"the loader lacks the class {name}, and cannot run that of transformers"
             yield "error", message, "Serve it with transformers."
-    elif server.has_own_code(config) and named and (its_type := named.config_class.model_type) != model_type:
-        is_alike = family_of(config).may_be_built_like(family_of({"model_type": its_type}))
+    elif server.has_own_code(config) and named and name != family.entry.architecture:
+        if (its_type := named.config_class.model_type) == model_type:
+            return
+        is_alike = family.may_be_built_like(family_of({"model_type": its_type}))
         message = f"the loader runs this {model_type} model with its code for {its_type}"
         yield "warning" if is_alike or "auto_map" in config else "error", message, _RESTORE
 

@@ -38,9 +38,10 @@ def _against_parameters(checkpoint: Checkpoint, model: BuiltModel) -> Iterator[F
         name, wanted = stored.names.get(key), built.shapes[own]
         if name is None:
             yield from [module_missing(own)] if own in _TASK_HEADS else ()
-        elif built.family.tower(f"{own}.weight") and math.prod(found := stored.shapes[name]) != math.prod(
-            wanted
-        ):
+            continue
+        # The decoder's shapes are in its entry.
+        found, is_in_tower = stored.shapes[name], built.family.tower(f"{own}.weight")
+        if is_in_tower and len(wanted) > 1 and math.prod(found) != math.prod(wanted):
             message = "the weight's shape is not the one that the config implies"
             yield Finding(
                 "shape-mismatch", "error", message, None, name, str(list(wanted)), str(list(found)), RESTORE

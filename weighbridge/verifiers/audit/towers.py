@@ -11,6 +11,7 @@ from weighbridge.verifiers.audit.layers import Layers, Modules
 from weighbridge.verifiers.audit.parts import RESTORE
 
 _PICKS_A_LAYER = re.compile(r"(feature|select)_layers?$")
+_DEPTH_KEYS = ("depth", "num_hidden_layers", "encoder_layers")
 _FIX = "Copy it from the original model; the class that saved this one may never have built it."
 
 
@@ -62,10 +63,12 @@ def _lost(tower: str, severity: Severity) -> Finding:
 
 def _check_depth(modules: Modules, tower: str, settings: Json) -> Iterator[Finding]:
     stacks = [stack for stack in tower_layers(modules) if stack.key.startswith(f"{tower}.")]
-    depth = count(settings, "depth", "num_hidden_layers", "encoder_layers")
+    depth = count(settings, *_DEPTH_KEYS)
     if len(stacks) != 1 or not depth:
         return
     stack = stacks[0]
+    # In Janus, `depth` is the projector's.
+    depth = len(stack.by_index) if len(stack.by_index) in map(settings.get, _DEPTH_KEYS) else depth
     first = next(index for index in range(len(stack.by_index) + 1) if index not in stack.by_index)
     expected, found = f"{depth} layers", str(len(stack.by_index))
     if first < depth:
