@@ -6,7 +6,7 @@ import zlib
 IS_WHOLE = os.environ.get("WEIGHBRIDGE_SWEEP") == "all"
 # One for each way in which a model's tensors have been misjudged.
 _ALWAYS = """llama gpt2 falcon mamba mixtral deepseek_v3 deepseek_v4 qwen3_next qwen3_vl_moe gemma4_text
-    gpt_oss llama4_text granitemoe llava"""
+    gpt_oss llama4_text granitemoe llava lfm3_vl zaya"""
 _ONE_IN = 10
 
 

@@ -66,6 +66,11 @@ class Architecture:
         fused = next((whole for whole, parts in self.fused.items() if leaf in parts), leaf)
         return self._layer(usual.kind, f"{parent}{dot}{fused}")
 
+    @property
+    def early_towers(self) -> tuple[str, ...]:
+        """Prefixes of what is built before the decoder's mapper has renamed the config's entries."""
+        return tuple({key.partition(".")[0] + "." for key in self.asked_whole if len(self.mappers) > 1})
+
     def is_recorded(self, module: str) -> bool:
         return self.key(module) in self.layers
 

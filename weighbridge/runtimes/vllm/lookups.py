@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from weighbridge.families import family_of
@@ -52,7 +53,14 @@ def look_up(builder: Callable[[Stored, Architecture], Building], reads_dtypes: b
             is_known = is_usual or module in stored.checkpoint.weights or architecture.is_recorded(module)
             return architecture.layer(family, module) if is_known else None
 
-        return check_layers(stored, place, builder(stored, architecture), reads_dtypes)
+        usual, towers = builder(stored, architecture), architecture.early_towers
+        early = builder(stored, replace(architecture, mappers=architecture.mappers[:1])) if towers else usual
+        return check_layers(
+            stored,
+            place,
+            lambda layer: (early if layer.name.startswith(towers) else usual)(layer),
+            reads_dtypes,
+        )
 
     return rule
 

@@ -83,6 +83,8 @@ def _own_handling(use: Use) -> str | None:
         and scheme.element != FP8
     ):
         return "the loader decodes this layer as it loads it, and can only from FP8"
+    if use.is_expert and use.format == "fp8" and model_type == "zaya":
+        return "the loader's class for this model knows neither split experts nor this format's stacks"
     if use.format == "gptq" and model_type in _KEEP_G_IDX:
         return "the loader's class for this model has no parameter for g_idx, and does not skip it"
     return None
