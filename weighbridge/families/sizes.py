@@ -23,6 +23,11 @@ def count(config: Json, *keys: str) -> int:
     return next((value for key in keys if type(value := config.get(key)) is int and value > 0), 0)
 
 
+def whole_numbers(stated: object) -> list[int]:
+    """Of a setting that may be one number or a list of them."""
+    return [each for each in (stated if isinstance(stated, list) else [stated]) if type(each) is int]
+
+
 class Sizes:
     def __init__(self, entry: Entry, config: Json) -> None:
         self._defaults = entry.defaults

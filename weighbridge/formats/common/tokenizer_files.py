@@ -89,6 +89,26 @@ class TokenizerFiles:
             key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)
         }
 
+    @cached_property
+    def special_tokens(self) -> dict[str, str] | None:
+        """Their texts by their ids. None if the files do not tell."""
+        listed = self.document(FAST).get("added_tokens")
+        by_id = self.settings.get("added_tokens_decoder")
+        if isinstance(listed, list):
+            by_id = {
+                each.get("id"): each
+                for each in listed
+                if isinstance(each, dict) and type(each.get("id")) is int
+            }
+        if not isinstance(by_id, dict):
+            return None if self.vocabularies else {}
+        end = self.stated_tokens().get("eos_token")
+        return {
+            str(number): str(each.get("content"))
+            for number, each in by_id.items()
+            if isinstance(each, dict) and (each.get("special") or each.get("content") == end)
+        }
+
     def shares(self, name: str, other: "TokenizerFiles") -> bool:
         """Whether both have this file, the same but for how its JSON is spelled."""
         ours, theirs = self.files.get(name), other.files.get(name)

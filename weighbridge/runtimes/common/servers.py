@@ -32,7 +32,8 @@ class Server:
     falls_back_by_class: bool = False
 
     def has_own_code(self, config: Json) -> bool:
-        return class_of(config) in set(self.classes).difference(self.borrowed_classes)
+        name = class_of(config)
+        return name in self.classes and name not in self.borrowed_classes
 
     def class_problems(self, stored: Stored) -> Iterator[Problem]:
         """For an architecture whose load was not recorded."""

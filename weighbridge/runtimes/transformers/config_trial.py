@@ -44,8 +44,8 @@ def try_config(stored: Stored, server: Server, server_release: str) -> DryLoad:
         if not model_type or _named_class(config):  # then the type is mistyped, and not just newer
             return rejected(f"no model has the model_type {json.dumps(model_type)}")
         return DryLoad.untried(f"{release} has no model of type {model_type!r}")
-    if server.has_own_code(config):  # only transformers' embeddings check it
-        config = with_text_sections(config, lambda section: section | _unpadded(section))
+    if server.has_own_code(config):
+        config = with_text_sections(config, _with_harmless_padding)
     with silenced():
         try:
             completed = _completed(config, build_config(json.dumps(config)).to_dict())
@@ -101,8 +101,9 @@ def _brings(stored: Stored, auto_class: str) -> bool:
     return isinstance(target, str) and code_file(target) in (None, *stored.source.files)
 
 
-def _unpadded(section: Json) -> Json:
-    return {"pad_token_id": 0} if type(section.get("pad_token_id")) is int else {}
+def _with_harmless_padding(section: Json) -> Json:
+    """Only transformers' own embedding refuses a padding token past the vocabulary."""
+    return section | {"pad_token_id": 0} if type(section.get("pad_token_id")) is int else section
 
 
 def _builds_by_default(model_type: str) -> bool:

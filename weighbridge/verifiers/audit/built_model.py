@@ -10,7 +10,7 @@ from weighbridge.ir.name_order import template
 from weighbridge.ir.tensor import constant
 from weighbridge.runtimes.engines.interface import BuiltModel
 from weighbridge.verifiers.audit.layers import Layers, Modules
-from weighbridge.verifiers.audit.parts import RESTORE, module_missing
+from weighbridge.verifiers.audit.parts import RESTORE, module_missing, shape_mismatch
 from weighbridge.verifiers.audit.structure import check_structure, is_draft
 
 _TASK_HEADS = ("score", "classifier")
@@ -42,10 +42,7 @@ def _against_parameters(checkpoint: Checkpoint, model: BuiltModel) -> Iterator[F
         # The decoder's shapes are in its entry.
         found, is_in_tower = stored.shapes[name], built.family.tower(f"{own}.weight")
         if is_in_tower and len(wanted) > 1 and math.prod(found) != math.prod(wanted):
-            message = "the weight's shape is not the one that the config implies"
-            yield Finding(
-                "shape-mismatch", "error", message, None, name, str(list(wanted)), str(list(found)), RESTORE
-            )
+            yield shape_mismatch(name, wanted, found, "error")
     for stack in stored.decoders():
         if stack.key in built.stacks:
             yield from _other_kinds(

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from weighbridge.families import Role
@@ -23,6 +23,19 @@ _GENERATES = re.compile(r"ForCausalLM|LMHeadModel|ForConditionalGeneration")
 def module_missing(name: str, severity: Severity = "error") -> Finding:
     message = "the architecture needs this module, and it has no weight"
     return Finding("module-missing", severity, message, tensor=name, fix=RESTORE)
+
+
+def shape_mismatch(name: str, wanted: Sequence[int], found: Sequence[int], severity: Severity) -> Finding:
+    message = "the weight's shape is not the one that the config implies"
+    return Finding(
+        "shape-mismatch", severity, message, None, name, str(list(wanted)), str(list(found)), RESTORE
+    )
+
+
+def layer_past_the_end(stack: Layers, index: int, depth: int, severity: Severity) -> Finding:
+    message = "the config has fewer layers, so loaders drop this one or fail on it"
+    name, expected, found = f"{stack.name}.{index}", f"{depth} layers", str(len(stack.by_index))
+    return Finding("layer-unexpected", severity, message, None, name, expected, found, RESTORE)
 
 
 def stated_depth(config: Json) -> int:
@@ -60,7 +73,7 @@ class Parts:
 
     def check_shapes(self, depths: dict[str, int]) -> Iterator[Finding]:
         lengths = {part.shape: self._sizes.shape(part.shape) for part in self._decoder.parts.values()}
-        switched_off = [key for key in _SWITCHES if self._text.get(key, 1) in (0, None)]
+        switches = {formulas: self._switch_that_is_off(formulas) for formulas in lengths}
         for key, name in self._modules.names.items():
             part, shape = self._decoder.parts.get(template(key)), self._modules.shapes.get(name)
             if (
@@ -70,8 +83,7 @@ class Parts:
                 or (len(shape) == 3 and self._layout.either_way)
             ):
                 continue
-            switch = next((each for each in switched_off if each in part.shape), None)
-            if switch and all(shape) and self._sizes.is_empty(part.shape):
+            if (switch := switches[part.shape]) and all(shape):
                 message = f"the config's {switch} says that the model has no such module"
                 yield Finding("layer-unexpected", self._severity, message, tensor=name, fix=RESTORE)
             axes = lengths[part.shape]
@@ -79,13 +91,8 @@ class Parts:
                 n in axis or not axis for n, axis in zip(shape, axes, strict=True)
             )
             if not fits and not self._is_exempt(key, depths):
-                expected = str(
-                    [axis[0] if axis else n for axis, n in zip(axes, (*shape, 1, 1, 1), strict=False)]
-                )
-                message = "the weight's shape is not the one that the config implies"
-                yield Finding(
-                    "shape-mismatch", self._severity, message, None, name, expected, str(list(shape)), RESTORE
-                )
+                wanted = [axis[0] if axis else n for axis, n in zip(axes, (*shape, 1, 1, 1), strict=False)]
+                yield shape_mismatch(name, wanted, shape, self._severity)
 
     def check_layer(self, stack: Layers, index: int, layer: Layer) -> Iterator[Finding]:
         if "skip" in str(self._own_settings.get(str(index))):
@@ -148,6 +155,10 @@ class Parts:
         generates = f"'{family.entry.architecture}'" in classes or _GENERATES.search(classes)
         if heads and generates and not (has_head or is_tied):
             yield module_missing(family.head, self._severity)
+
+    def _switch_that_is_off(self, formulas: str) -> str | None:
+        off = (key for key in _SWITCHES if key in formulas and self._text.get(key, 1) in (0, None))
+        return next((key for key in off if self._sizes.is_empty(formulas)), None)
 
     def _outside_layers(self) -> Iterator[str]:
         return (name for key, name in self._modules.names.items() if template(key) == key)

@@ -31,17 +31,17 @@ _COPY_IT = "Copy it from the reference."
 def check_beside_weights(checkpoint: Checkpoint, reference: Checkpoint, dropped: Json) -> Iterator[Finding]:
     """`dropped` names the files that were left out on purpose."""
     yield from (change.finding("warning") for change in config_changes(checkpoint, reference))
+    ours, theirs = (TokenizerFiles(side.side_files, side.config) for side in (checkpoint, reference))
     if not checkpoint.origin.root.is_dir():
         # A single file has a tokenizer inside it, or takes its side files from a base model.
         if container_of(checkpoint.origin.root).holds_tokenizer:
-            yield from check_stop_tokens(checkpoint, reference)
-            yield from compare_tokenizers(*_tokenizers(checkpoint, reference))
+            yield from check_stop_tokens(checkpoint, reference, ours, theirs)
+            yield from compare_tokenizers(ours, theirs)
         return
     yield from _check_encodings(checkpoint, reference)
     yield from _check_method(checkpoint, reference)
     yield from check_pipeline_settings(checkpoint, reference)
-    yield from check_stop_tokens(checkpoint, reference)
-    ours, theirs = _tokenizers(checkpoint, reference)
+    yield from check_stop_tokens(checkpoint, reference, ours, theirs)
     findings = compare_tokenizers(ours, theirs)
     yield from findings
     errors = [finding for finding in findings if finding.severity == "error"]
@@ -64,10 +64,6 @@ def check_beside_weights(checkpoint: Checkpoint, reference: Checkpoint, dropped:
             else:
                 message = "a file of the reference was not carried over"
                 yield Finding("side-file-lost", "warning", message, name, fix=_COPY_IT)
-
-
-def _tokenizers(*sides: Checkpoint) -> list[TokenizerFiles]:
-    return [TokenizerFiles(side.side_files, side.config) for side in sides]
 
 
 def _is_in_processor_config(name: str, checkpoint: Checkpoint) -> bool:

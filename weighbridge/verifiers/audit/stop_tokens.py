@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from weighbridge.formats.common.tokenizer_files import FAST, GENERATION, TokenizerFiles
+from weighbridge.families.sizes import whole_numbers
+from weighbridge.formats.common.tokenizer_files import GENERATION, TokenizerFiles
 from weighbridge.ir.checkpoint import Checkpoint, text_config
 from weighbridge.ir.findings import CheckpointError, Finding, Severity
 from weighbridge.storage.inventory import CONFIG
@@ -16,7 +17,9 @@ _USUAL_DEFAULTS = (0, 1, 2, 50256)
 _Stops = dict[str, list[int] | None]
 
 
-def check_stop_tokens(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:
+def check_stop_tokens(
+    checkpoint: Checkpoint, reference: Checkpoint, tokenizer: TokenizerFiles, original: TokenizerFiles
+) -> Iterator[Finding]:
     with suppress(CheckpointError):  # other rules report a file that cannot be parsed
         ours, theirs = _stop_tokens(checkpoint), _stop_tokens(reference)
         (file, found), (_, wanted) = (next(iter(stops.items())) for stops in (ours, theirs))
@@ -24,13 +27,12 @@ def check_stop_tokens(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator
             message = "a token that ends the reference's answers no longer stops generation"
             yield Finding("stop-token-lost", "error", message, file, None, str(wanted), str(found), _FIX)
         elif wanted is not None or (reference.config and GENERATION not in reference.side_files):
-            yield from _check_added(checkpoint, ours, theirs)
-            yield from _check_strings(checkpoint, reference)
+            yield from _check_added(tokenizer, ours, theirs)
+            yield from _check_strings(tokenizer, original)
 
 
-def _check_added(checkpoint: Checkpoint, ours: _Stops, theirs: _Stops) -> Iterator[Finding]:
+def _check_added(tokenizer: TokenizerFiles, ours: _Stops, theirs: _Stops) -> Iterator[Finding]:
     """SGLang stops at the tokens of both files. One more special token is a common mend, and only warns."""
-    tokenizer = TokenizerFiles(checkpoint.side_files, checkpoint.config)
     known = {token for tokens in theirs.values() for token in tokens or ()}
     for file, tokens in ours.items():
         # A file may now spell out the default of the model's class.
@@ -38,18 +40,22 @@ def _check_added(checkpoint: Checkpoint, ours: _Stops, theirs: _Stops) -> Iterat
         added = set(tokens or ()).difference(known, _USUAL_DEFAULTS if may_be_default else ())
         if not added or tokenizer.rebuilt:  # llama.cpp adds tokens by their names
             continue
-        special = _special_tokens(tokenizer)
+        special = tokenizer.special_tokens
         is_special = special is None or set(map(str, added)) <= special.keys()
         if not (is_special and may_be_default):
             yield _added(file, is_special, sorted(known), tokens)
 
 
-def _check_strings(checkpoint: Checkpoint, reference: Checkpoint) -> Iterator[Finding]:
-    sides = [TokenizerFiles(side.side_files, side.config) for side in (checkpoint, reference)]
-    found, wanted = (list(map(str, _listed(side.generation.get("stop_strings") or []))) for side in sides)
+def _check_strings(tokenizer: TokenizerFiles, original: TokenizerFiles) -> Iterator[Finding]:
+    found, wanted = _stop_strings(tokenizer), _stop_strings(original)
     if added := set(found) - set(wanted):
-        special = _special_tokens(sides[0])
+        special = tokenizer.special_tokens
         yield _added(GENERATION, special is None or added <= set(special.values()), wanted, found)
+
+
+def _stop_strings(tokenizer: TokenizerFiles) -> list[str]:
+    stated = tokenizer.generation.get("stop_strings") or []
+    return list(map(str, stated if isinstance(stated, list) else [stated]))
 
 
 def _added(file: str, is_special: bool, wanted: object, found: object) -> Finding:
@@ -59,37 +65,13 @@ def _added(file: str, is_special: bool, wanted: object, found: object) -> Findin
     return Finding("stop-token-added", severity, message, file, None, str(wanted), str(found), fix)
 
 
-def _special_tokens(tokenizer: TokenizerFiles) -> dict[str, str] | None:
-    """Their texts by their ids. None if the tokenizer's files do not tell."""
-    listed = tokenizer.document(FAST).get("added_tokens")
-    by_id = tokenizer.settings.get("added_tokens_decoder")
-    if isinstance(listed, list):
-        by_id = {
-            each.get("id"): each for each in listed if isinstance(each, dict) and type(each.get("id")) is int
-        }
-    if not isinstance(by_id, dict):
-        return None if tokenizer.vocabularies else {}
-    end = tokenizer.stated_tokens().get("eos_token")
-    return {
-        str(number): str(each.get("content"))
-        for number, each in by_id.items()
-        if isinstance(each, dict) and (each.get("special") or each.get("content") == end)
-    }
-
-
 def _stop_tokens(checkpoint: Checkpoint) -> _Stops:
     config, path = checkpoint.config, checkpoint.side_files.get(GENERATION)
     if not config or (path and not path.is_file()):
         return {CONFIG: None}
     values = [part[_KEY] for part in (config, text_config(config)) if _KEY in part]
     # Without the key, the class of the model may have a default.
-    of_config = _ids(next((value for value in values if value is not None), None)) if values else None
-    return ({GENERATION: _ids(read_json(path).get(_KEY))} if path else {}) | {CONFIG: of_config}
-
-
-def _ids(stated: object) -> list[int]:
-    return [each for each in _listed(stated) if type(each) is int]
-
-
-def _listed(stated: object) -> list[object]:
-    return stated if isinstance(stated, list) else [stated]
+    of_config = (
+        whole_numbers(next((value for value in values if value is not None), None)) if values else None
+    )
+    return ({GENERATION: whole_numbers(read_json(path).get(_KEY))} if path else {}) | {CONFIG: of_config}

@@ -11,7 +11,7 @@ from weighbridge.formats.common.experts import DenseStack, dense_stacks
 from weighbridge.ir.checkpoint import Checkpoint, Json, text_config
 from weighbridge.ir.findings import Finding, Severity
 from weighbridge.verifiers.audit.layers import Layer, Layers, Modules
-from weighbridge.verifiers.audit.parts import RESTORE, Parts, module_missing, stated_depth
+from weighbridge.verifiers.audit.parts import RESTORE, Parts, layer_past_the_end, module_missing, stated_depth
 from weighbridge.verifiers.audit.towers import check_towers, tower_layers
 
 _EXPERT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
@@ -134,12 +134,9 @@ def _check_depth(modules: Modules, config: Json, stack: Layers, depth: int) -> I
     kinds = {frozenset(layer.modules) for index, layer in layers.items() if index < depth}
     for index in sorted(layers):
         if index >= depth + predictors:
-            message = "the config has fewer layers, so loaders drop this one or fail on it"
             # A layer unlike the others may be an extra head, under a setting that we do not know.
             severity = "error" if frozenset(layers[index].modules) in kinds else "warning"
-            yield Finding(
-                "layer-unexpected", severity, message, None, f"{prefix}.{index}", expected, found, RESTORE
-            )
+            yield layer_past_the_end(stack, index, depth, severity)
 
 
 def _check_against_peers(config: Json, prefix: str, layers: dict[int, Layer]) -> Iterator[Finding]:

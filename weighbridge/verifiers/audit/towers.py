@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 
 from weighbridge.families import Role
-from weighbridge.families.sizes import count
+from weighbridge.families.sizes import count, whole_numbers
 from weighbridge.ir.checkpoint import Json
 from weighbridge.ir.findings import Finding, Severity
 from weighbridge.verifiers.audit.layers import Layers, Modules
-from weighbridge.verifiers.audit.parts import RESTORE
+from weighbridge.verifiers.audit.parts import layer_past_the_end
 
 _PICKS_A_LAYER = re.compile(r"(feature|select)_layers?$")
 _DEPTH_KEYS = ("depth", "num_hidden_layers", "encoder_layers")
@@ -70,20 +70,17 @@ def _check_depth(modules: Modules, tower: str, settings: Json) -> Iterator[Findi
     # In Janus, `depth` is the projector's.
     depth = len(stack.by_index) if len(stack.by_index) in map(settings.get, _DEPTH_KEYS) else depth
     first = next(index for index in range(len(stack.by_index) + 1) if index not in stack.by_index)
-    expected, found = f"{depth} layers", str(len(stack.by_index))
     if first < depth:
         is_needed = first < max(len(stack.by_index), _layers_used(modules.checkpoint.config, settings, depth))
         severity: Severity = "error" if is_needed else "warning"
         message = "the config promises this layer, but it has no tensors"
+        expected, found = f"{depth} layers", str(len(stack.by_index))
         yield Finding(
             "layer-missing", severity, message, None, f"{stack.name}.{first}", expected, found, _FIX
         )
     elif first > depth:
-        message = "the config has fewer layers, so loaders drop this one or fail on it"
         severity = "warning" if _picked_layers(modules.checkpoint.config, settings) else "error"
-        yield Finding(
-            "layer-unexpected", severity, message, None, f"{stack.name}.{depth}", expected, found, RESTORE
-        )
+        yield layer_past_the_end(stack, depth, depth, severity)
 
 
 def _layers_used(config: Json, settings: Json, depth: int) -> int:
@@ -94,6 +91,5 @@ def _layers_used(config: Json, settings: Json, depth: int) -> int:
 
 def _picked_layers(config: Json, settings: Json) -> list[int]:
     """Indices into a tower's outputs, of which the first is its embedding's."""
-    stated = [value for key, value in (config | settings).items() if _PICKS_A_LAYER.search(key)]
-    listed = [each for value in stated for each in (value if isinstance(value, list) else [value])]
-    return [each for each in listed if type(each) is int]
+    stated = (value for key, value in (config | settings).items() if _PICKS_A_LAYER.search(key))
+    return [index for value in stated for index in whole_numbers(value)]

@@ -12,6 +12,7 @@ from typing import Any
 from gguf import TokenType
 from pydantic_core import from_json
 
+from weighbridge.families.sizes import whole_numbers
 from weighbridge.formats.common.tokenizer_files import FAST, SETTINGS, TokenizerFiles
 from weighbridge.formats.gguf.tokenizer import splitting
 from weighbridge.formats.gguf.tokenizer.vocabulary import (
@@ -256,9 +257,7 @@ def _take_settings(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
 def _take_ids_of_configs(vocabulary: Vocabulary, configs: list[Json]) -> None:
     def ids(role: str) -> list[int]:
         stated = (config[key] for config in configs if config.get(key := f"{role}_token_id") is not None)
-        value: object = next(stated, [])
-        values = value if isinstance(value, list) else [value]
-        return [each for each in values if type(each) is int and 0 <= each < len(vocabulary.tokens)]
+        return [each for each in whole_numbers(next(stated, [])) if 0 <= each < len(vocabulary.tokens)]
 
     vocabulary.stops = ids("eos")
     # Without a key, llama.cpp takes an arbitrary token for these.
